@@ -1,0 +1,69 @@
+"""Walking parameter trees by path, with None and `RowSparse` as leaves."""
+
+import sys
+from typing import Any
+
+import jax
+
+from optim_rules.sparse.row_sparse import RowSparse
+
+Tree = Any
+
+
+def is_leaf(x: Any) -> bool:
+    return x is None or isinstance(x, RowSparse)
+
+
+def flatten(tree: Tree) -> tuple[list[str], list[Any], Any]:
+    """Returns paths such as "encoder/embed", the leaves, and the structure."""
+    # An NNX variable goes by its own name, without the attribute that holds its value.
+    variable = getattr(sys.modules.get("flax.nnx"), "Variable", ())
+    nodes = jax.tree.leaves_with_path(tree, lambda x: is_leaf(x) or isinstance(x, variable))
+    paths = [
+        jax.tree_util.keystr(path, simple=True, separator="/")
+        for path, node in nodes
+        for _ in jax.tree.leaves(node, is_leaf)
+    ]
+    return paths, *jax.tree.flatten(tree, is_leaf)
+
+
+def by_path(tree: Tree) -> dict[str, Any]:
+    """The leaves that are not None."""
+    paths, leaves, _ = flatten(tree)
+    return {path: leaf for path, leaf in zip(paths, leaves) if leaf is not None}
+
+
+def leaves_like(reference: Tree, reference_name: str, tree: Tree, name: str) -> list[Any]:
+    """Flattens `tree`, which must have the structure of `reference`."""
+    leaves, structure = jax.tree.flatten(tree, is_leaf)
+    expected = jax.tree.structure(reference, is_leaf)
+    if structure == expected:
+        return leaves
+    ours, theirs = flatten(tree)[0], flatten(reference)[0]
+    if missing := [path for path in theirs if path not in ours]:
+        problem = f"{missing} missing from {name}"
+    elif missing := [path for path in ours if path not in theirs]:
+        problem = f"{missing} missing from {reference_name}"
+    else:
+        problem = "the containers differ"
+    raise ValueError(
+        f"The trees of {name} and {reference_name} do not match: {problem}.\n"
+        f"  {name}: {structure}\n  {reference_name}: {expected}"
+    )
+
+
+def check_shape(path: str, name: str, leaf: Any, other_name: str, shape: tuple[int, ...]) -> None:
+    if shape_of(leaf) != shape:
+        raise ValueError(
+            f"At {path!r}, the {name} has shape {shape_of(leaf)}, but the {other_name} calls for "
+            f"{shape}. Shapes must be equal; nothing is broadcast."
+        )
+
+
+def shape_of(leaf: Any) -> tuple[int, ...]:
+    return tuple(getattr(leaf, "shape", ()))
+
+
+def replace_by_path(tree: Tree, new: dict[str, Any]) -> Tree:
+    paths, leaves, structure = flatten(tree)
+    return structure.unflatten(new.get(path, leaf) for path, leaf in zip(paths, leaves))
