@@ -1,0 +1,79 @@
+"""What a primitive declares: its arithmetic for one leaf, its slots, and its idle behaviour."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optim_rules._arguments import Hyperparameter, value_at
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """State that a primitive keeps for each parameter.
+
+    Attributes:
+        fade: the hyperparameter that multiplies the slot in a step whose gradient is zero, or
+            None if such a step leaves it alone.
+        dtype: how it is stored. None is the parameter's dtype, widened to at least 32 bits.
+        real: it holds squared magnitudes, so it is real even for complex parameters.
+        per_row: it holds one number a row.
+    """
+
+    fade: str | None
+    initial: Hyperparameter = 0.0
+    dtype: Any = None
+    real: bool = False
+    per_row: bool = False
+
+    def shape(self, param_shape: tuple[int, ...]) -> tuple[int, ...]:
+        return param_shape[:1] if self.per_row else param_shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Coast:
+    """The output of a primitive that keeps moving after the gradient stops.
+
+    At the j-th idle step, j from 1, it is `weight * direction(slots, stretch)`, with the slots
+    as they were before the first. `stretch` is one number a row that grows slowly with j, so
+    `direction` needs evaluating at a few stretches only. All three take the hyperparameters.
+
+    Attributes:
+        terms: `(j, t)`, where t is the step's number from 1, to `(weight, log(stretch))`.
+        direction: `(slots, stretch)` to rows.
+        ratio: the factor by which the weights shrink from step to step.
+    """
+
+    terms: Callable[..., tuple[jax.Array, jax.Array]]
+    direction: Callable[..., jax.Array]
+    ratio: Callable[..., float]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Primitive:
+    """One stage of an optimizer.
+
+    Attributes:
+        step: `(gradient, leaf, **hyperparameters)` to the stage's output. It sees whole arrays
+            or listed rows alike, and reaches slots and the parameter through the `Leaf`.
+        linear: `step` is linear in the gradient, the slots and the parameter.
+        coast: None if the output is zero whenever the gradient and the parameter are.
+    """
+
+    step: Callable[..., jax.Array]
+    hyperparameters: Mapping[str, Any]
+    slots: Mapping[str, Slot] = dataclasses.field(default_factory=dict)
+    linear: bool = False
+    reads_param: bool = False
+    coast: Coast | None = None
+
+    def values_at(self, count: jax.Array) -> dict[str, Any]:
+        return {name: value_at(value, count) for name, value in self.hyperparameters.items()}
+
+
+def cast_values(values: Mapping[str, Any], dtype: Any) -> dict[str, Any]:
+    """Gives array hyperparameters a leaf's precision. Python floats adapt by themselves."""
+    real = jnp.finfo(dtype).dtype
+    return {k: v.astype(real) if isinstance(v, jax.Array) else v for k, v in values.items()}

@@ -1,0 +1,38 @@
+"""Adadelta's scaling."""
+
+from typing import Any
+
+import jax
+
+from optim_rules._arguments import Fraction, NonNegative
+from optim_rules._leaves import Leaf
+from optim_rules._optimizer import Optimizer, factory, single
+from optim_rules._primitive import Primitive, Slot
+from optim_rules.primitives._numerics import bounded_with_square, divide, root
+
+
+@factory
+def scale_by_adadelta(rho: Fraction = 0.9, eps: NonNegative = 1e-6) -> Optimizer:
+    """Scales by the ratio of recent updates to recent gradients.
+
+        e_g = rho * e_g + (1 - rho) * g**2
+        update = g * sqrt(e_x + eps) / sqrt(e_g + eps)
+        e_x = rho * e_x + (1 - rho) * update**2
+
+    >>> tx = scale_by_adadelta(rho=0.25, eps=1.0)
+    >>> tx.update(jnp.array([2.0]), tx.init(jnp.zeros(1)))[0].tolist()
+    [1.0]
+    """
+    slots = {"e_g": Slot(fade="rho", real=True), "e_x": Slot(fade="rho", real=True)}
+    return single(Primitive(_step, dict(rho=rho, eps=eps), slots))
+
+
+def _step(g: jax.Array, leaf: Leaf, rho: Any, eps: Any) -> jax.Array:
+    g, squares = bounded_with_square(g, leaf)
+    fresh = (1 - rho) * squares
+    scale = leaf.accumulate("e_g", rho, fresh) + eps
+    share = divide(fresh, scale, eps)
+    e_x = leaf.accumulate("e_x", rho + share, share * eps)
+    # The old e_x + eps equals (e_x + rho * eps) / (rho + share). With only new slots in the
+    # update, XLA writes all three arrays in place and needs no scratch.
+    return g * root(divide(e_x + rho * eps, rho * scale + fresh, rho * eps))

@@ -1,0 +1,40 @@
+"""Weight decay."""
+
+from typing import Any
+
+import jax
+
+from optim_rules._arguments import Finite, derive, is_off
+from optim_rules._leaves import Leaf
+from optim_rules._optimizer import Optimizer, chain, factory, single
+from optim_rules._primitive import Primitive
+
+
+@factory
+def add_decayed_weights(weight_decay: Finite = 0.0, mask: Any = None) -> Optimizer:
+    """Adds `weight_decay * p`; on a row-sparse leaf, for the listed rows only.
+
+    Args:
+        weight_decay: the factor.
+        mask: booleans in a prefix of the parameters' tree, or a function from the parameters
+            to that. Leaves marked False do not decay.
+
+    >>> tx, p = add_decayed_weights(0.5), jnp.array([4.0])
+    >>> tx.update(jnp.array([1.0]), tx.init(p), p)[0].tolist()
+    [3.0]
+    """
+    if is_off(weight_decay):
+        return chain()
+    values = dict(weight_decay=weight_decay)
+    return single(Primitive(_step, values, linear=True, reads_param=True), mask)
+
+
+def _step(g: jax.Array, leaf: Leaf, weight_decay: Any) -> jax.Array:
+    return g + weight_decay * leaf.param
+
+
+def shrink_weights(weight_decay: Any, learning_rate: Any) -> Optimizer | None:
+    """Decoupled decay for a finished update: subtracts `learning_rate * weight_decay * p`."""
+    if is_off(weight_decay):
+        return None
+    return add_decayed_weights(derive(lambda a, b: -a * b, learning_rate, weight_decay))
