@@ -1,0 +1,30 @@
+"""Row-sparse gradients, and training at the cost of the rows touched."""
+
+from optim_rules.sparse.combining import accumulate, add, pack, pmean, psum, unpack
+from optim_rules.sparse.exact_mode import catch_up, exact, flush
+from optim_rules.sparse.gradients import grad, value_and_grad
+from optim_rules.sparse.lazy_mode import lazy
+from optim_rules.sparse.row_sparse import RowSparse
+from optim_rules.sparse.rows import gather_rows, scatter_rows
+from optim_rules.sparse.segments import segment_sum_rows
+from optim_rules.sparse.selection import labels
+
+__all__ = [
+    "RowSparse",
+    "accumulate",
+    "add",
+    "catch_up",
+    "exact",
+    "flush",
+    "gather_rows",
+    "grad",
+    "labels",
+    "lazy",
+    "pack",
+    "pmean",
+    "psum",
+    "scatter_rows",
+    "segment_sum_rows",
+    "unpack",
+    "value_and_grad",
+]

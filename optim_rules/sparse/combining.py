@@ -1,0 +1,168 @@
+"""Carrying sparse gradients across jit boundaries, micro-batches and devices."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optim_rules._trees import Tree, check_shape, flatten, leaves_like, shape_of
+from optim_rules.sparse.row_sparse import (
+    RowSparse,
+    from_entries,
+    is_tracked,
+    listing_of,
+    with_values,
+)
+from optim_rules.sparse.rows import checked_ids
+from optim_rules.sparse.segments import flatten_entries
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["indices", "values"],
+    meta_fields=["num_rows", "summed", "caught_up"],
+)
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """A `RowSparse` in transit, with its ids as an ordinary array."""
+
+    indices: jax.Array
+    values: jax.Array
+    num_rows: int
+    summed: bool
+    caught_up: bool
+
+
+def pack(tree: Tree) -> Tree:
+    """Makes a tree with `RowSparse` leaves fit to enter or leave `jit`, `scan` or `shard_map`.
+
+    A packed tree is for transport only: `unpack` it before any arithmetic.
+
+    >>> produce = jax.jit(lambda i: pack(RowSparse.from_rows(i, jnp.ones(2), 3)))
+    >>> consume = jax.jit(lambda packed: unpack(packed).todense())
+    >>> consume(produce(jnp.array([2, 0]))).tolist()
+    [1.0, 0.0, 1.0]
+    """
+
+    def one(rows: RowSparse) -> Packed:
+        listing = listing_of(rows)
+        return Packed(listing.ids, rows.values, listing.num_rows, listing.summed, listing.caught_up)
+
+    return _map_instances(RowSparse, one, tree)
+
+
+def unpack(tree: Tree) -> Tree:
+    """Undoes `pack`. Leaves that were stacked or concatenated meanwhile come back as their sum."""
+
+    def one(packed: Packed) -> RowSparse:
+        entries = flatten_entries(checked_ids(packed.indices, packed.num_rows), packed.values)
+        return from_entries(
+            *entries, packed.num_rows, sum_duplicates=packed.summed, caught_up=packed.caught_up
+        )
+
+    return _map_instances(Packed, one, tree)
+
+
+def add(a: Tree, b: Tree) -> Tree:
+    """Adds two gradient trees. The sum of two sparse leaves lists the rows of both.
+
+    >>> a, b = (RowSparse.from_rows([i], [1.0], 3) for i in (0, 2))
+    >>> add({"t": a}, {"t": b})["t"].todense().tolist()
+    [1.0, 0.0, 1.0]
+    """
+    paths, leaves, structure = flatten(a)
+    for i, other in enumerate(leaves_like(a, "a", b, "b")):
+        if leaves[i] is not None or other is not None:
+            check_shape(paths[i], "leaf of b", other, "leaf of a", shape_of(leaves[i]))
+            leaves[i] = leaves[i] + other
+    return structure.unflatten(leaves)
+
+
+def accumulate(function: Callable[[Any], Tree], microbatches: Tree) -> Tree:
+    """Sums `function(microbatch)` over the leading axis, one micro-batch at a time.
+
+    Dense results are added as they come; sparse ones cost their rows.
+
+    >>> gradient = lambda ids: sparse.grad(lambda p: p["t"][ids].sum(), "t")({"t": jnp.ones(3)})
+    >>> accumulate(gradient, jnp.array([[0, 2], [2, 2]]))["t"].todense().tolist()
+    [1.0, 0.0, 3.0]
+    """
+
+    def split(microbatch: Tree) -> tuple[Tree, Tree]:
+        result = pack(function(microbatch))
+        rows = jax.tree.map(lambda x: x if _is_packed(x) else None, result, is_leaf=_is_packed)
+        return _map_instances(Packed, lambda _: None, result), rows
+
+    def body(total: Tree, microbatch: Tree) -> tuple[Tree, Tree]:
+        dense, rows = split(microbatch)
+        return jax.tree.map(jnp.add, total, dense), rows
+
+    shapes, _ = jax.eval_shape(split, jax.tree.map(lambda x: x[0], microbatches))
+    total, rows = lax.scan(body, jax.tree.map(jnp.zeros_like, shapes), microbatches)
+    return jax.tree.map(
+        lambda dense, sparse: unpack(sparse) if dense is None else dense,
+        total,
+        rows,
+        is_leaf=lambda x: x is None,
+    )
+
+
+def psum(tree: Tree, axis_name: Hashable) -> Tree:
+    """`jax.lax.psum` for trees with sparse leaves, under `shard_map`, `pmap` or a named `vmap`.
+
+    Every device gets the rows of all devices. No table crosses the network.
+    """
+
+    def one(x: Any) -> Any:
+        if not isinstance(x, RowSparse):
+            return lax.psum(x, axis_name)
+        for axis in axis_name if isinstance(axis_name, tuple) else (axis_name,):
+            listing = listing_of(x)
+            if axis not in listing.local_axes:
+                x = with_values(x, lax.psum(x.values, axis))
+                continue
+            x = from_entries(
+                gather_entries(listing.ids, axis),
+                gather_entries(x.values, axis),
+                listing.num_rows,
+                sum_duplicates=listing.summed,
+                caught_up=listing.caught_up,
+                local_axes=listing.local_axes - {axis},
+            )
+        return x
+
+    return jax.tree.map(one, tree, is_leaf=_is_sparse)
+
+
+def pmean(tree: Tree, axis_name: Hashable) -> Tree:
+    """`psum` divided by the size of the axis."""
+    size = lax.axis_size(axis_name)
+    return jax.tree.map(
+        lambda x: with_values(x, x.values / size) if _is_sparse(x) else x / size,
+        psum(tree, axis_name),
+        is_leaf=_is_sparse,
+    )
+
+
+def gather_entries(x: jax.Array, axis: Hashable) -> jax.Array:
+    return lax.all_gather(x, axis, tiled=True, to="invarying" if is_tracked(axis) else "varying")
+
+
+def _map_instances(kind: type, function: Callable[[Any], Any], tree: Tree) -> Tree:
+    return jax.tree.map(
+        lambda x: function(x) if isinstance(x, kind) else x,
+        tree,
+        is_leaf=lambda x: isinstance(x, kind),
+    )
+
+
+def _is_sparse(x: Any) -> bool:
+    return isinstance(x, RowSparse)
+
+
+def _is_packed(x: Any) -> bool:
+    return isinstance(x, Packed)

@@ -1,0 +1,284 @@
+"""Exact mode: the result of dense training at the cost of the rows touched.
+
+Each row carries a stamp, the number of updates that it has been brought through. The steps that
+it missed are made up when it is next read or updated, and for all rows by `flush`.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optim_rules._leaves import Leaf, working_dtype
+from optim_rules._optimizer import Optimizer, init_tree, stages_by_leaf, update_tree
+from optim_rules._primitive import Primitive
+from optim_rules._rule import Rule, Slots, Stages, run
+from optim_rules._state import ExactState, RuleState, filled, find_states, map_states
+from optim_rules._trees import Tree, by_path, check_shape, flatten, replace_by_path
+from optim_rules.sparse.gradients import Read
+from optim_rules.sparse.idle import Idle
+from optim_rules.sparse.row_sparse import RowSparse, listing_of, summed, with_values
+from optim_rules.sparse.rows import explicit_sharding, keep_rows, read_rows, replicate, write_rows
+from optim_rules.sparse.selection import Tables, select
+
+
+class Exact(optax.GradientTransformationExtraArgs):
+    """An `(init, update)` pair that remembers what `catch_up` and `flush` need."""
+
+    rule: Rule
+    idle: Callable[[tuple[Primitive, ...]], Idle]
+
+
+class _Table(NamedTuple):
+    """A table's whole arrays, or some rows of them, and the number of updates made."""
+
+    param: jax.Array
+    slots: Slots
+    stamps: jax.Array
+    now: jax.Array
+
+
+def exact(
+    tx: optax.GradientTransformation, tables: Tables
+) -> optax.GradientTransformationExtraArgs:
+    """Makes sparse steps add up to what dense training gives.
+
+    Take gradients with `read=catch_up(tx, state)`, and call `flush` before the parameters are
+    used anywhere else. In a chain it must come last, behind clipping or scaling only.
+
+    Args:
+        tx: one of this library's optimizers or dialects.
+        tables: as in `value_and_grad`.
+
+    >>> tx, p = exact(rules.sgd(1.0, momentum=0.5), "t"), {"t": jnp.zeros(2)}
+    >>> state = tx.init(p)
+    >>> for row in (0, 1):
+    ...     grads = sparse.grad(lambda p: p["t"][row], "t", read=catch_up(tx, state))(p)
+    ...     updates, state = tx.update(grads, state, p)
+    ...     p = optax.apply_updates(p, updates)
+    >>> flush(tx, p, state)[0]["t"].tolist()
+    [-1.5, -1.0]
+    """
+    if not isinstance(tx, Optimizer):
+        raise TypeError(
+            "sparse.exact needs one of optim_rules's optimizers or dialects itself, since only "
+            "those say what they do under a zero gradient. Put optax.chain and other wrappers "
+            "around sparse.exact. Use a schedule in place of inject_hyperparams, whose history "
+            "is lost, or inject into `lambda learning_rate: sparse.exact(...)`."
+        )
+    rule = tx.rule
+    idle = functools.cache(functools.partial(Idle, rule.name))
+    idle(tuple(p for p in rule.primitives if p not in rule.masks))
+    if not rule.masks:
+        idle(rule.primitives)
+
+    def init(params: Tree) -> ExactState:
+        inner = init_tree(rule, params)
+        paths, leaves, structure = flatten(params)
+        stages = stages_by_leaf(rule, params, len(paths), inner.count)
+        stamps: list[Any] = [None] * len(paths)
+        for i in select(tables, paths, leaves):
+            if jnp.iscomplexobj(leaves[i]):
+                raise TypeError(f"The table {paths[i]!r} is complex; exact mode needs real ones.")
+            idle(_primitives(stages[i]))
+            stamps[i] = filled(leaves[i], 0, jnp.int32, per_row=True)
+        return ExactState(inner, structure.unflatten(stamps))
+
+    def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
+        if not isinstance(state, ExactState):
+            raise TypeError(
+                f"sparse.exact needs the state that its own init returned, got "
+                f"{type(state).__name__}. To convert one, use export_slots and import_slots."
+            )
+        stamps, count = by_path(state.stamps), state.inner.count
+
+        def step(path: str, stages: Stages, gradient: Any, slots: Slots, param: Any) -> Any:
+            plan = idle(_primitives(stages))
+            _check_gradient(path, gradient, plan, is_table=path in stamps)
+            if path not in stamps:
+                return rule.step(stages, gradient, slots, param, count)
+            check_shape(path, "stamp array", stamps[path], "gradient", gradient.shape[:1])
+            if not isinstance(gradient, RowSparse):
+                _, slots = _flush(plan, _Table(gradient, slots, stamps[path], count))
+                stamps[path] = jnp.full_like(stamps[path], optax.safe_increment(count))
+                return rule.step(stages, gradient, slots, param, count)
+            table = _Table(param, slots, stamps[path], count)
+            result, slots, stamps[path] = _step_rows(rule, plan, stages, gradient, table)
+            return result, slots
+
+        updates, inner = update_tree(rule, updates, state.inner, params, step)
+        return updates, ExactState(inner, replace_by_path(state.stamps, stamps))
+
+    result = Exact(init, update)
+    result.rule, result.idle = rule, idle
+    return result
+
+
+def catch_up(tx: optax.GradientTransformation, state: Tree) -> Read:
+    """The `read=` of `value_and_grad`: lookups see rows as dense training would have left them.
+
+    Args:
+        tx: what `exact` returned.
+        state: its state, or that of a chain or wrapper that ends in it.
+    """
+    own = _own_state(tx, state)
+
+    @jax.numpy_dtype_promotion("standard")
+    def drift(plan: Idle, table: _Table, ids: jax.Array) -> jax.Array:
+        rows = _read(table, replicate(ids).ravel(), table.param)
+        return plan.advance(rows.slots, rows.param, rows.stamps, rows.now)[0].reshape(
+            ids.shape + table.param.shape[1:]
+        )
+
+    return lambda params: {
+        path: functools.partial(drift, plan, table)
+        for path, plan, table in _tables(tx, params, own)
+        if plan.moves
+    }
+
+
+def flush(tx: optax.GradientTransformation, params: Tree, state: Tree) -> tuple[Tree, Tree]:
+    """Brings every row up to date, at the cost of the tables. Training can go on afterwards.
+
+    Args:
+        tx: what `exact` returned.
+        params: the parameters.
+        state: as in `catch_up`.
+
+    Returns:
+        The parameters and the state that dense training would have.
+    """
+    own = _own_state(tx, state)
+    rule = tx.rule
+    new_params, new_stamps = {}, {}
+    new_slots: dict[str, Slots] = {name: {} for name in own.inner.slots[rule.name]}
+    for path, plan, table in _tables(tx, params, own):
+        new_params[path], slots = _flush(plan, table)
+        new_stamps[path] = jnp.maximum(table.stamps, table.now)
+        for name, slot in slots.items():
+            new_slots[rule.stored_name(name)][path] = slot
+    stored = {k: replace_by_path(v, new_slots[k]) for k, v in own.inner.slots[rule.name].items()}
+    flushed = ExactState(
+        RuleState(own.inner.count, {rule.name: stored}), replace_by_path(own.stamps, new_stamps)
+    )
+    return (
+        replace_by_path(params, new_params),
+        map_states(lambda node: flushed if node is own else node, state),
+    )
+
+
+def _primitives(stages: Stages) -> tuple[Primitive, ...]:
+    return tuple(primitive for primitive, _ in stages)
+
+
+def _check_gradient(path: str, gradient: Any, plan: Idle, *, is_table: bool) -> None:
+    is_sparse = isinstance(gradient, RowSparse)
+    if is_sparse and not is_table:
+        raise ValueError(
+            f"The gradient at {path!r} is sparse, but sparse.exact's `tables` does not select it, "
+            "so it would be trained lazily. Select it, or route it elsewhere with optax.partition."
+        )
+    if is_table and plan.moves and not (is_sparse and listing_of(gradient).caught_up):
+        raise ValueError(
+            f"This rule moves rows while they are absent, so the gradient at {path!r} was taken "
+            "at stale rows. Use sparse.value_and_grad(..., read=sparse.catch_up(tx, state)), with "
+            "`tables` selecting this one."
+        )
+
+
+def _read(table: _Table, ids: jax.Array, like: Any) -> _Table:
+    """Rows of a table, widened. Padding is given no gap. `like` stands in for absent parameters."""
+    dtype = working_dtype(like.dtype, *(slot.dtype for slot in table.slots.values()))
+    if table.param is None:
+        param = jnp.zeros(ids.shape + like.shape[1:], dtype)
+    else:
+        param = read_rows(table.param, ids).astype(dtype)
+    slots = {name: read_rows(slot, ids).astype(dtype) for name, slot in table.slots.items()}
+    stamps = jnp.where(ids < len(table.stamps), read_rows(table.stamps, ids), table.now)
+    return _Table(param, slots, stamps, table.now)
+
+
+def _step_rows(
+    rule: Rule, plan: Idle, stages: Stages, gradient: RowSparse, table: _Table
+) -> tuple[RowSparse, Slots, jax.Array]:
+    unique = summed(gradient)
+    ids = unique.indices
+    rows = _read(table, ids, gradient)
+    drift, slots = plan.advance(rows.slots, rows.param, rows.stamps, table.now)
+    leaf = Leaf(slots, rows.param + drift, table.now, drift.dtype, squares=rule.squares(gradient))
+    step, slots = run(stages, unique.values.astype(drift.dtype), leaf)
+    update = keep_rows(ids < len(table.stamps), (drift + step).astype(gradient.dtype))
+    slots = {name: write_rows(table.slots[name], ids, slot) for name, slot in slots.items()}
+    stamps = jnp.maximum(rows.stamps, optax.safe_increment(table.now))
+    return with_values(gradient, update), slots, write_rows(table.stamps, ids, stamps)
+
+
+@jax.jit(static_argnums=0)
+@jax.numpy_dtype_promotion("standard")
+def _flush(plan: Idle, table: _Table) -> tuple[jax.Array, Slots]:
+    def advance(table: _Table) -> tuple[jax.Array, Slots]:
+        dtype = working_dtype(table.param.dtype, *(slot.dtype for slot in table.slots.values()))
+        param, slots = optax.tree.cast((table.param, table.slots), dtype)
+        drift, slots = plan.advance(slots, param, table.stamps, table.now)
+        return optax.tree.cast_like((param + drift, slots), (table.param, table.slots))
+
+    if explicit_sharding(table.param):
+        shardings = jax.tree.map(explicit_sharding, (table.param, table.slots))
+        return jax.sharding.auto_axes(advance, out_sharding=shardings)(table)
+    return advance(table)
+
+
+def _tables(tx: Any, params: Tree, state: ExactState) -> Iterator[tuple[str, Idle, _Table]]:
+    rule, (count,) = tx.rule, jax.tree.leaves(state.inner.count)
+    paths, leaves, _ = flatten(params)
+    stages = stages_by_leaf(rule, params, len(paths), count)
+    stored = state.inner.slots[rule.name]
+    slots = {name: by_path(stored[rule.stored_name(name)]) for name in rule.slots}
+    for path, stamps in by_path(state.stamps).items():
+        if path not in paths:
+            raise ValueError(
+                f"The state has a table {path!r}, but the parameters have only {paths}."
+            )
+        i = paths.index(path)
+        check_shape(path, "stamp array", stamps, "parameter", leaves[i].shape[:1])
+        own_slots = {name: column[path] for name, column in slots.items()}
+        yield path, tx.idle(_primitives(stages[i])), _Table(leaves[i], own_slots, stamps, count)
+
+
+def _own_state(tx: Any, state: Tree) -> ExactState:
+    if not isinstance(tx, Exact):
+        raise TypeError(
+            "tx must be what sparse.exact returned, not a chain around it. The state may be the "
+            "whole chain's."
+        )
+    states = [s for s in find_states(state) if isinstance(s, ExactState)]
+    if len(states) != 1 or tx.rule.name not in states[0].inner.slots:
+        found = [name for s in states for name in s.inner.slots]
+        raise ValueError(
+            f"The state must hold that of exactly one sparse.exact, of {tx.rule.name}; it has {found}."
+        )
+    _check_neighbours(state, states[0])
+    return states[0]
+
+
+def _check_neighbours(node: Tree, own: ExactState) -> None:
+    """Refuses a chain in which another stage would have acted on the skipped steps."""
+    if node is own:
+        return
+    children = jax.tree.leaves(node, lambda child: child is not node)
+    for i, child in enumerate(children):
+        if child is node or not any(s is own for s in find_states(child)):
+            continue
+        if type(node) is tuple:
+            if i + 1 < len(children):
+                raise ValueError("sparse.exact must come last in its chain, to see the whole step.")
+            earlier = [s for s in find_states(children[:i]) if isinstance(s, RuleState)]
+            for name in {name for s in earlier for name in s.slots} - {"scale_by_learning_rate"}:
+                raise ValueError(
+                    f"{name} in front of sparse.exact would skip absent rows. Use an optimizer "
+                    "that includes it."
+                )
+        _check_neighbours(child, own)

@@ -1,0 +1,232 @@
+"""Row-sparse gradients of an unmodified model."""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optim_rules._state import never
+from optim_rules._trees import Tree, flatten
+from optim_rules.sparse.combining import gather_entries
+from optim_rules.sparse.interpreter import Interpreter, Site, Source, Table, is_site
+from optim_rules.sparse.row_sparse import RowSparse, from_entries, mapped_axes, varying_axes
+from optim_rules.sparse.rows import id_dtype
+from optim_rules.sparse.segments import flatten_entries
+from optim_rules.sparse.selection import Tables, select
+
+# From the parameters to, for each table's path, a function from ids to what those rows are owed.
+Read: TypeAlias = Callable[[Tree], Mapping[str, Callable[[jax.Array], jax.Array]]]
+
+
+def value_and_grad(
+    fun: Callable[..., Any],
+    tables: Tables,
+    *,
+    has_aux: bool = False,
+    sum_duplicates: bool = True,
+    read: Read | None = None,
+) -> Callable[..., tuple[Any, Tree]]:
+    """Like `jax.value_and_grad`, but the gradient of each table is a `RowSparse`.
+
+    The first argument is differentiated: a tree, an Equinox module (leaves that are not
+    floating-point arrays get None), or an NNX module (whose other state is updated in place, as
+    by `nnx.value_and_grad`). A table may only be indexed by row; any other use raises.
+
+    Args:
+        fun: returns a scalar loss, or `(loss, aux)` if `has_aux`.
+        tables: a path such as `"encoder/embed"`, which selects every leaf at or below it and may
+            be a glob; a list of them; or a predicate on `(path, leaf)`.
+        has_aux: as in `jax.value_and_grad`.
+        sum_duplicates: False keeps one entry for each lookup, in order.
+        read: `catch_up(tx, state)`, in exact mode.
+
+    >>> def loss(params, ids):
+    ...     return (params["embed"][ids] * params["w"]).sum()
+    >>> params = {"embed": jnp.ones(4), "w": jnp.array(3.0)}
+    >>> value, grads = value_and_grad(loss, "embed")(params, jnp.array([1, 1]))
+    >>> grads["embed"].todense().tolist(), float(grads["w"])
+    ([0.0, 6.0, 0.0, 0.0], 2.0)
+    """
+    if read is not None and not callable(read):
+        raise TypeError(f"read must be sparse.catch_up(tx, state), got {type(read).__name__}.")
+
+    def with_aux(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        result = fun(*args, **kwargs)
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError("With has_aux=True, the function must return a pair (loss, aux).")
+        return tuple(result) if has_aux else (result, None)
+
+    differentiate = functools.partial(
+        _differentiate, tables=tables, sum_duplicates=sum_duplicates, read=read
+    )
+
+    def wrapped(params: Tree, /, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
+        if nnx := sys.modules.get("flax.nnx"):
+            loss, aux, grads = _with_nnx_state(nnx, differentiate, with_aux, params, args, kwargs)
+        else:
+            loss, aux, grads = differentiate(lambda p: with_aux(p, *args, **kwargs), params)
+        return ((loss, aux) if has_aux else loss), grads
+
+    return wrapped
+
+
+def grad(
+    fun: Callable[..., Any],
+    tables: Tables,
+    *,
+    has_aux: bool = False,
+    sum_duplicates: bool = True,
+    read: Read | None = None,
+) -> Callable[..., Any]:
+    """`value_and_grad` without the value: returns `grads`, or `(grads, aux)` if `has_aux`."""
+    both = value_and_grad(fun, tables, has_aux=has_aux, sum_duplicates=sum_duplicates, read=read)
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        value, grads = both(*args, **kwargs)
+        return (grads, value[1]) if has_aux else grads
+
+    return wrapped
+
+
+def _with_nnx_state(
+    nnx: Any, differentiate: Any, fun: Any, model: Any, args: Any, kwargs: Any
+) -> tuple[Any, Any, Tree]:
+    """Differentiates by an NNX model's parameters, and carries out changes to any NNX object."""
+
+    def is_object(x: Any) -> bool:
+        return isinstance(x, nnx.Pytree)
+
+    leaves, structure = jax.tree.flatten((model, args, kwargs), is_object)
+    objects = {i: leaf for i, leaf in enumerate(leaves) if is_object(leaf)}
+    if not objects:
+        return differentiate(lambda p: fun(p, *args, **kwargs), model)
+    trained = (
+        nnx.All(nnx.Param, lambda path, _: path[0] == 0) if is_object(model) else nnx.Nothing()
+    )
+    graph, params, rest = nnx.split(objects, trained, ...)
+
+    def pure(p: Tree) -> tuple[Any, Any]:
+        copies = nnx.merge(
+            graph, nnx.State({0: p}) if is_object(model) else params, rest, copy=True
+        )
+        first, args, kwargs = structure.unflatten(copies.get(i, x) for i, x in enumerate(leaves))
+        loss, aux = fun(first if is_object(model) else p, *args, **kwargs)
+        return loss, (aux, nnx.state(copies, nnx.Not(trained)))
+
+    loss, (aux, changed), grads = differentiate(
+        pure, params.get(0, {}) if is_object(model) else model
+    )
+    for i, state in changed.items():
+        nnx.update(objects[i], state)
+    return loss, aux, grads
+
+
+def _differentiate(
+    fun: Callable[[Tree], Any],
+    params: Tree,
+    tables: Tables,
+    sum_duplicates: bool,
+    read: Read | None,
+) -> tuple[jax.Array, Any, Tree]:
+    paths, leaves, structure = flatten(params)
+    trained = _trainable(leaves)
+    chosen = select(tables, paths, [trained.get(i) for i in range(len(leaves))])
+    drifts = read(params) if read else {}
+    sources = [Source(paths[i], trained[i], drifts.get(paths[i])) for i in chosen]
+    dense = {i: leaf for i, leaf in trained.items() if i not in chosen}
+
+    def with_leaves(arrays: list[jax.Array], dense: dict[int, jax.Array]) -> Any:
+        given = dense | dict(zip(chosen, arrays))
+        return fun(structure.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves)))
+
+    jaxpr, rebuild = _trace(with_leaves, [source.array for source in sources], dense)
+    interpreter = Interpreter(sources)
+
+    def tapped(dense: dict[int, jax.Array], taps: Any) -> tuple[jax.Array, Any]:
+        handles: list[Any] = [Table(k) for k in range(len(sources))]
+        whole = {}
+        for k, source in enumerate(sources):
+            if len(source.array) == 1:
+                handles[k], whole[k] = interpreter.tap_whole(k, taps and taps[0][k])
+        outputs, sites = interpreter.run(
+            jaxpr, [*handles, *jax.tree.leaves(dense)], taps and taps[1]
+        )
+        outputs = [interpreter.array(x) if isinstance(x, Table) else x for x in outputs]
+        return outputs[0], (outputs, (whole, sites))
+
+    def zero_tap(site: Site) -> jax.Array:
+        table = sources[site.source].array
+        return site.full(0, table.shape[1:], table.dtype)
+
+    taps = jax.tree.map(zero_tap, jax.eval_shape(tapped, dense, None)[1][1], is_leaf=is_site)
+    (grads, rows), (outputs, sites) = jax.grad(tapped, (0, 1), has_aux=True)(dense, taps)
+    found = list(zip(jax.tree.leaves(sites, is_site), jax.tree.leaves(rows)))
+    for k, (i, source) in enumerate(zip(chosen, sources)):
+        entries = [(site.ids, values) for site, values in found if site.source == k]
+        grads[i] = _assemble(source, entries, outputs, sum_duplicates)
+    return *rebuild(outputs), structure.unflatten(grads.get(i) for i in range(len(leaves)))
+
+
+def _trainable(leaves: list[Any]) -> dict[int, jax.Array]:
+    """Python floats count, as for `jax.grad`, unless other leaves show the tree to be a module."""
+    arrays = {
+        i for i, x in enumerate(leaves) if _is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
+    }
+    if all(i in arrays or x is None or isinstance(x, float) for i, x in enumerate(leaves)):
+        arrays = {i for i, x in enumerate(leaves) if x is not None}
+    return {i: jnp.asarray(leaves[i]) for i in sorted(arrays)}
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic)
+
+
+def _trace(fun: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[list[Any]], Any]]:
+    """The jaxpr of a function to `(loss, aux)`, and a way to put its outputs back in their tree."""
+    seen: dict[str, Any] = {}
+
+    def flat(*args: Any) -> list[Any]:
+        loss, aux = fun(*args)
+        if not (_is_array(loss) or isinstance(loss, float)) or jnp.ndim(loss):
+            got = f"shape {loss.shape}" if _is_array(loss) else type(loss).__name__
+            raise TypeError(f"The loss must be a scalar, got {got}. For a pair, set has_aux=True.")
+        leaves, seen["structure"] = jax.tree.flatten((jnp.asarray(loss), aux))
+        seen["static"] = [None if isinstance(x, jax.Array) else x for x in leaves]
+        return [x for x in leaves if isinstance(x, jax.Array)]
+
+    def rebuild(outputs: list[Any]) -> Any:
+        arrays = map(jnp.asarray, outputs)
+        return seen["structure"].unflatten(next(arrays) if x is None else x for x in seen["static"])
+
+    return jax.make_jaxpr(flat)(*args), rebuild
+
+
+def _assemble(
+    source: Source,
+    entries: list[tuple[jax.Array, jax.Array]],
+    outputs: list[Any],
+    sum_duplicates: bool,
+) -> RowSparse:
+    table = source.array
+    nothing = jnp.zeros(0, id_dtype(len(table))), jnp.zeros((0, *table.shape[1:]), table.dtype)
+    parts = []
+    for entry in entries:
+        ids, values = flatten_entries(*entry)
+        # Under shard_map, jax.grad sums over the axes along which a parameter is replicated.
+        for axis in sorted(varying_axes(values) - varying_axes(table), key=str):
+            ids, values = gather_entries(ids, axis), gather_entries(values, axis)
+        parts.append((ids, values))
+    ids, values = (jnp.concatenate(part) for part in zip(*parts or [nothing]))
+    if not mapped_axes():
+        # If the gradient does not depend on the rows, as with a linear loss, XLA may order the
+        # table's update before its lookup, and copies the table to allow that.
+        for output in map(jnp.asarray, outputs):
+            if output.size and jnp.issubdtype(output.dtype, jnp.inexact) and output.ndim == 0:
+                ids += never(output).astype(ids.dtype)
+    return from_entries(
+        ids, values, len(table), sum_duplicates=sum_duplicates, caught_up=source.drift is not None
+    )
