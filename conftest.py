@@ -1,0 +1,25 @@
+"""Four virtual CPU devices for the sharding tests, and the names that doctests use."""
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(autouse=True)
+def _doctest_names(doctest_namespace):
+    import optax
+
+    import optim_rules as rules
+
+    doctest_namespace.update(jax=jax, jnp=jax.numpy, optax=optax, rules=rules)
+    doctest_namespace.update(sparse=rules.sparse, dialects=rules.dialects)
+    doctest_namespace.update(RowSparse=rules.sparse.RowSparse)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield

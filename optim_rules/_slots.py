@@ -1,0 +1,161 @@
+"""Moving state in and out under a framework's slot names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optim_rules._optimizer import Optimizer
+from optim_rules._state import ExactState, RuleState, find_states, is_ours, map_states
+from optim_rules._trees import Tree, by_path, replace_by_path
+
+
+def export_slots(tx: optax.GradientTransformation, state: Tree) -> dict[str, Tree]:
+    """Returns `{slot name: tree like the parameters}`, with the framework's names and signs.
+
+    `tx` may be wrapped in `optax.chain`, `partition` and the like. A parameter whose group lacks
+    a slot has None there. Slots that cannot affect later steps are left out. In exact mode, call
+    `sparse.flush` first.
+
+    >>> tx = dialects.tf1.rmsprop(0.1)
+    >>> export_slots(tx, tx.init({"w": jnp.zeros(2)}))
+    {'rms': {'w': Array([1., 1.], dtype=float32)}}
+    """
+    slots: dict[str, Tree] = {}
+    for node in _require_states(state):
+        if isinstance(node, ExactState):
+            _check_flushed(node)
+            node = node.inner
+        if isinstance(tx, Optimizer) and tx.rule.name not in node.slots:
+            raise ValueError(f"The state is that of {list(node.slots)}, but tx is {tx.rule.name}.")
+        for name, tree in _named_slots(node).items():
+            if tree is not None:
+                tree = jax.tree.map(
+                    lambda x: None if _is_masked(x) else x, tree, is_leaf=_is_masked
+                )
+                slots[name] = _merge(name, slots[name], tree) if name in slots else tree
+    return slots
+
+
+def import_slots(
+    tx: optax.GradientTransformation, params: Tree, slots: Mapping[str, Tree], step: int
+) -> Tree:
+    """Builds the state of `tx` after `step` updates from another framework's slots.
+
+    Args:
+        tx: an optimizer or dialect, alone or wrapped. Optax's own stages in it start afresh,
+            except that their counts, and so their schedules, are set to `step`.
+        params: the parameters.
+        slots: `{slot name: tree like the parameters}`. Leaves are matched by path, so a flat dict
+            with keys such as `"dense/kernel"` serves for a nested one.
+        step: the number of updates already made.
+
+    >>> tx, p = dialects.pytorch.sgd(lr=1.0, momentum=0.5), jnp.zeros(1)
+    >>> state = import_slots(tx, p, {"momentum_buffer": jnp.array([4.0])}, step=7)
+    >>> tx.update(jnp.ones(1), state)[0].tolist()
+    [-3.0]
+    """
+    if (
+        np.shape(step)
+        or np.asarray(step).dtype.kind not in "iuf"
+        or not 0 <= step < 2**31
+        or step % 1
+    ):
+        raise ValueError(f"step must be the number of updates already made, got {step!r}.")
+    fresh = tx.init(params)
+    inner = [s.inner if isinstance(s, ExactState) else s for s in _require_states(fresh)]
+    known = sorted({name for node in inner for name in _named_slots(node)})
+    if unknown := sorted(set(slots) - set(known)):
+        raise ValueError(
+            f"Unknown slots {unknown}: this optimizer has {known}. Check that its arguments, such "
+            "as momentum and centered, are those of the saved run."
+        )
+    given = {name: by_path(tree) for name, tree in slots.items()}
+    param_paths = by_path(params).keys()
+    for name, leaves in given.items():
+        if strays := sorted(leaves.keys() - param_paths):
+            raise ValueError(
+                f"Slot {name!r} has {strays}, but the parameters are {list(param_paths)}."
+            )
+    export_slots(tx, fresh)  # Raises if one name would go to two stages.
+
+    def fill(node: Any) -> Any:
+        if isinstance(node, ExactState):
+            return ExactState(fill(node.inner), jax.tree.map(lambda x: x + int(step), node.stamps))
+        (rule_name,) = node.slots
+        filled = {name: _fill(name, tree, given) for name, tree in _named_slots(node).items()}
+        return RuleState(node.count + int(step), {rule_name: filled})
+
+    return _set_counts(map_states(fill, fresh), int(step))
+
+
+def _fill(name: str, tree: Tree, given: Mapping[str, Mapping[str, Any]]) -> Tree:
+    new = {}
+    for path, slot in by_path(tree).items():
+        if path not in given.get(name, ()):
+            raise ValueError(f"Slot {name!r} is missing for {path!r}; got slots {sorted(given)}.")
+        value = given[name][path]
+        value = value if isinstance(value, jax.Array) else np.asarray(value)
+        if value.shape != slot.shape:
+            hint = (
+                " It looks transposed: PyTorch stores a kernel as [out, in]. Transpose each slot "
+                "as you did its parameter."
+                if sorted(value.shape) == sorted(slot.shape)
+                else ""
+            )
+            raise ValueError(
+                f"Slot {name!r} at {path!r} has shape {value.shape}, but must have {slot.shape}.{hint}"
+            )
+        # A copy, so that donating the state cannot delete the caller's array.
+        new[path] = jnp.array(value, slot.dtype)
+        if not isinstance(slot, jax.core.Tracer) and slot.committed:
+            new[path] = jax.device_put(new[path], slot.sharding)
+    return replace_by_path(tree, new)
+
+
+def _set_counts(state: Tree, step: int) -> Tree:
+    def has_count(node: Any) -> bool:
+        return is_ours(node) or "count" in getattr(node, "_fields", ())
+
+    def visit(node: Any) -> Any:
+        if is_ours(node) or not has_count(node):
+            return node
+        node = node._make(_set_counts(field, step) for field in node)
+        return node._replace(count=jnp.full_like(node.count, step))
+
+    return jax.tree.map(visit, state, is_leaf=has_count)
+
+
+def _require_states(state: Tree) -> list[RuleState | ExactState]:
+    if states := find_states(state):
+        return states
+    raise TypeError("There is no optim_rules optimizer in this transformation or state.")
+
+
+def _named_slots(state: RuleState) -> dict[str, Tree]:
+    (slots,) = state.slots.values()
+    return slots
+
+
+def _is_masked(x: Any) -> bool:
+    return isinstance(x, optax.MaskedNode)
+
+
+def _merge(name: str, a: Tree, b: Tree) -> Tree:
+    if shared := sorted(by_path(a).keys() & by_path(b).keys()):
+        raise ValueError(f"Two stages of the chain keep a slot {name!r} for {shared}.")
+    return jax.tree.map(lambda x, y: y if x is None else x, a, b, is_leaf=lambda x: x is None)
+
+
+def _check_flushed(state: ExactState) -> None:
+    (count,) = jax.tree.leaves(state.inner.count)
+    for path, stamps in by_path(state.stamps).items():
+        if isinstance(stamps, jax.core.Tracer):
+            raise TypeError("Export exact mode's slots outside jit, after sparse.flush.")
+        if (stamps != count).any():
+            raise ValueError(
+                f"Rows of {path!r} have steps to catch up on: call sparse.flush first."
+            )

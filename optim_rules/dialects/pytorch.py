@@ -1,0 +1,209 @@
+"""`torch.optim`. Leave out the first argument, the parameters: they go to `init`.
+
+Complex numbers are treated as two reals. Where PyTorch refuses a sparse gradient, ours is lazy.
+"""
+
+from typing import Any
+
+from optim_rules._arguments import (
+    BelowOne,
+    Fraction,
+    NonNegative,
+    Positive,
+    derive,
+    is_known,
+    is_on,
+)
+from optim_rules._optimizer import Optimizer, chain, factory
+from optim_rules.primitives import (
+    add_decayed_weights,
+    scale_by_adadelta,
+    scale_by_learning_rate,
+    scale_by_rms,
+    scale_by_rss,
+)
+from optim_rules.primitives.adam import adam_moments
+from optim_rules.primitives.momentum import momentum_if_any
+from optim_rules.primitives.rate import inverse_time, negate
+
+__all__ = ["adadelta", "adagrad", "adam", "adamw", "rmsprop", "sgd", "sparse_adam"]
+
+_ADAM_SLOTS = dict(mu="exp_avg", nu="exp_avg_sq", nu_max="max_exp_avg_sq")
+
+
+@factory
+def rmsprop(
+    lr: NonNegative = 0.01,
+    alpha: Fraction = 0.99,
+    eps: NonNegative = 1e-8,
+    weight_decay: NonNegative = 0.0,
+    momentum: Fraction = 0.0,
+    centered: bool = False,
+    capturable: bool = False,
+    foreach: bool | None = None,
+    maximize: bool = False,
+    differentiable: bool = False,
+) -> Optimizer:
+    """`RMSprop`: epsilon is outside the root, and the rate outside the buffer.
+
+    >>> tx = rmsprop(lr=1.0, alpha=0.75, eps=1.0)
+    >>> tx.update(jnp.array([2.0]), tx.init(jnp.zeros(1)))[0].tolist()
+    [-1.0]
+    """
+    return _chain(
+        maximize,
+        add_decayed_weights(weight_decay),
+        scale_by_rms(alpha, eps, eps_in_sqrt=False, centered=centered),
+        momentum_if_any(momentum),
+        scale_by_learning_rate(lr),
+        slot_names=dict(nu="square_avg", mu="grad_avg", trace="momentum_buffer"),
+    )
+
+
+@factory
+def adadelta(
+    lr: NonNegative = 1.0,
+    rho: Fraction = 0.9,
+    eps: NonNegative = 1e-6,
+    weight_decay: NonNegative = 0.0,
+    foreach: bool | None = None,
+    *,
+    capturable: bool = False,
+    maximize: bool = False,
+    differentiable: bool = False,
+) -> Optimizer:
+    """`Adadelta`."""
+    return _chain(
+        maximize,
+        add_decayed_weights(weight_decay),
+        scale_by_adadelta(rho, eps),
+        scale_by_learning_rate(lr),
+        slot_names=dict(e_g="square_avg", e_x="acc_delta"),
+    )
+
+
+@factory
+def sgd(
+    lr: NonNegative = 0.001,
+    momentum: Fraction = 0.0,
+    dampening: Fraction = 0.0,
+    weight_decay: NonNegative = 0.0,
+    nesterov: bool = False,
+    *,
+    maximize: bool = False,
+    foreach: bool | None = None,
+    differentiable: bool = False,
+    fused: bool | None = None,
+) -> Optimizer:
+    """`SGD`: the rate is outside the buffer.
+
+    With momentum, a sparse step is dense and costs the table; `sparse.exact` gives the same at
+    the rows' cost. With weight decay PyTorch refuses sparse gradients, and ours is lazy.
+    """
+    if nesterov and (
+        (is_known(momentum) and not is_on(momentum)) or (is_known(dampening) and is_on(dampening))
+    ):
+        raise ValueError(
+            "nesterov=True needs momentum above 0 and dampening 0, got "
+            f"momentum={momentum} and dampening={dampening}."
+        )
+    dampening = derive(lambda dampening: dampening * is_on(momentum), dampening)
+    return _chain(
+        maximize,
+        add_decayed_weights(weight_decay),
+        momentum_if_any(momentum, nesterov, dampening=dampening),
+        scale_by_learning_rate(lr),
+        slot_names=dict(trace="momentum_buffer"),
+        absent_rows_move=is_on(weight_decay) ^ True,
+    )
+
+
+@factory
+def adagrad(
+    lr: NonNegative = 0.01,
+    lr_decay: NonNegative = 0.0,
+    weight_decay: NonNegative = 0.0,
+    initial_accumulator_value: NonNegative = 0.0,
+    eps: NonNegative = 1e-10,
+    foreach: bool | None = None,
+    *,
+    maximize: bool = False,
+    differentiable: bool = False,
+    fused: bool | None = None,
+) -> Optimizer:
+    """`Adagrad`: epsilon is outside the root. Lazy."""
+    return _chain(
+        maximize,
+        add_decayed_weights(weight_decay),
+        scale_by_rss(initial_accumulator_value, eps, eps_in_sqrt=False),
+        scale_by_learning_rate(inverse_time(lr, lr_decay)),
+        slot_names=dict(sum_of_squares="sum"),
+    )
+
+
+@factory
+def adam(
+    lr: NonNegative = 0.001,
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999),
+    eps: NonNegative = 1e-8,
+    weight_decay: NonNegative = 0.0,
+    amsgrad: bool = False,
+    *,
+    foreach: bool | None = None,
+    maximize: bool = False,
+    capturable: bool = False,
+    differentiable: bool = False,
+    fused: bool | None = None,
+    decoupled_weight_decay: bool = False,
+) -> Optimizer:
+    """`Adam`: epsilon is added after the bias correction."""
+    moments, decay = adam_moments(*betas, eps, amsgrad=amsgrad), add_decayed_weights(weight_decay)
+    return _chain(
+        maximize,
+        *((moments, decay) if decoupled_weight_decay else (decay, moments)),
+        scale_by_learning_rate(lr),
+        slot_names=_ADAM_SLOTS,
+    )
+
+
+@factory
+def adamw(
+    lr: NonNegative = 0.001,
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999),
+    eps: NonNegative = 1e-8,
+    weight_decay: NonNegative = 0.01,
+    amsgrad: bool = False,
+    *,
+    maximize: bool = False,
+    foreach: bool | None = None,
+    capturable: bool = False,
+    differentiable: bool = False,
+    fused: bool | None = None,
+) -> Optimizer:
+    """`AdamW`."""
+    return adam(
+        lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True
+    )
+
+
+@factory
+def sparse_adam(
+    lr: Positive = 0.001,
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999),
+    eps: Positive = 1e-8,
+    maximize: bool = False,
+) -> Optimizer:
+    """`SparseAdam`: lazy, and unlike `Adam` it adds epsilon before the bias correction.
+
+    PyTorch refuses dense gradients; ours treats one as listing every row.
+    """
+    return _chain(
+        maximize,
+        adam_moments(*betas, eps, eps_before_correction=True),
+        scale_by_learning_rate(lr),
+        slot_names=_ADAM_SLOTS,
+    )
+
+
+def _chain(maximize: bool, *parts: Optimizer | None, **options: Any) -> Optimizer:
+    return chain(negate() if maximize else None, *parts, complex_as_pairs=True, **options)
