@@ -98,3 +98,9 @@ class RowsInTurn(Rows):
         new, last = accumulate_in_turn(self.ids, self.read(name), jnp.asarray(keep, add.dtype), add)
         self.slots[name] = write_rows(table, jnp.where(last, self.ids, len(table)), new)
         return new
+
+    def update(self, name: str, function: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        """`function` must be affine."""
+        zeros = jnp.zeros_like(self.read(name))
+        add, keep = jax.jvp(function, (zeros,), (zeros + 1,))
+        return self.accumulate(name, keep, add)

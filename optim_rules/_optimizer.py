@@ -14,7 +14,7 @@ import optax
 from optim_rules._arguments import check_argument, value_at
 from optim_rules._leaves import working_dtype
 from optim_rules._primitive import Primitive, Slot
-from optim_rules._rule import Rule, Slots, Stages
+from optim_rules._rule import Rule, Slots, Stages, stages_at
 from optim_rules._state import RuleState, filled, find_states
 from optim_rules._trees import Tree, check_shape, flatten, is_leaf, leaves_like, shape_of
 from optim_rules.sparse.row_sparse import RowSparse
@@ -34,7 +34,14 @@ def optimizer(rule: Rule) -> Optimizer:
     def update(
         updates: Tree, state: RuleState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, RuleState]:
+        @functools.cache
+        def traced_once(stages: Stages) -> Callable[..., Any]:
+            return jax.jit(functools.partial(rule.step, stages))
+
         def step(path: str, stages: Stages, gradient: Any, slots: Slots, param: Any) -> Any:
+            # Under jit, dense leaves of one shape share a trace, which shortens compilation.
+            if isinstance(gradient, jax.core.Tracer):
+                return traced_once(stages)(gradient, slots, param, state.count)
             return rule.step(stages, gradient, slots, param, state.count)
 
         return update_tree(rule, updates, state, params, step)
@@ -142,7 +149,7 @@ def update_tree(
 
 def stages_by_leaf(rule: Rule, params: Tree, size: int, count: jax.Array) -> list[Stages]:
     """For each leaf, the primitives that its masks leave on, with this step's values."""
-    stages = [(primitive, primitive.values_at(count)) for primitive in rule.primitives]
+    stages = stages_at(rule.primitives, count)
     applies = {}
     for primitive, mask in rule.masks.items():
         # A tree of booleans can itself be callable, as an Equinox module is.
@@ -155,7 +162,10 @@ def stages_by_leaf(rule: Rule, params: Tree, size: int, count: jax.Array) -> lis
                 is_leaf=is_leaf,
             )
         )
-    return [[s for s in stages if s[0] not in applies or applies[s[0]][i]] for i in range(size)]
+    return [
+        tuple(s for s in stages if s.primitive not in applies or applies[s.primitive][i])
+        for i in range(size)
+    ]
 
 
 def _stored_slots(rule: Rule, updates: Tree, state: Any) -> Mapping[str, Tree]:

@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from optim_rules._arguments import Hyperparameter, value_at
+from optim_rules._arguments import Hyperparameter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,12 +67,3 @@ class Primitive:
     linear: bool = False
     reads_param: bool = False
     coast: Coast | None = None
-
-    def values_at(self, count: jax.Array) -> dict[str, Any]:
-        return {name: value_at(value, count) for name, value in self.hyperparameters.items()}
-
-
-def cast_values(values: Mapping[str, Any], dtype: Any) -> dict[str, Any]:
-    """Gives array hyperparameters a leaf's precision. Python floats adapt by themselves."""
-    real = jnp.finfo(dtype).dtype
-    return {k: v.astype(real) if isinstance(v, jax.Array) else v for k, v in values.items()}

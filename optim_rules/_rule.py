@@ -3,20 +3,37 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from optim_rules._arguments import value_at
 from optim_rules._leaves import Leaf, Rows, RowsInTurn, working_dtype
-from optim_rules._primitive import Primitive, Slot, cast_values
+from optim_rules._primitive import Primitive, Slot
 from optim_rules.sparse.row_sparse import RowSparse, listing_of, summed, with_values
 from optim_rules.sparse.rows import keep_rows
 
 Slots = dict[str, jax.Array]
-# The hyperparameters of one step, for each primitive that applies to a leaf.
-Stages = list[tuple[Primitive, dict[str, Any]]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stage:
+    """A primitive, with the values that its hyperparameters have at one step."""
+
+    primitive: Primitive
+    values: Mapping[str, Any]
+
+
+Stages = tuple[Stage, ...]
+
+
+def stages_at(primitives: Iterable[Primitive], count: jax.Array) -> Stages:
+    return tuple(
+        Stage(p, {name: value_at(value, count) for name, value in p.hyperparameters.items()})
+        for p in primitives
+    )
 
 
 class Duplicates(enum.Enum):
@@ -101,11 +118,17 @@ class Rule:
 
 def run(stages: Stages, gradient: jax.Array, leaf: Leaf) -> tuple[jax.Array, Slots]:
     x = leaf.load(gradient)
-    for primitive, values in stages:
-        x = primitive.step(x, leaf, **cast_values(values, leaf.dtype))
+    real = jnp.finfo(leaf.dtype).dtype
+    for stage in stages:
+        # Python floats adapt to the leaf's precision by themselves.
+        values = {
+            k: v.astype(real) if isinstance(v, jax.Array) else v for k, v in stage.values.items()
+        }
+        x = stage.primitive.step(x, leaf, **values)
     widened = leaf.dtype.kind == "c" and not jnp.iscomplexobj(gradient)
     return leaf.store(x, leaf.dtype if widened else gradient.dtype), leaf.slots
 
 
 def _changes_idle_rows(stages: Stages) -> bool:
-    return any(p.reads_param or any(slot.fade for slot in p.slots.values()) for p, _ in stages)
+    primitives = [stage.primitive for stage in stages]
+    return any(p.reads_param or any(slot.fade for slot in p.slots.values()) for p in primitives)

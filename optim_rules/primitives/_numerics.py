@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from optim_rules._leaves import Leaf
@@ -15,15 +16,15 @@ def bounded_with_square(g: jax.Array, leaf: Leaf) -> tuple[jax.Array, jax.Array]
     An adaptive rule does not depend on the scale of so large a gradient, so its step is kept.
     """
     limit = 2.0 ** (jnp.finfo(g.dtype).maxexp // 2 - 4)
-
-    def bound(x: jax.Array) -> jax.Array:
-        low, high = jnp.asarray(-limit, x.dtype), jnp.asarray(limit, x.dtype)
-        return lax.clamp(low, x, high) + 0 * x  # An infinite gradient becomes NaN, not finite.
-
-    g = lax.complex(bound(g.real), bound(g.imag)) if jnp.iscomplexobj(g) else bound(g)
-    if leaf.squares is not None:
-        return g, jnp.minimum(leaf.load(leaf.squares), limit**2)
-    return g, square(g)
+    bound = np.array(limit, jnp.finfo(g.dtype).dtype)
+    if jnp.iscomplexobj(g):
+        bounded = lax.complex(jnp.clip(g.real, -bound, bound), jnp.clip(g.imag, -bound, bound))
+    else:
+        bounded = lax.clamp(-bound, g, bound)
+    squares = (
+        square(bounded) if leaf.squares is None else jnp.minimum(leaf.load(leaf.squares), limit**2)
+    )
+    return bounded, squares + (0 * g).real  # An infinite gradient becomes NaN, not finite.
 
 
 def square(x: jax.Array) -> jax.Array:

@@ -31,8 +31,7 @@ def _step(g: jax.Array, leaf: Leaf, rho: Any, eps: Any) -> jax.Array:
     g, squares = bounded_with_square(g, leaf)
     fresh = (1 - rho) * squares
     scale = leaf.accumulate("e_g", rho, fresh) + eps
-    share = divide(fresh, scale, eps)
-    e_x = leaf.accumulate("e_x", rho + share, share * eps)
-    # The old e_x + eps equals (e_x + rho * eps) / (rho + share). With only new slots in the
-    # update, XLA writes all three arrays in place and needs no scratch.
+    e_x = leaf.update("e_x", lambda old: rho * old + (old + eps) * divide(fresh, scale, eps))
+    # The same update, solved for the new e_x. With no old slot in it, XLA writes all three arrays
+    # in place and needs no scratch.
     return g * root(divide(e_x + rho * eps, rho * scale + fresh, rho * eps))

@@ -5,7 +5,7 @@ from optim_rules.sparse.exact_mode import catch_up, exact, flush
 from optim_rules.sparse.gradients import grad, value_and_grad
 from optim_rules.sparse.lazy_mode import lazy
 from optim_rules.sparse.row_sparse import RowSparse
-from optim_rules.sparse.rows import gather_rows, scatter_rows
+from optim_rules.sparse.rows import check_indices, gather_rows, scatter_rows
 from optim_rules.sparse.segments import segment_sum_rows
 from optim_rules.sparse.selection import labels
 
@@ -14,6 +14,7 @@ __all__ = [
     "accumulate",
     "add",
     "catch_up",
+    "check_indices",
     "exact",
     "flush",
     "gather_rows",

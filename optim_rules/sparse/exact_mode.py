@@ -171,7 +171,7 @@ def flush(tx: optax.GradientTransformation, params: Tree, state: Tree) -> tuple[
 
 
 def _primitives(stages: Stages) -> tuple[Primitive, ...]:
-    return tuple(primitive for primitive, _ in stages)
+    return tuple(stage.primitive for stage in stages)
 
 
 def _check_gradient(path: str, gradient: Any, plan: Idle, *, is_table: bool) -> None:

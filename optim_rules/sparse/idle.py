@@ -10,7 +10,7 @@ import numpy as np
 
 from optim_rules._leaves import Leaf
 from optim_rules._primitive import Primitive
-from optim_rules._rule import Slots, run
+from optim_rules._rule import Slots, run, stages_at
 from optim_rules.sparse.rows import per_row, read_rows
 from optim_rules.sparse.series import Series
 
@@ -118,7 +118,7 @@ class Power:
         with jax.ensure_compile_time_eval():
             param, *basis = jnp.eye(len(self._names) + 1, dtype=dtype)
             leaf = Leaf(dict(zip(self._names, basis)), param, jnp.int32(count), dtype)
-            stages = [(p, dict(p.hyperparameters)) for p in self._primitives]
+            stages = stages_at(self._primitives, leaf.count)
             update, slots = run(stages, jnp.zeros_like(param), leaf)
         rows = np.array([update, *(slots[name] for name in self._names)], np.float64)
         return rows - np.diag([0] + [1] * len(self._names))

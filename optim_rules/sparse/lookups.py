@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from optim_rules.sparse.rows import id_dtype, normalize_ids, replicate, widen_ids
+from optim_rules.sparse.rows import id_dtype, replicate, widen_ids
 
 
 class Lookup(NamedTuple):
@@ -59,7 +59,7 @@ def _gather(eqn: JaxprEqn, shape: tuple[int, ...], indices: jax.Array) -> Lookup
     component = numbers.start_index_map.index(0)
     read_ids = ids = _window(indices[..., component], sizes[0], shape[0])
     if mode != lax.GatherScatterMode.CLIP:
-        inside = normalize_ids(indices[..., component], shape[0]) < shape[0]
+        inside = jnp.ones_like(indices[..., 0], bool)
         for i, axis in enumerate(numbers.start_index_map):
             inside &= (indices[..., i] >= 0) & (indices[..., i] <= shape[axis] - sizes[axis])
         ids = jnp.where(inside[..., None], ids, shape[0])

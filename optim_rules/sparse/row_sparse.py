@@ -72,7 +72,7 @@ class RowSparse:
         Args:
             indices: ids of any shape and integer dtype. -1 and `num_rows` mark padding. Any other
                 id outside the table raises if it is concrete, and is dropped under `jit`, where
-                `checkify.checkify` reports it.
+                `check_indices` can report it.
             values: the shape of `indices` followed by that of a row.
             num_rows: the length of the table.
             sum_duplicates: False keeps the entries and their order, for the dialects that

@@ -47,6 +47,22 @@ def scatter_rows(table: ArrayLike, indices: ArrayLike, rows: ArrayLike) -> jax.A
     return write_rows(table, ids, rows)
 
 
+def check_indices(indices: ArrayLike, num_rows: int) -> None:
+    """Under `checkify.checkify`, reports an id that is neither in the table nor padding.
+
+    Elsewhere it does nothing, but it makes each call of a jitted step slower to dispatch.
+
+    >>> step = checkify.checkify(jax.jit(lambda ids: check_indices(ids, 10)))
+    >>> step(jnp.array([3, -1, 12]))[0].get()
+    'id 12 is outside a table of 10 rows (`check` failed)'
+    """
+    ids = widen_ids(jnp.asarray(indices), num_rows)
+    stray = jnp.where((ids > num_rows) | ((ids < 0) & (ids + 1 != 0)), ids, 0)
+    low, high = stray.min(initial=0), stray.max(initial=0)
+    message = f"id {{}} is outside a table of {num_rows} rows"
+    checkify.debug_check(low == high, message, jnp.where(low < 0, low, high))
+
+
 def read_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
     """Gathers without masking: padding reads the last row."""
     table = jnp.asarray(table)
@@ -101,10 +117,6 @@ def normalize_ids(ids: jax.Array, num_rows: int) -> jax.Array:
     """Turns every id outside the table into `num_rows`, the one form of padding used inside."""
     ids = widen_ids(ids, num_rows)
     inside = (ids >= 0) & (ids < num_rows)
-    stray = jnp.where((ids < 0) & (ids + 1 == 0) | (ids == num_rows) | inside, 0, ids)
-    low, high = stray.min(initial=0), stray.max(initial=0)
-    message = f"id {{}} is outside a table of {num_rows} rows"
-    checkify.debug_check(low == high, message, jnp.where(low < 0, low, high))
     return jnp.where(inside, ids, num_rows).astype(id_dtype(num_rows))
 
 

@@ -108,21 +108,30 @@ def _sum_by_hashing(
 def _accumulate_by_looping(
     ids: jax.Array, start: jax.Array, keep: jax.Array, add: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    positions = jnp.arange(len(ids), dtype=np.int32)
     first = _first_entries(ids)
-    _, order = lax.sort((first, positions), num_keys=2)
-    follows = read_rows(first, order) != order
-    previous = positions.at[order].set(jnp.where(follows, jnp.roll(order, 1), order))
 
     def row(x: jax.Array, i: jax.Array) -> jax.Array:
-        return lax.dynamic_index_in_dim(x, i, allow_negative_indices=False) if x.ndim else x
+        return (
+            lax.dynamic_index_in_dim(x, i, 0, False, allow_negative_indices=False) if x.ndim else x
+        )
 
-    def advance(i: jax.Array, x: jax.Array) -> jax.Array:
-        new = row(keep, i) * row(x, row(previous, i)[0]) + row(add, i)
+    def put(x: jax.Array, i: jax.Array, new: jax.Array) -> jax.Array:
         return lax.dynamic_update_index_in_dim(x, new, i, 0, allow_negative_indices=False)
 
-    last = jnp.zeros_like(first).at[first].max(positions)
-    return lax.fori_loop(0, len(ids), advance, start), read_rows(last, first) == positions
+    def link(i: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        latest, previous = carry
+        previous = put(previous, i, row(latest, row(first, i)))
+        # Using the value just stored orders the write after the read, so XLA copies nothing.
+        return put(latest, row(first, i), jnp.maximum(i, row(previous, i))), previous
+
+    def advance(i: jax.Array, x: jax.Array) -> jax.Array:
+        return put(x, i, row(keep, i) * row(x, row(previous, i)) + row(add, i))
+
+    bounds = np.int32(0), np.int32(len(ids))
+    latest, previous = lax.fori_loop(*bounds, link, (first, first))
+    last = read_rows(latest, first) == jnp.arange(len(ids), dtype=np.int32)
+
+    return lax.fori_loop(*bounds, advance, start, unroll=8), last
 
 
 def _sum_by_sorting(

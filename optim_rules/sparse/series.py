@@ -16,7 +16,7 @@ from jax import lax
 
 from optim_rules._leaves import Leaf
 from optim_rules._primitive import Primitive
-from optim_rules._rule import Slots, run
+from optim_rules._rule import Slots, run, stages_at
 from optim_rules.sparse.rows import per_row, read_rows
 
 _CHUNK = 32
@@ -111,7 +111,7 @@ class Series:
     def _respond(self, count: jax.Array, signal: float, param: float, dtype: Any) -> jax.Array:
         """What the linear primitives make of a signal and a parameter, at each count."""
         leaf = Leaf({}, jnp.asarray(param, dtype), count, dtype)
-        stages = [(primitive, primitive.values_at(count)) for primitive in self._tail]
+        stages = stages_at(self._tail, count)
         return run(stages, jnp.asarray(signal, dtype), leaf)[0]
 
     def _log_kept(self, count: jax.Array, dtype: Any) -> jax.Array:
