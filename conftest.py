@@ -1,8 +1,12 @@
 """Four virtual CPU devices for the sharding tests, and the names that doctests use."""
 
+import os
+
 import jax
 import pytest
 
+# The tests are nearly all compilation. This skips LLVM's optimizer; XLA's own passes still run.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -302,9 +302,9 @@ def _infer_names(arrays: Arrays, optimizer: Mapping[str, Any]) -> dict[int, str]
     fits = [[name for name in candidates if shape <= {arrays[name].shape}] for shape in shapes]
     if all(len(fit) == 1 for fit in fits):
         return {position: fit[0] for position, fit in zip(positions, fits)}
-    if len(groups) == 1 and len(candidates) == len(positions):
-        if all(name in fit for name, fit in zip(candidates, fits)):
-            return dict(zip(positions, candidates))
+    in_order = all(name in fit for name, fit in zip(candidates, fits))
+    if len(groups) == 1 and len(candidates) == len(positions) and in_order:
+        return dict(zip(positions, candidates))
     raise ValueError(
         "PyTorch keys optimizer state by position, and the shapes do not tell which parameter is "
         f"which. Pass names=, in the order that the optimizer got them, from {candidates}."

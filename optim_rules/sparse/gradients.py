@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optim_rules._state import never
 from optim_rules._trees import Tree, flatten
 from optim_rules.sparse.combining import gather_entries
 from optim_rules.sparse.interpreter import Interpreter, Site, Source, Table, is_site
-from optim_rules.sparse.row_sparse import RowSparse, from_entries, mapped_axes, varying_axes
+from optim_rules.sparse.row_sparse import RowSparse, from_entries, varying_axes
 from optim_rules.sparse.rows import id_dtype
 from optim_rules.sparse.segments import flatten_entries
 from optim_rules.sparse.selection import Tables, select
@@ -167,7 +166,7 @@ def _differentiate(
     found = list(zip(jax.tree.leaves(sites, is_site), jax.tree.leaves(rows)))
     for k, (i, source) in enumerate(zip(chosen, sources)):
         entries = [(site.ids, values) for site, values in found if site.source == k]
-        grads[i] = _assemble(source, entries, outputs, sum_duplicates)
+        grads[i] = _assemble(source, entries, sum_duplicates)
     return *rebuild(outputs), structure.unflatten(grads.get(i) for i in range(len(leaves)))
 
 
@@ -206,10 +205,7 @@ def _trace(fun: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[list[Any
 
 
 def _assemble(
-    source: Source,
-    entries: list[tuple[jax.Array, jax.Array]],
-    outputs: list[Any],
-    sum_duplicates: bool,
+    source: Source, entries: list[tuple[jax.Array, jax.Array]], sum_duplicates: bool
 ) -> RowSparse:
     table = source.array
     nothing = jnp.zeros(0, id_dtype(len(table))), jnp.zeros((0, *table.shape[1:]), table.dtype)
@@ -221,12 +217,6 @@ def _assemble(
             ids, values = gather_entries(ids, axis), gather_entries(values, axis)
         parts.append((ids, values))
     ids, values = (jnp.concatenate(part) for part in zip(*parts or [nothing]))
-    if not mapped_axes():
-        # If the gradient does not depend on the rows, as with a linear loss, XLA may order the
-        # table's update before its lookup, and copies the table to allow that.
-        for output in map(jnp.asarray, outputs):
-            if output.size and jnp.issubdtype(output.dtype, jnp.inexact) and output.ndim == 0:
-                ids += never(output).astype(ids.dtype)
     return from_entries(
         ids, values, len(table), sum_duplicates=sum_duplicates, caught_up=source.drift is not None
     )

@@ -17,9 +17,10 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from optim_rules.sparse.lookups import Lookup, as_lookup
+from optim_rules._state import never
+from optim_rules.sparse.lookups import Lookup, as_lookup, read_once
 from optim_rules.sparse.row_sparse import varying_axes
-from optim_rules.sparse.rows import id_dtype
+from optim_rules.sparse.rows import id_dtype, to_mesh
 
 # These change where a table lies or what it is called, and none of its values.
 _PLACEMENTS = {
@@ -81,10 +82,12 @@ class Interpreter:
     """Evaluates jaxprs whose inputs include `Table`s.
 
     Attributes:
+        mesh: the mesh in force outside the loss.
         caller: the user's call into the library function that is being run, to blame in errors.
     """
 
     sources: Sequence[Source]
+    mesh: Any = dataclasses.field(default_factory=jax.sharding.get_abstract_mesh)
     caller: JaxprEqn | None = None
 
     def run(self, closed: Any, args: Sequence[Any], taps: Any) -> tuple[list[Any], dict[int, Any]]:
@@ -128,7 +131,7 @@ class Interpreter:
             inner = options["jaxpr"]
             origin = getattr(inner, "jaxpr", inner).debug_info.func_src_info.partition(" at ")[2]
             caller = (self.caller or eqn) if _is_library(origin) else None
-            return Interpreter(self.sources, caller).run(inner, inputs, taps)
+            return dataclasses.replace(self, caller=caller).run(inner, inputs, taps)
         if name in ("remat2", "checkpoint"):
             run = functools.partial(self.run, options["jaxpr"])
             prevent_cse = bool(options["prevent_cse"])
@@ -156,7 +159,11 @@ class Interpreter:
         lookup = as_lookup(eqn, source.array.shape, operands)
         if lookup is None:
             raise self._misuse(eqn, inputs)
-        (rows,) = _bind(eqn, [self.array(table, cast=False), *operands])
+        array = self.array(table, cast=False)
+        if name == "gather" and lookup.ids.size != 1:
+            (rows,) = _bind(eqn, [array, *operands])
+        else:
+            rows = read_once(eqn, lookup, array)
         rows, site = self._tap(table, lookup, rows, taps)
         for cast in table.deferred:
             if cast.primitive.name not in _PLACEMENTS:
@@ -167,12 +174,22 @@ class Interpreter:
         self, table: Table, lookup: Lookup, rows: jax.Array, tap: Any
     ) -> tuple[jax.Array, Site]:
         drift, varying = self.sources[table.source].drift, varying_axes(rows)
+        # JAX indexes on an Explicit mesh by switching to an Auto one, so values cross between them.
+        here = jax.sharding.get_abstract_mesh()
         if drift is not None:
-            owed = lookup.place(drift(lookup.read_ids))
+            with jax.sharding.use_abstract_mesh(self.mesh):
+                owed = drift(to_mesh(lookup.read_ids, self.mesh))
+            owed = lookup.place(to_mesh(owed, here))
             rows = (rows.astype(owed.dtype) + owed).astype(rows.dtype)
+        ids = _vary(lookup.ids, varying)
+        if rows.size:
+            # If the gradient does not depend on the rows, as with a linear loss, XLA may order
+            # the table's update before this lookup, and copies the table to allow that.
+            sharded = any(jax.typeof(rows).sharding.spec)
+            ids += never(rows if sharded else rows[(0,) * rows.ndim]).any().astype(ids.dtype)
         if tap is not None:
-            rows += lookup.place(tap)
-        return rows, Site(_vary(lookup.ids, varying), table.source, varying)
+            rows += lookup.place(to_mesh(tap, here))
+        return rows, Site(to_mesh(ids, self.mesh), table.source, varying)
 
     def _scan(self, eqn: JaxprEqn, inputs: list[Any], taps: Any) -> tuple[list[Any], Any]:
         body = eqn.params["jaxpr"]

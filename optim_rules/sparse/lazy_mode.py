@@ -4,16 +4,12 @@ import re
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.extend.core import jaxprs_in_params
 
 from optim_rules._trees import Tree, check_shape, flatten, leaves_like, shape_of
 from optim_rules.sparse.row_sparse import RowSparse, summed, with_values
 from optim_rules.sparse.rows import keep_rows, read_rows, write_rows
-
-# Row counts that no model has, to follow the row axis through a trace.
-_MARKS = 1_000_000_007, 1_000_100_011
 
 _ELEMENTWISE = frozenset(
     """abs add add_any and atan2 broadcast_in_dim cbrt ceil clamp complex conj convert_element_type
@@ -95,19 +91,15 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
 def _slot_owners(tx: Any, gradients: list[Any], structure: Any, extra: Any) -> list[int | None]:
     """For each leaf of the state, the table whose rows it follows. Refuses what is not lazy."""
     tables = [i for i, g in enumerate(gradients) if isinstance(g, RowSparse)]
+    # Each table is given a length that no other axis has, to follow its rows through a trace.
+    arrays = [g.values if isinstance(g, RowSparse) else g for g in gradients]
+    unused = 10_007 + max(size for array in arrays for size in shape_of(array))
     traces = []
-    for mark in _MARKS:
+    for mark in (unused, unused + len(tables)):
         marks = {mark + k: i for k, i in enumerate(tables)}
-        shapes = [
-            g
-            if g is None
-            else jax.ShapeDtypeStruct(
-                shape_of(g), jnp.result_type(g.dtype if isinstance(g, RowSparse) else g)
-            )
-            for g in gradients
-        ]
+        shapes = list(gradients)
         for rows, i in marks.items():
-            shapes[i] = jax.ShapeDtypeStruct((rows, *shapes[i].shape[1:]), shapes[i].dtype)
+            shapes[i] = jax.ShapeDtypeStruct((rows, *gradients[i].shape[1:]), gradients[i].dtype)
         params = structure.unflatten(shapes)
         state = jax.eval_shape(tx.init, params)
         nodes = jax.tree.leaves(state, lambda node: isinstance(node, _DEFERRING))

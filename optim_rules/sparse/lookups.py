@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from optim_rules.sparse.rows import id_dtype, replicate, widen_ids
+from optim_rules.sparse.rows import id_dtype, read_rows, replicate, widen_ids
 
 
 class Lookup(NamedTuple):
@@ -43,6 +43,22 @@ def as_lookup(
             ids = jnp.arange(listed.start, listed.stop, listed.step, id_dtype(shape[0]))
             return Lookup(ids, ids, lambda rows: rows[:, *columns])
     return None
+
+
+def read_once(eqn: JaxprEqn, lookup: Lookup, table: jax.Array) -> jax.Array:
+    """The result of a slice or a one-row gather, computed by a gather of one more row.
+
+    XLA repeats a slice inside each of its users, where nothing orders it before the table's
+    update, and then copies the table. It does a gather once.
+    """
+    ids = lookup.read_ids
+    rows = read_rows(table, jnp.append(ids, jnp.zeros(1, ids.dtype)))[:-1]
+    rows = lookup.place(rows.reshape(ids.shape + table.shape[1:]))
+    if eqn.params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP:
+        return jnp.where(
+            ids.max() < len(table), rows, jnp.asarray(eqn.params["fill_value"], rows.dtype)
+        )
+    return rows
 
 
 def _window(start: jax.Array, size: int, num_rows: int) -> jax.Array:

@@ -38,7 +38,7 @@ class Listing:
         return (
             f"<{self.ids.size} ids of {self.num_rows} rows. To add two sparse gradients use "
             "sparse.add; to run a stock Optax optimizer on one, sparse.lazy; for a mask, "
-            "sparse.labels; to apply one, optim_rules.apply_updates>"
+            "sparse.labels>"
         )
 
 
@@ -171,6 +171,7 @@ def from_entries(
         ids, values = sum_entries(ids, values, num_rows)
     else:
         values = keep_rows(ids < num_rows, values)
+    ids = _return_a_row_sparse_through_sparse_pack(ids)
     return RowSparse(Listing(ids, num_rows, sum_duplicates, caught_up, local_axes), values)
 
 
@@ -210,6 +211,12 @@ def is_tracked(axis: Hashable) -> bool:
 
 def _axes_that_may_vary(ids: jax.Array) -> frozenset[Hashable]:
     return varying_axes(ids) | {axis for axis in mapped_axes() if not is_tracked(axis)}
+
+
+def _return_a_row_sparse_through_sparse_pack(ids: jax.Array) -> jax.Array:
+    # `_check_in_scope` cannot see a leak into an enclosing jit. JAX then reports it, and names
+    # the function that made the leaked array.
+    return jnp.copy(ids)
 
 
 def _check_in_scope(listing: Listing) -> None:

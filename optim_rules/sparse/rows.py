@@ -142,9 +142,28 @@ def id_dtype(num_rows: int) -> type[np.signedinteger]:
 
 
 def replicate(x: jax.Array) -> jax.Array:
-    """Gives every device of an Explicit mesh all of `x`; on Auto meshes the compiler decides."""
+    """Gives every device all the entries of `x`, so that no device has to send a table."""
     sharding = jax.typeof(x).sharding
-    return jax.sharding.reshard(x, _replicated(x)) if any(sharding.spec) else x
+    if any(sharding.spec):
+        x = jax.sharding.reshard(x, _replicated(x))
+    if (
+        sharding.mesh.auto_axes
+        and sharding.mesh.size > 1
+        and x.ndim
+        and isinstance(x, jax.core.Tracer)
+    ):
+        spec = PartitionSpec(None, *[PartitionSpec.UNCONSTRAINED] * (x.ndim - 1))
+        x = jax.lax.with_sharding_constraint(x, sharding.update(spec=spec))
+    return x
+
+
+def to_mesh(x: jax.Array, mesh: Any) -> jax.Array:
+    """Moves `x` to the same devices under other axis types."""
+    own = jax.typeof(x).sharding.mesh
+    if own.empty or mesh.empty or own == mesh:
+        return x
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.reshard(x, jax.NamedSharding(mesh, PartitionSpec()))
 
 
 def explicit_sharding(x: jax.Array) -> jax.sharding.NamedSharding | None:

@@ -1,0 +1,147 @@
+"""The sides that run on JAX's default device: this library's modes, and Optax."""
+
+import itertools
+import os
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from workloads import DECAY, EPSILON, MOMENTUM, RATE, Runner
+
+import optim_rules as rules
+from optim_rules import sparse
+from optim_rules.dialects import caffe2, pytorch, tf1
+
+
+def optimizer(library, rule, rate=RATE):
+    """The rule from `optax` or `optim_rules`, which share their arguments."""
+    rms = dict(decay=DECAY, eps=EPSILON)
+    return {
+        "momentum": lambda: library.sgd(rate, MOMENTUM),
+        "rmsprop": lambda: library.rmsprop(rate, **rms),
+        "rmsprop_momentum": lambda: library.rmsprop(rate, momentum=MOMENTUM, **rms),
+        "centered_momentum": lambda: library.rmsprop(rate, centered=True, momentum=MOMENTUM, **rms),
+        "adadelta": lambda: library.adadelta(rate, DECAY, EPSILON),
+        "adagrad": lambda: library.adagrad(rate, 0.0, EPSILON),
+        "adam": lambda: library.adam(rate, eps=EPSILON),
+        "adamw": lambda: library.adamw(rate, eps=EPSILON),
+    }[rule]()
+
+
+def dialect(side, work):
+    """The rule as the peer named in `side` computes it."""
+    momentum = MOMENTUM * work.rule.endswith("_momentum")
+    centered = work.rule.startswith("centered")
+    kind = "rmsprop" if momentum else work.rule
+    adam = pytorch.adam if work.kind == "dense" else pytorch.sparse_adam
+    return {
+        ("as_tensorflow", "rmsprop"): tf1.rmsprop(
+            RATE, DECAY, momentum, EPSILON, centered=centered
+        ),
+        ("as_tensorflow", "adam"): tf1.adam(RATE, epsilon=EPSILON),
+        ("as_tensorflow", "adagrad"): tf1.adagrad(RATE),
+        ("as_pytorch", "rmsprop"): pytorch.rmsprop(RATE, DECAY, EPSILON, 0, momentum, centered),
+        ("as_pytorch", "adam"): adam(RATE, eps=EPSILON),
+        ("as_pytorch", "adagrad"): pytorch.adagrad(RATE, eps=EPSILON),
+        ("as_pytorch", "rowwise_adagrad"): caffe2.rowwise_adagrad(RATE, EPSILON),
+        ("in_turn", "momentum"): caffe2.sgd(RATE, MOMENTUM),
+    }.get((side, kind)) or optimizer(rules, work.rule)
+
+
+def recommender_loss(params, ids, features):
+    """Pooled embeddings and dense features through a two-layer network, to a click."""
+    features = features[: len(features) // 4]  # Four ids a table for each example.
+    dense = features[:, :13]
+    pooled = [t[i.reshape(len(dense), -1)].mean(1) for t, i in zip(params["tables"], ids)]
+    x = jnp.concatenate([*pooled, dense], axis=1)
+    for kernel in params["layers"][:-1]:
+        x = jax.nn.relu(x @ kernel)
+    logits = (x @ params["layers"][-1])[:, 0]
+    return optax.sigmoid_binary_cross_entropy(logits, features[:, 13] > 0).mean(), None
+
+
+def lookup_loss(params, ids, gradient):
+    """Returns the rows, as a peer's forward pass does, and gives them a known gradient."""
+    rows = [table[i] for table, i in zip(params["tables"], ids)]
+    return sum(jnp.vdot(r, gradient) for r in rows), rows
+
+
+def build(side, work):
+    """Sides: optax, optax_given (a ready dense gradient), ours, exact, in_turn and as_<peer>."""
+    on_optax = side.startswith("optax")
+    rate = optax.cosine_decay_schedule(RATE, 100_000) if side.endswith("scheduled") else RATE
+    tx = optimizer(optax, work.rule, rate) if on_optax else dialect(side, work)
+    if side.startswith("exact"):
+        tx = sparse.exact(optimizer(rules, work.rule, rate), "tables")
+    params = {"tables": [jnp.array(work.table()) for _ in range(work.tables)]}
+    given = jnp.array(work.gradient())
+    batches = [None] if work.kind == "dense" else [list(map(jnp.array, b)) for b in work.batches()]
+    if side == "optax_given":
+        given = jnp.zeros((work.rows, work.width)).at[batches[0][0]].add(given)
+    if work.kind == "dense" or side == "optax_given":
+        given = [given + 0 for _ in range(work.tables)]
+    if work.kind == "recommender":
+        sizes = work.tables * work.width + 13, 256, 128, 1
+        shapes = itertools.pairwise(sizes)
+        params["layers"] = [jax.random.normal(jax.random.key(0), s) / s[0] ** 0.5 for s in shapes]
+
+    def gradient(params, state, ids, given):
+        if isinstance(given, list):
+            return {"tables": given}, None
+        if work.kind == "update":
+            if on_optax:
+                pairs = zip(params["tables"], ids)
+                return {"tables": [jnp.zeros_like(t).at[i].add(given) for t, i in pairs]}, None
+            options = dict(num_rows=work.rows, sum_duplicates=side != "in_turn")
+            return {"tables": [sparse.RowSparse.from_rows(i, given, **options) for i in ids]}, None
+        loss = lookup_loss if work.kind == "train" else recommender_loss
+        if on_optax:
+            return jax.grad(loss, has_aux=True)(params, ids, given)
+        read = sparse.catch_up(tx, state) if side.startswith("exact") else None
+        return sparse.grad(loss, "tables", has_aux=True, read=read)(params, ids, given)
+
+    def step(params, state, ids, given):
+        grads, output = gradient(params, state, ids, given)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, output
+
+    live = [params, tx.init(params)]
+    started = time.perf_counter()
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*live, batches[0], given).compile()
+    memory = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    facts = dict(
+        compile_s=time.perf_counter() - started,
+        scratch_mb=memory.temp_size_in_bytes / 1e6,
+        peak_mb=(held + memory.temp_size_in_bytes) / 1e6,
+    )
+
+    def advance(i):
+        *live[:], _ = compiled(*live, batches[i % len(batches)], given)
+        live[0]["tables"][-1].block_until_ready()
+
+    def read(ids):
+        params = sparse.flush(tx, *live)[0] if side.startswith("exact") else live[0]
+        return np.asarray(params["tables"][0][ids])
+
+    advance.compiled = compiled  # TEMP
+    return Runner(advance, read, facts)
+
+
+def describe():
+    """The device, and its bandwidth when reading and writing an array far larger than a cache."""
+    x, times = jnp.ones(2**29, jnp.float32), []
+    increment = jax.jit(lambda x: x + 1, donate_argnums=0)
+    for _ in range(12):
+        started = time.perf_counter()
+        x = increment(x).block_until_ready()
+        times.append(time.perf_counter() - started)
+    platform, device = jax.default_backend(), jax.devices()[0].device_kind
+    return dict(
+        platform=platform,
+        device=f"{os.cpu_count()} CPU cores" if platform == "cpu" else device,
+        versions=dict(jax=jax.__version__, optax=optax.__version__),
+        bytes_per_s=2 * x.nbytes / float(np.median(times[2:])),
+    )

@@ -1,0 +1,66 @@
+"""PyTorch's optimizers: fused where there is such a kernel, otherwise the faster of two paths."""
+
+import time
+
+import torch
+from workloads import DECAY, EPSILON, MOMENTUM, RATE, Runner
+
+VERSION = torch.__version__
+PLATFORM = "gpu" if torch.cuda.is_available() else "cpu"
+DEVICE = "cuda" if PLATFORM == "gpu" else "cpu"
+
+
+def optimizer(work, params, **path):
+    rms = dict(lr=RATE, alpha=DECAY, eps=EPSILON)
+    adam = torch.optim.Adam if work.kind == "dense" else torch.optim.SparseAdam
+    kind, options = {
+        "momentum": (torch.optim.SGD, dict(lr=RATE, momentum=MOMENTUM)),
+        "rmsprop": (torch.optim.RMSprop, rms),
+        "centered_momentum": (torch.optim.RMSprop, rms | dict(momentum=MOMENTUM, centered=True)),
+        "adadelta": (torch.optim.Adadelta, dict(lr=RATE, rho=DECAY, eps=EPSILON)),
+        "adagrad": (torch.optim.Adagrad, dict(lr=RATE, eps=EPSILON)),
+        "adam": (adam, dict(lr=RATE, eps=EPSILON)),
+    }[work.rule]
+    return kind(params, **options, **path)
+
+
+def build_path(work, **path):
+    params = [
+        torch.nn.Parameter(torch.tensor(work.table(), device=DEVICE)) for _ in range(work.tables)
+    ]
+    gradient = torch.tensor(work.gradient(), device=DEVICE)
+    opt = optimizer(work, params, **path)
+    if work.kind == "dense":
+        for param in params:
+            param.grad = gradient.clone()
+    else:
+        batches = torch.tensor(work.batches(), device=DEVICE).long()
+
+    def advance(i):
+        if work.kind != "dense":
+            for param, ids in zip(params, batches[i % len(batches)]):
+                param.grad = torch.sparse_coo_tensor(
+                    ids[None], gradient, param.shape, check_invariants=False
+                )
+        opt.step()
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+
+    return Runner(advance, lambda ids: params[0].detach()[ids].cpu().numpy(), {})
+
+
+def build(side, work):
+    if work.kind != "dense":
+        return build_path(work)
+    if work.rule in ("momentum", "adam") or (work.rule == "adagrad" and DEVICE == "cpu"):
+        return build_path(work, fused=True)
+
+    def seconds(foreach):
+        runner, times = build_path(work, foreach=foreach), []
+        for i in range(6):
+            started = time.perf_counter()
+            runner.step(i)
+            times.append(time.perf_counter() - started)
+        return min(times)
+
+    return build_path(work, foreach=min((False, True), key=seconds))

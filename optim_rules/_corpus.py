@@ -1,0 +1,85 @@
+"""The demo's data: words from a text, their hashed subwords, and skip-gram batches."""
+
+import codecs
+import collections
+import gzip
+import re
+import sys
+import unicodedata
+import zlib
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import NamedTuple
+
+import numpy as np
+
+SUBWORDS, NEGATIVES, WINDOW = 16, 5, 4
+MAX_VOCABULARY = 50_000
+# Scripts written without spaces: each character counts as a word.
+UNSPACED = "CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR"
+
+
+class Batch(NamedTuple):
+    """For each example, a word's subwords, then one true neighbour and some random words."""
+
+    subwords: np.ndarray
+    candidates: np.ndarray
+
+
+def read_text(path: Path | None) -> str:
+    """A plain or gzip file, or Python's own reference manual."""
+    if path is None:
+        return "\n".join(dict.fromkeys(topics.values()))
+    data = path.read_bytes()
+    if data.startswith(b"\x1f\x8b"):
+        data = gzip.decompress(data)
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    strays = text.count("\ufffd") - data.count("\ufffd".encode()) + text.count("\0")
+    if strays > len(text) // 1_000_000:  # Large corpora often have a few stray bytes.
+        raise ValueError("it is not UTF-8 text; convert it, for instance with iconv")
+    if strays > 0:
+        print(f"Skipping {strays} bytes that are not UTF-8 text.", file=sys.stderr)
+    return text
+
+
+def split_words(text: str) -> list[str]:
+    text = unicodedata.normalize("NFC", text).lower()
+    letters = {c for c in set(text) if unicodedata.category(c)[0] in "LM"} | {"a"}
+    spaced = "".join(c for c in letters if not unicodedata.name(c, "").startswith(UNSPACED))
+    return re.findall(f"[{spaced}]+|[{''.join(letters)}]", text)
+
+
+def hash_subwords(word: str, buckets: int) -> np.ndarray:
+    """The word and its 3- to 5-grams, as in fastText, repeated or thinned to a fixed number."""
+    word = f"<{word}>"
+    grams = [word] + [word[i : i + n] for n in (3, 4, 5) for i in range(len(word) - n + 1)]
+    picks = np.arange(SUBWORDS) * len(grams) // SUBWORDS
+    return np.array([zlib.crc32(grams[i].encode()) % buckets for i in picks], np.int32)
+
+
+class Corpus:
+    """A text as word ids, with every tenth passage held out."""
+
+    def __init__(self, text: str, buckets: int) -> None:
+        words = split_words(text)
+        if len(words) < 100 or len(set(words)) < 10:
+            raise ValueError(f"it has {len(words)} words; the demo needs 100, 10 of them different")
+        self.size = len(words)
+        self.vocabulary = [w for w, _ in collections.Counter(words).most_common(MAX_VOCABULARY)]
+        self.subwords = np.stack([hash_subwords(word, buckets) for word in self.vocabulary])
+        ids = {word: i for i, word in enumerate(self.vocabulary)}
+        tokens = np.array([ids[word] for word in words if word in ids], np.int32)
+        # As in word2vec, most occurrences of the commonest words are dropped.
+        counts, rng = np.bincount(tokens), np.random.default_rng(0)
+        tokens = tokens[rng.random(len(tokens)) ** 2 < max(len(tokens) / 2000, 50) / counts[tokens]]
+        held_out = np.arange(len(tokens)) // min(100, len(tokens) // 10) % 10 == 9
+        self._parts = tokens[~held_out], tokens[held_out]
+
+    def batch(self, rng: np.random.Generator, size: int, *, held_out: bool = False) -> Batch:
+        tokens = self._parts[held_out]
+        centers = rng.integers(len(tokens), size=size)
+        offsets = rng.integers(1, WINDOW + 1, size) * rng.choice([-1, 1], size)
+        neighbours = tokens[(centers + offsets) % len(tokens)]
+        noise = tokens[rng.integers(len(tokens), size=(size, NEGATIVES))]
+        return Batch(self.subwords[tokens[centers]], np.column_stack([neighbours, noise]))

@@ -1,0 +1,223 @@
+"""Sparse leaves in stock Optax, checked against dense training."""
+
+import inspect
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import assert_close, densify, normal, train, train_rows
+
+import optim_rules as rules
+from optim_rules import sparse
+from optim_rules.sparse import RowSparse
+
+PARAMS = {"embed": normal(0, 7, 3), "w": normal(1, 3)}
+BATCHES = jnp.array([[1, 4, 1, 6], [2, 2, 0, 4], [5, 1, 3, 3], [0, 0, 0, 6]])
+
+
+@pytest.fixture(autouse=True)
+def _promotion_as_optax_expects():
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+def loss(params, ids):
+    return jnp.sin(params["embed"][ids] @ params["w"]).sum()
+
+
+def poisoned(params, ids):
+    return loss(params, ids) * jnp.where(ids[0] == 2, jnp.nan, 1)
+
+
+def run(tx, gradient):
+    def step(carry, ids):
+        updates, state = tx.update(gradient(carry[0], ids), carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    return jax.lax.scan(step, (PARAMS, tx.init(PARAMS)), BATCHES)[0][0]
+
+
+SCHEDULE = optax.linear_schedule(0.5, 0.1, 3)
+# Adagrad is the same rule lazy or dense, so stock Optax is the reference.
+WRAPPERS = {
+    "chain": lambda lib: optax.chain(
+        optax.clip_by_global_norm(0.5), lib.adagrad(SCHEDULE), optax.scale_by_schedule(SCHEDULE)
+    ),
+    "inject_hyperparams": lambda lib: optax.inject_hyperparams(lib.adagrad)(SCHEDULE),
+    "apply_if_finite": lambda lib: optax.apply_if_finite(lib.adagrad(0.1), 2),
+    "masked": lambda lib: optax.masked(lib.adagrad(0.1), sparse.labels("embed")),
+    "static mask": lambda lib: optax.masked(lib.adam(0.1), {"embed": False, "w": True}),
+    "partition": lambda lib: optax.partition(
+        {"rows": lib.adagrad(0.1), "rest": optax.adamw(0.1)}, sparse.labels("embed", "rows", "rest")
+    ),
+}
+
+
+@pytest.mark.parametrize("sum_duplicates", [True, False])
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_wrappers_equal_dense_training(kind, sum_duplicates):
+    objective = poisoned if kind == "apply_if_finite" else loss
+    gradient = sparse.grad(objective, "embed", sum_duplicates=sum_duplicates or kind == "chain")
+    assert_close(
+        run(WRAPPERS[kind](rules), gradient), run(WRAPPERS[kind](optax), jax.grad(objective))
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["adamw", "amsgrad", "lion", "nadam", "radam", "rmsprop", "rprop", "yogi", "adabelief"]
+)
+def test_lazy_equals_the_optimizer_on_each_steps_rows(name):
+    tx, table = (
+        getattr(optax, name)(optax.constant_schedule(0.1) if name != "rprop" else 0.1),
+        PARAMS["embed"],
+    )
+    ids, values = np.array([[4, 1, -1, 4], [1, 2, 2, 7]]), normal(2, 2, 4, 3)
+    got, got_state = train_rows(sparse.lazy(tx), table, ids, values, sum_duplicates=False)
+
+    @jax.jit
+    def reference(table):
+        state = tx.init(table)
+        for step_ids, step_values in zip(ids, values):
+            selects = step_ids[None] == np.arange(7)[:, None]
+            updates, new = tx.update((selects[..., None] * step_values).sum(1), state, table)
+            listed = selects.any(1, keepdims=True)
+            table, state = jax.tree.map(
+                lambda a, b, listed=listed: jnp.where(listed, a, b) if a.ndim else a,
+                (table + updates, new),
+                (table, state),
+            )
+        return table, state
+
+    assert_close((got, got_state), reference(table))
+
+
+def test_lazy_with_dense_leaves_and_tables_of_one_length():
+    params = {"a": jnp.ones((3, 2)), "b": jnp.ones((3, 2)), "w": jnp.ones((3, 2))}
+    tx = sparse.lazy(optax.sgd(1.0, 0.5))
+
+    def build(ids):
+        a, b = (RowSparse.from_rows(i, jnp.ones(2), 3) for i in ids)
+        return {"a": a, "b": b, "w": params["w"]}
+
+    got, _ = train(tx, params, jnp.array([[0, 1], [0, 2]]), build)
+    assert [got[k][:, 0].tolist() for k in "abw"] == [[-1.5, 1, 1], [1, 0, 0], [-1.5] * 3]
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.adafactor(0.1),
+        optax.lamb(0.1),
+        optax.sm3(0.1),
+        optax.adaptive_grad_clip(0.1),
+        optax.noisy_sgd(0.1, key=0),
+        optax.apply_every(2),
+        optax.MultiSteps(optax.sgd(0.1), 2),
+        optax.MultiSteps(optax.sgd(0.1), 2).gradient_transformation(),
+        optax.stateless_with_tree_map(lambda g, p: g / g.size),
+    ],
+)
+def test_lazy_refuses_what_it_would_get_wrong(tx):
+    with pytest.raises(ValueError, match=r"sparse\.lazy cannot run"):
+        run(sparse.lazy(tx), sparse.grad(loss, "embed"))
+
+
+def test_accumulating_micro_batches():
+    gradient = sparse.value_and_grad(loss, "embed")
+    expected = jax.value_and_grad(loss)(PARAMS, BATCHES)
+
+    @jax.jit
+    def both(params):
+        scanned = sparse.accumulate(lambda ids: gradient(params, ids), BATCHES)
+        added = sparse.add(gradient(params, BATCHES[:1]), gradient(params, BATCHES[1:]))
+        assert scanned[1]["embed"].values.shape == added[1]["embed"].values.shape == (16, 3)
+        return densify([scanned, added]), [optax.tree.norm(g) for _, g in (scanned, added)]
+
+    sums, norms = both(PARAMS)
+    assert_close(sums, [expected] * 2)
+    assert_close(norms, [optax.tree.norm(expected[1])] * 2)
+
+
+def test_packed_gradients_cross_jit_without_retracing():
+    traces = []
+    produce = jax.jit(lambda ids: sparse.pack(sparse.grad(loss, "embed")(PARAMS, ids)))
+
+    @jax.jit
+    def consume(packed):
+        traces.append(1)
+        return densify(sparse.unpack(packed))
+
+    for ids in BATCHES:
+        assert_close(consume(produce(ids)), jax.grad(loss)(PARAMS, ids))
+    assert len(traces) == 1
+
+
+def test_the_unsupported_ways_point_to_the_supported_ones():
+    gradient = jax.jit(sparse.grad(loss, "embed"))
+    with pytest.raises(TypeError, match=r"sparse\.pack"):
+        gradient(PARAMS, BATCHES[0])
+    with pytest.raises(TypeError, match=r"sparse.pack"):
+        jax.jit(lambda ids: densify(gradient(PARAMS, ids)))(BATCHES[0])
+    a, b = (RowSparse.from_rows([i], [1.0], 3) for i in (0, 1))
+    with pytest.warns(UserWarning, match=r"sparse\.pack"):
+        jax.jit(RowSparse.todense)(a)
+    with pytest.raises(ValueError, match=r"sparse\.add"):
+        jax.tree.map(jnp.add, a, b)
+
+
+REQUIRED = dict(
+    learning_rate=0.1, decay=0.5, step_size=0.1, max_norm=0.5, max_delta=0.5, threshold=0.1,
+    clipping=0.1, eta=0.1, gamma=0.5, key=0, l2_norm_clip=0.5, noise_multiplier=1.0, k=2,
+    step_size_fn=SCHEDULE, weight_decay=0.1,
+)  # fmt: skip
+
+
+def optax_factories():
+    for module in (optax, optax.contrib):
+        for name, factory in vars(module).items():
+            if not inspect.isfunction(factory):
+                continue
+            signature = inspect.signature(factory)
+            needed = {k for k, p in signature.parameters.items() if p.default is p.empty}
+            needed |= signature.parameters.keys() & {"key", "learning_rate", "weight_decay"}
+            if (
+                "GradientTransformation" in str(signature.return_annotation)
+                and needed <= REQUIRED.keys()
+            ):
+                yield name, factory, {key: REQUIRED[key] for key in needed}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_each_optax_transformation_equals_dense_or_raises_or_is_listed_in_the_manual():
+    manual = (Path(__file__).parents[1] / "docs/sparse.md").read_text()
+    listed = set(
+        re.findall(r"`(\w+)`", manual.split("See only the listed rows |")[1].split("\n")[0])
+    )
+    table, values = PARAMS["embed"], normal(3, 2, 4, 3)
+    outcomes = {"equal": set(), "raises": set(), "differs": set()}
+    for name, factory, kwargs in optax_factories():
+
+        def updates(as_leaf, factory=factory, kwargs=kwargs):
+            tx = factory(**kwargs)
+            state, results = tx.init(table), []
+            for ids, rows in zip(BATCHES, values):
+                update, state = tx.update(as_leaf(RowSparse.from_rows(ids, rows, 7)), state, table)
+                results.append(densify(update))
+            return results
+
+        try:
+            got = jax.jit(lambda updates=updates: updates(lambda g: g))()
+        except Exception:
+            outcomes["raises"].add(name)
+            continue
+        expected = jax.jit(lambda updates=updates: updates(densify))()
+        same = np.shape(got) == np.shape(expected) and np.allclose(got, expected, 1e-4, 1e-6)
+        outcomes["equal" if same else "differs"].add(name)
+    assert outcomes["differs"] <= listed
+    assert {"add_noise", "clip_by_block_rms"} <= outcomes["differs"]
+    assert {"scale", "clip_by_global_norm"} <= outcomes["equal"] and "adam" in outcomes["raises"]
+    assert sum(map(len, outcomes.values())) > 80

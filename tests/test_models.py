@@ -1,0 +1,165 @@
+"""Unmodified Flax and Equinox models train as they do densely."""
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+from helpers import assert_close, assert_costs_rows, densify
+
+import optim_rules as rules
+from optim_rules import sparse
+
+BATCHES = jnp.array([[1, 4, 1, 7], [2, 2, 0, 4], [1, 8, 3, 3]])
+
+
+@pytest.fixture(autouse=True)
+def _promotion_as_the_frameworks_expect():
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+class Net(nnx.Module):
+    def __init__(self, rows=9, dtype=None):
+        rngs = nnx.Rngs(0)
+        self.embed = nnx.Embed(rows, 4, dtype=dtype, rngs=rngs)
+        self.norm = nnx.BatchNorm(4, rngs=rngs)
+        self.dropout = nnx.Dropout(0.25, rngs=rngs)
+        self.out = nnx.Linear(4, 1, rngs=rngs)
+
+    def __call__(self, ids, rngs=None):
+        return jnp.sin(self.out(self.dropout(self.norm(self.embed(ids)), rngs=rngs))).sum()
+
+
+def arrays(*objects):
+    def plain(x):
+        return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+
+    return jax.tree.map(plain, nnx.state(objects))
+
+
+NNX_LOSSES = {
+    "plain": lambda model, ids, rngs: model(ids),
+    "rngs argument": lambda model, ids, rngs: model(ids, rngs),
+    "remat": lambda model, ids, rngs: nnx.remat(Net.__call__)(model, ids),
+    "jit": lambda model, ids, rngs: nnx.jit(Net.__call__)(model, ids),
+    "scan": lambda model, ids, rngs: nnx.scan(lambda m, i: (m, m(i)))(model, ids.reshape(2, 2))[
+        1
+    ].sum(),
+}
+
+
+@pytest.mark.parametrize("kind", NNX_LOSSES)
+def test_nnx_keeps_batch_norm_and_dropout_state(kind):
+    def run(tx, gradient):
+        model, rngs = Net(), nnx.Rngs(1)
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+        @nnx.jit
+        def step(model, optimizer, ids, rngs):
+            optimizer.update(model, gradient(model, ids, rngs)[1])
+
+        for ids in BATCHES:
+            step(model, optimizer, ids, rngs)
+        return arrays(model, rngs)
+
+    loss = NNX_LOSSES[kind]
+    got = run(rules.adagrad(0.1), sparse.value_and_grad(loss, "embed"))
+    assert_close(got, run(optax.adagrad(0.1), nnx.value_and_grad(loss)), 1e-4, 1e-5)
+
+
+def test_nnx_in_exact_mode():
+    tx, models = sparse.exact(rules.sgd(0.1, 0.9), "embed"), (Net(), Net())
+    ours, theirs = (
+        nnx.Optimizer(m, t, wrt=nnx.Param) for m, t in zip(models, (tx, optax.sgd(0.1, 0.9)))
+    )
+
+    @nnx.jit
+    def step(models, ours, theirs, ids):
+        read = sparse.catch_up(tx, ours.opt_state)
+        ours.update(models[0], sparse.grad(Net.__call__, "embed", read=read)(models[0], ids))
+        theirs.update(models[1], nnx.grad(Net.__call__)(models[1], ids))
+
+    for ids in BATCHES:
+        step(models, ours, theirs, ids)
+    params, ours.opt_state = sparse.flush(tx, nnx.state(models[0], nnx.Param), ours.opt_state)
+    nnx.update(models[0], params)
+    assert_close(arrays(models[0]), arrays(models[1]), 1e-4, 1e-5)
+    assert rules.export_slots(tx, ours.opt_state).keys() == {"trace"}
+
+
+def test_nnx_casts_rows_and_not_the_table():
+    graph, state = nnx.split(nnx.eval_shape(lambda: Net(100_003, jnp.bfloat16)))
+    tx = rules.adam(0.1)
+
+    def step(params, opt_state, rest, ids):
+        grads = sparse.grad(Net.__call__, "embed")(nnx.merge(graph, params, rest), ids)
+        updates, opt_state = tx.update(grads, opt_state, params)
+        return optax.apply_updates(params, updates), opt_state
+
+    params, rest = nnx.split_state(state, nnx.Param, ...)
+    assert_costs_rows(step, params, jax.eval_shape(tx.init, params), rest, BATCHES[0], rows=100_003)
+
+
+def test_tied_weights_point_at_the_users_line():
+    def loss(model, ids):
+        return model.embed.attend(model.embed(ids)).sum()
+
+    with pytest.raises(ValueError, match=r"'embed/embedding'.*test_models.py:\d+ \(.*loss\)"):
+        sparse.grad(loss, "embed")(Net(), BATCHES[0])
+
+
+def test_linen_with_train_state():
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, ids):
+            x = nn.remat(nn.Embed)(9, 4, name="embed")(ids) + nn.Embed(1, 4, name="one")(0 * ids)
+            return jnp.sin(nn.Dense(1)(x)).sum()
+
+    def run(tx, gradient):
+        params = Model().init(jax.random.key(0), BATCHES[0])
+        state = TrainState.create(apply_fn=None, params=params, tx=tx)
+        step = jax.jit(lambda s, ids: s.apply_gradients(grads=gradient(s.params, ids)))
+        for ids in BATCHES:
+            state = step(state, ids)
+        return state.params
+
+    got = run(rules.adagrad(0.1), sparse.grad(Model().apply, ["params/embed", "*/one"]))
+    assert_close(got, run(optax.adagrad(0.1), jax.grad(Model().apply)))
+
+
+def test_equinox():
+    class Model(eqx.Module):
+        embed: eqx.nn.Embedding
+        mlp: eqx.nn.MLP
+        dropout: eqx.nn.Dropout
+
+    def loss(model, ids):
+        x = model.dropout(jax.vmap(model.embed)(ids), key=jax.random.key(1))
+        return jnp.sin(jax.vmap(model.mlp)(x) + model.embed(ids[0])).sum()
+
+    def run(tx, gradient, apply):
+        key = jax.random.key(0)
+        model = Model(
+            eqx.nn.Embedding(9, 4, key=key), eqx.nn.MLP(4, 4, 5, 1, key=key), eqx.nn.Dropout(0.25)
+        )
+        state = tx.init(eqx.filter(model, eqx.is_inexact_array))
+
+        @eqx.filter_jit
+        def step(model, state, ids):
+            updates, state = tx.update(gradient(model, ids), state, model)
+            return apply(model, updates), state
+
+        for ids in BATCHES:
+            model, state = step(model, state, ids)
+        return eqx.filter(model, eqx.is_array)
+
+    expected = run(optax.adagrad(0.1), eqx.filter_grad(loss), eqx.apply_updates)
+    gradient = sparse.grad(loss, "embed")
+    assert_close(run(rules.adagrad(0.1), gradient, rules.apply_updates), expected)
+    assert_close(
+        run(optax.adagrad(0.1), lambda *a: densify(gradient(*a)), eqx.apply_updates), expected
+    )

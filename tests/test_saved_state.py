@@ -1,0 +1,88 @@
+"""Saved state resumes bit for bit, and what was released keeps working."""
+
+import json
+import pickle
+
+import flax.serialization
+import jax
+import optax
+import orbax.checkpoint as ocp
+import pytest
+import released
+from helpers import assert_close
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from sharded_training import BATCHES, PARAMS, loss
+
+import optim_rules as rules
+from optim_rules import sparse
+
+EXACT = sparse.exact(rules.dialects.paddle.rmsprop(0.01, momentum=0.9), "embed")
+TX = optax.chain(rules.scale_by_learning_rate(0.5, flip_sign=False), EXACT)
+
+
+@jax.jit
+def step(params, state, ids):
+    grads = sparse.grad(loss, "embed", read=sparse.catch_up(EXACT, state))(params, ids)
+    updates, state = TX.update(grads, state, params)
+    return optax.apply_updates(params, updates), state
+
+
+def advance(run, batches):
+    for ids in batches:
+        run = step(*run, ids)
+    return run
+
+
+def fresh(devices):
+    mesh = jax.make_mesh((devices,), ("x",), (AxisType.Auto,), devices=jax.devices()[:devices])
+    run = PARAMS, TX.init(PARAMS)
+    return jax.tree.map(
+        lambda x: jax.device_put(x, jax.NamedSharding(mesh, P("x") if x.size > 8 else P())), run
+    )
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("library", ["orbax", "flax", "pickle"])
+def test_a_resumed_run_equals_an_unbroken_one(library, devices, tmp_path):
+    if devices > jax.device_count():
+        pytest.skip("needs two devices")
+    stopped, target = advance(fresh(1), BATCHES[:2]), fresh(devices)
+    if library == "orbax":
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(tmp_path / "run", stopped)
+            checkpointer.wait_until_finished()
+            restored = checkpointer.restore(tmp_path / "run", target)
+    else:
+        restored = (
+            flax.serialization.from_bytes(target, flax.serialization.to_bytes(stopped))
+            if library == "flax"
+            else pickle.loads(pickle.dumps(stopped))
+        )
+        restored = jax.tree.map(lambda x, like: jax.device_put(x, like.sharding), restored, target)
+    assert len(restored[0]["embed"].devices()) == devices
+    assert_close(advance(restored, BATCHES[2:]), advance(stopped, BATCHES[2:]), 0, 0)
+
+
+def test_released_states_open_whole_and_carry_on():
+    saved = flax.serialization.msgpack_restore(released.STATES.read_bytes())
+    assert saved.keys() == released.OPTIMIZERS.keys(), "run python tests/released.py"
+    for name, entry in saved.items():
+        target = released.OPTIMIZERS[name].init(released.PARAMS)
+        state = flax.serialization.from_state_dict(target, entry["state"])
+        assert_close(flax.serialization.to_state_dict(state), entry["state"], 0, 0)
+        assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, target)
+        assert_close(released.advance(name, entry["params"], state)[0], entry["later"])
+
+
+def test_pickles_find_the_state_classes():
+    for kind in ("RuleState", "ExactState"):
+        assert pickle.loads(f"coptim_rules._state\n{kind}\n.".encode())._fields
+
+
+def test_public_signatures_only_grow():
+    pinned, current = json.loads(released.SIGNATURES.read_text()), released.signatures()
+    assert pinned.keys() == current.keys(), "run python tests/released.py"
+    for name, parameters in pinned.items():
+        assert current[name][: len(parameters)] == parameters
+        assert all(default != "required" for *_, default in current[name][len(parameters) :])
