@@ -1,5 +1,6 @@
 """Four virtual CPU devices for the sharding tests, and the names that doctests use."""
 
+import gc
 import os
 
 import jax
@@ -7,6 +8,7 @@ import pytest
 
 # The tests are nearly all compilation. This skips LLVM's optimizer; XLA's own passes still run.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+gc.set_threshold(100_000)  # Tracing makes many objects and little garbage.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -126,7 +126,6 @@ def build(side, work):
         params = sparse.flush(tx, *live)[0] if side.startswith("exact") else live[0]
         return np.asarray(params["tables"][0][ids])
 
-    advance.compiled = compiled  # TEMP
     return Runner(advance, read, facts)
 
 

@@ -27,53 +27,44 @@ def main():
     import jax.numpy as jnp
     import optax
     from jax.experimental import topologies
-    from jax.experimental.layout import Format, Layout
 
     import optim_rules as rules
     from optim_rules import sparse
 
     device = topologies.get_topology_desc("v5e:2x2", "tpu").devices[0]
-    sharding = jax.sharding.SingleDeviceSharding(device)
-    row_major = Format(Layout((0, 1)), sharding)
+    sharding = jax.NamedSharding(jax.sharding.Mesh([device], "x"), jax.P())
+    optimizers = dict(
+        dense=optax.rmsprop(0.01, momentum=0.9),
+        lazy=rules.rmsprop(0.01, momentum=0.9),
+        exact=sparse.exact(rules.adam(0.01), "t"),
+    )
 
-    def scratch_mb(mode, width, table_format):
-        exact = sparse.exact(rules.adam(0.01), "t")
-        tx = dict(dense=optax.rmsprop, lazy=rules.rmsprop).get(mode, lambda *_, **__: exact)(
-            0.01, momentum=0.9
-        )
+    def scratch_mb(mode, width, stored_width):
+        tx = optimizers[mode]
 
         def step(params, state, ids):
             def loss(p):
-                return jnp.sin(p["t"][ids]).sum()
+                return jnp.sin(p["t"][ids][..., :width]).sum()
 
             read = sparse.catch_up(tx, state) if mode == "exact" else None
-            grads = (jax.grad(loss) if mode == "dense" else sparse.grad(loss, "t", read=read))(
-                params
-            )
-            updates, state = tx.update(grads, state, params)
+            gradient = jax.grad(loss) if mode == "dense" else sparse.grad(loss, "t", read=read)
+            updates, state = tx.update(gradient(params), state, params)
             return optax.apply_updates(params, updates), state
 
-        params = {"t": jax.ShapeDtypeStruct((ROWS, width), jnp.float32)}
-        run = params, jax.eval_shape(tx.init, params)
-        formats = jax.tree.map(lambda x: table_format if x.ndim == 2 else sharding, run)
-        step = jax.jit(
-            step, in_shardings=(*formats, sharding), out_shardings=formats, donate_argnums=(0, 1)
+        params = {"t": jax.ShapeDtypeStruct((ROWS, stored_width), jnp.float32)}
+        inputs = params, jax.eval_shape(tx.init, params), jax.ShapeDtypeStruct((IDS,), jnp.int32)
+        compiled = (
+            jax.jit(step, in_shardings=sharding, donate_argnums=(0, 1)).lower(*inputs).compile()
         )
-        memory = (
-            step.lower(*run, jax.ShapeDtypeStruct((IDS,), jnp.int32)).compile().memory_analysis()
-        )
-        return f"{memory.temp_size_in_bytes / 1e6:,.1f}"
+        return f"{compiled.memory_analysis().temp_size_in_bytes / 1e6:,.1f}"
 
     print(f"Scratch in MB, JAX {jax.__version__}\n")
-    print(
-        "| Width | Dense Optax | Lazy | Lazy, row-major | Exact Adam, row-major |\n"
-        + "|--:" * 5
-        + "|"
-    )
-    for width in (32, 64, 128, 300):
-        columns = ("dense", sharding), ("lazy", sharding), ("lazy", row_major), ("exact", row_major)
+    print("| Width | Dense Optax | Lazy | Lazy, padded | Exact Adam, padded |\n" + "|--:" * 5 + "|")
+    for width in (16, 32, 64, 128, 300):
+        padded = -(-width // 128) * 128
+        columns = ("dense", width), ("lazy", width), ("lazy", padded), ("exact", padded)
         print(
-            f"| {width} | {' | '.join(scratch_mb(m, width, f) for m, f in columns)} |", flush=True
+            f"| {width} | {' | '.join(scratch_mb(m, width, w) for m, w in columns)} |", flush=True
         )
 
 

@@ -16,17 +16,17 @@ import optax
 
 import optim_rules as rules
 from optim_rules import sparse
-from optim_rules._corpus import Batch, Corpus, read_text
+from optim_rules._corpus import NEGATIVES, Batch, Corpus, read_text
 
 BUCKETS, WIDTH, BATCH_SIZE = 2**20, 64, 512
 # optax and optim_rules take the same arguments.
 OPTIMIZERS: dict[str, dict[str, float]] = {
-    "rmsprop": dict(learning_rate=3e-4, momentum=0.9),
-    "adadelta": dict(learning_rate=5.0),
-    "sgd": dict(learning_rate=0.01, momentum=0.9),
+    "rmsprop": dict(learning_rate=1e-3, momentum=0.9),
+    "adadelta": dict(learning_rate=3.0),
+    "sgd": dict(learning_rate=0.02, momentum=0.9),
     "adagrad": dict(learning_rate=0.1),
-    "adam": dict(learning_rate=3e-3),
-    "adamw": dict(learning_rate=3e-3),
+    "adam": dict(learning_rate=5e-3),
+    "adamw": dict(learning_rate=5e-3),
 }
 Params = dict[str, jax.Array]
 
@@ -40,6 +40,7 @@ def loss_fn(params: Params, batch: Batch) -> jax.Array:
     """Tells each word's true neighbour from random words. It is ordinary JAX."""
     vectors = params["subwords"][batch.subwords].mean(axis=1)
     logits = jnp.einsum("bd,bcd->bc", vectors, params["contexts"][batch.candidates])
+    logits -= jnp.log(NEGATIVES)  # The prior odds, so that any fall in the loss is learning.
     return -jax.nn.log_sigmoid(logits.at[:, 1:].multiply(-1)).sum()
 
 
@@ -83,7 +84,7 @@ def main(argv: list[str] | None = None) -> None:
         "--text", type=Path, metavar="FILE", help="plain or gzip; default: Python's manual"
     )
     parser.add_argument("--optimizer", choices=OPTIMIZERS, default="rmsprop")
-    parser.add_argument("--steps", type=int, help="default: by the length of the text, up to 4000")
+    parser.add_argument("--steps", type=int, help="default: by the length of the text, up to 3000")
     args = parser.parse_args(argv)
     if args.steps is not None and args.steps < 2:
         parser.error("--steps must be at least 2")
@@ -103,7 +104,7 @@ def main(argv: list[str] | None = None) -> None:
     # These two lines are all that differs from dense training.
     tx = getattr(rules, args.optimizer)(**OPTIMIZERS[args.optimizer])
     value_and_grad = sparse.value_and_grad(loss_fn, tables=["subwords", "contexts"])
-    steps = args.steps or int(np.clip(corpus.size // 60, 20, 4000))
+    steps = args.steps or int(np.clip(corpus.size // 120, 20, 3000))
     params, sparse_ms = train(params, tx, value_and_grad, corpus, steps)
     print(f"Held-out loss after: {loss_fn(params, held_out) / 8192:.3f}\nNearest neighbours:")
     show_neighbours(params, corpus)

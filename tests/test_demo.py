@@ -1,6 +1,7 @@
 """The demo, on a smaller table, and the files that users give it."""
 
 import gzip
+import math
 import re
 
 import pytest
@@ -12,10 +13,11 @@ TEXT = "Größe der Wörter\nहिन्दी भाषा 中文\n"
 
 def test_the_demo_learns(monkeypatch, capsys):
     monkeypatch.setattr(demo, "BUCKETS", 2**14)
-    demo.main(["--steps", "150", "--optimizer", "adagrad"])
+    demo.main(["--steps", "150", "--optimizer", "rmsprop"])
     output = capsys.readouterr().out
     before, after = map(float, re.findall(r"Held-out loss \w+: (\S+)", output))
-    assert before == pytest.approx(6 * 0.6931, abs=0.01) and after < 3
+    assert before == pytest.approx(math.log(6) + 5 * math.log(1.2), abs=0.001)
+    assert after < before - 0.01
     assert all(
         part in output for part in ("Device:", "step   150/150", "neighbours", "dense Optax")
     )

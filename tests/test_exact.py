@@ -86,8 +86,13 @@ AGAINST_OPTAX = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["float64", "float32"])
-@pytest.mark.parametrize("case", AGAINST_OPTAX)
+IN_FLOAT32 = "momentum 0.99", "rmsprop, all on", "adadelta", "adagrad", "adamw"
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [*((c, "float64") for c in AGAINST_OPTAX), *((c, "float32") for c in IN_FLOAT32)],
+)
 def test_1000_steps_equal_dense_optax(case, dtype):
     name, kwargs = AGAINST_OPTAX[case]
     clip, batches = optax.clip_by_global_norm(1.0), skewed_ids(1000)

@@ -9,6 +9,7 @@ import optax
 import pytest
 from helpers import (
     FACTORIES,
+    KINDS,
     arguments,
     assert_close,
     every_kind,
@@ -215,10 +216,14 @@ def through_rows_and_dense(tx):
 def test_hyperparameters_can_be_injected(name):
     kwargs = arguments(name) | ({"nesterov": 1} if name == "caffe2.sgd" else {})
     factory = FACTORIES[name]
-    expected = through_rows_and_dense(factory(**kwargs))
-    assert_close(
-        through_rows_and_dense(optax.inject_hyperparams(factory)(**kwargs)), expected, 1e-4
+    sparse_too = name in KINDS
+    run = (
+        through_rows_and_dense
+        if sparse_too
+        else lambda tx: train(tx, jnp.ones(2), normal(0, 3, 2))[0]
     )
+    expected = run(factory(**kwargs))
+    assert_close(run(optax.inject_hyperparams(factory)(**kwargs)), expected, 1e-4)
 
 
 @every_kind

@@ -14,6 +14,10 @@ from optim_rules._rule import Slots, run, stages_at
 from optim_rules.sparse.rows import per_row, read_rows
 from optim_rules.sparse.series import Series
 
+# The entries that are not zero. Leaving out the rest spares most rules a read of the parameter.
+Matrix = dict[tuple[int, ...], Any]
+_DIGIT_BITS = 11
+
 
 class Idle:
     """Skips idle steps. Construction raises if that cannot be done exactly.
@@ -88,32 +92,33 @@ class Power:
         self, slots: Slots, param: jax.Array, start: jax.Array, stop: jax.Array
     ) -> tuple[jax.Array, Slots]:
         opening, *digits = self._tables(param.dtype)
-        opens = ((start == 0) & (stop > 0)).astype(start.dtype)
-        gap = stop - start - opens
-        matrix = read_rows(opening, opens)
+        gap, matrix = stop - start, {}
+        if opening:
+            opens = ((start == 0) & (stop > 0)).astype(start.dtype)
+            gap, matrix = gap - opens, {at: read_rows(x, opens) for at, x in opening.items()}
         for i, table in enumerate(digits):
-            matrix = _compose(read_rows(table, gap >> 8 * i & 255), matrix)
+            digit = gap >> _DIGIT_BITS * i & 2**_DIGIT_BITS - 1
+            matrix = _compose({at: read_rows(x, digit) for at, x in table.items()}, matrix)
         vector = [param, *(slots[name] for name in self._names)]
-        drift, *changes = (
-            sum(per_row(matrix[:, i, j], x) * x for j, x in enumerate(vector))
-            for i in range(len(vector))
-        )
-        return drift, {name: slots[name] + x for name, x in zip(self._names, changes)}
+        moved = [jnp.zeros_like(param), *vector[1:]]
+        for (i, j), entry in matrix.items():
+            moved[i] += per_row(entry, param) * vector[j]
+        return moved[0], dict(zip(self._names, moved[1:]))
 
-    def _tabulate(self, dtype: Any) -> list[Any]:
-        """The run's first step, which dampening makes special, then powers for each byte."""
-        step, zero = self._measure(1, dtype), np.zeros((len(self._names) + 1,) * 2)
-        tables = [[zero, self._measure(0, dtype)]]
+    def _tabulate(self, dtype: Any) -> list[Matrix]:
+        """The run's first step if dampening makes it special, then powers for each digit."""
+        first, step = self._measure(0, dtype), self._measure(1, dtype)
+        tables = [{} if first == step else {at: np.array([0, x]) for at, x in first.items()}]
         with np.errstate(all="ignore"):  # Powers of a diverging rule overflow.
-            for _ in range(4):
-                powers = [zero]
-                for _ in range(256):
-                    powers.append(_compose(step, powers[-1]))
-                step = powers.pop()
+            for _ in range(0, 31, _DIGIT_BITS):
+                powers = {at: np.zeros(1) for at in _compose(step, step)}
+                for _ in range(_DIGIT_BITS):
+                    powers = {at: np.r_[powers[at], x] for at, x in _compose(step, powers).items()}
+                    step = _compose(step, step)
                 tables.append(powers)
-            return [np.array(table, dtype) for table in tables]
+            return [{at: x.astype(dtype) for at, x in table.items()} for table in tables]
 
-    def _measure(self, count: int, dtype: Any) -> np.ndarray:
+    def _measure(self, count: int, dtype: Any) -> Matrix:
         """Runs the primitives' own step, with a zero gradient, on a basis."""
         with jax.ensure_compile_time_eval():
             param, *basis = jnp.eye(len(self._names) + 1, dtype=dtype)
@@ -121,12 +126,20 @@ class Power:
             stages = stages_at(self._primitives, leaf.count)
             update, slots = run(stages, jnp.zeros_like(param), leaf)
         rows = np.array([update, *(slots[name] for name in self._names)], np.float64)
-        return rows - np.diag([0] + [1] * len(self._names))
+        rows -= np.diag([0] + [1] * len(self._names))
+        return {at: x for at, x in np.ndenumerate(rows) if x}
 
 
-def _compose(later: Any, earlier: Any) -> Any:
-    # Not a matmul, which accelerators would run at reduced precision.
-    return later + earlier + (later[..., None] * earlier[..., None, :, :]).sum(-2)
+def _compose(later: Matrix, earlier: Matrix) -> Matrix:
+    """(I + later)(I + earlier) - I."""
+    result = {
+        at: later.get(at, 0) + earlier.get(at, 0) for at in sorted(later.keys() | earlier.keys())
+    }
+    for (i, k), a in later.items():
+        for (row, j), b in earlier.items():
+            if row == k:
+                result[i, j] = result.get((i, j), 0) + a * b
+    return result
 
 
 def _check_history(name: str, key: str, value: Any, *, may_be_scheduled: bool) -> None:

@@ -1,0 +1,85 @@
+"""Held-out loss on real text, against steps and seconds, for dense, lazy and exact training.
+
+The model is the demo's. All three modes get the same rate, start and batches.
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+import optax
+
+import optim_rules as rules
+from optim_rules import demo, sparse
+from optim_rules._corpus import Corpus, read_text
+
+TABLES = ["subwords", "contexts"]
+STYLES = dict(
+    dense=dict(color="#9aa3ad", linewidth=5),
+    lazy=dict(color="#e65100"),
+    exact=dict(color="#1565c0", linestyle="--"),
+)
+
+
+def curve(mode, rule, params, batches, held_out):
+    """Rows of (steps, seconds, held-out loss). Evaluation and its flush are not timed."""
+    tx = getattr(optax if mode == "dense" else rules, rule)(**demo.OPTIMIZERS[rule])
+    tx = sparse.exact(tx, TABLES) if mode == "exact" else tx
+
+    def step(params, state, batch):
+        read = sparse.catch_up(tx, state) if mode == "exact" else None
+        gradient = (
+            jax.grad(demo.loss_fn)
+            if mode == "dense"
+            else sparse.grad(demo.loss_fn, TABLES, read=read)
+        )
+        updates, state = tx.update(gradient(params, batch), state, params)
+        return optax.apply_updates(params, updates), state
+
+    def evaluate():
+        current = sparse.flush(tx, params, state)[0] if mode == "exact" else params
+        return float(demo.loss_fn(current, held_out)) / len(held_out.subwords)
+
+    state = tx.init(params)
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, batches[0]).compile()
+    points, seconds = [(0, 0.0, evaluate())], 0.0
+    for i, batch in enumerate(batches, 1):
+        started = time.perf_counter()
+        params, state = jax.block_until_ready(compiled(params, state, batch))
+        seconds += time.perf_counter() - started
+        if i % (len(batches) // 10) == 0:
+            points.append((i, seconds, evaluate()))
+    return np.array(points)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help="for instance Debian's gcide.dict.dz")
+    parser.add_argument("--chart", type=Path, default="text.png")
+    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--buckets", type=int, default=2**18)
+    args = parser.parse_args()
+    corpus, rng = Corpus(read_text(args.text), args.buckets), np.random.default_rng(1)
+    batches = [corpus.batch(rng, demo.BATCH_SIZE) for _ in range(args.steps)]
+    held_out = corpus.batch(rng, 65_536, held_out=True)
+
+    figure, axes = plt.subplots(2, 2, figsize=(8.5, 5.5), sharey=True, layout="constrained")
+    print("| Rule | Mode | Held-out loss | Seconds |\n|---|---|--:|--:|")
+    for (by_steps, by_time), rule, title in zip(axes, ("sgd", "adam"), ("Momentum", "Adam")):
+        for mode, style in STYLES.items():
+            params = demo.init_params(args.buckets, len(corpus.vocabulary))
+            steps, seconds, loss = curve(mode, rule, params, batches, held_out).T
+            print(f"| {title} | {mode} | {loss[-1]:.4f} | {seconds[-1]:.1f} |", flush=True)
+            by_steps.plot(steps, loss, label=mode, **style)
+            by_time.semilogx(seconds[1:], loss[1:], **style)
+        by_steps.set(title=title, xlabel="steps", ylabel="held-out loss")
+        by_time.set(title=title, xlabel="seconds")
+    axes[0, 0].legend(frameon=False)
+    figure.savefig(args.chart, dpi=110)
+
+
+if __name__ == "__main__":
+    main()
