@@ -86,6 +86,20 @@ SECTIONS = {
             ["skewed"],
         ),
         *against("optax_scheduled", "exact_scheduled", ["momentum", "adamw"], "train", ["skewed"]),
+        *(
+            Comparison(
+                f"{NAMES[rule]}, long gaps",
+                f"exact{rate}",
+                Work(rule, "train", cycle=256),
+                f"optax{rate}",
+            )
+            for rule, rate in [
+                ("momentum", ""),
+                ("adam", ""),
+                ("momentum", "_scheduled"),
+                ("adamw", "_scheduled"),
+            ]
+        ),
     ],
     "patterns": [
         Comparison("10M rows, against 1M", "ours", Work(rows=10_000_000), "ours", 0, Work()),

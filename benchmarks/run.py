@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import importlib
 import importlib.util
+import itertools
 import json
 import multiprocessing
 import os
@@ -20,10 +21,7 @@ import report
 from comparisons import SECTIONS
 
 PEER_PACKAGES = dict(tensorflow="tensorflow", pytorch="torch", fbgemm="fbgemm_gpu")
-# Long enough that exact mode meets rows with gaps longer than its series.
-EXACT_WARM_UP = 200
-
-_runners = {}
+_runners, _batch_numbers = {}, {}
 
 
 def module_of(side):
@@ -40,8 +38,9 @@ def prepare(key, side, work, steps):
     for i in range(steps):
         runner.step(i)
     rows = np.array(runner.read(work.probe()))
-    for i in range(EXACT_WARM_UP if side.startswith("exact") else 2):
-        runner.step(i)
+    _batch_numbers[key] = itertools.count(steps)
+    for _ in range(work.cycle if side.startswith("exact") else 2):
+        runner.step(next(_batch_numbers[key]))
     return runner.facts, rows
 
 
@@ -50,7 +49,7 @@ def take_turn(key, seconds):
     times, deadline = [], time.perf_counter() + seconds
     while len(times) < 2 or time.perf_counter() < deadline:
         started = time.perf_counter()
-        _runners[key].step(len(times))
+        _runners[key].step(next(_batch_numbers[key]))
         times.append(time.perf_counter() - started)
     return 1e3 * float(np.median(times[1:]))
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 RATE, DECAY, MOMENTUM, EPSILON = 0.01, 0.9, 0.9, 1e-6
-BATCHES = 16
 # Arrays of the parameter's size that each rule keeps beside it.
 SLOTS = dict(
     momentum=1,
@@ -31,6 +30,7 @@ class Work:
             and differentiates; "dense" is a step on dense leaves; "recommender" is a whole model.
         tables: the number of tables, or of dense leaves.
         spread: "skewed", "uniform" or "equal".
+        cycle: the number of batches, and so the longest gap that exact mode meets.
     """
 
     rule: str = "rmsprop_momentum"
@@ -40,6 +40,7 @@ class Work:
     ids: int = 8192
     tables: int = 1
     spread: str = "skewed"
+    cycle: int = 16
 
     def table(self) -> np.ndarray:
         block = np.random.default_rng(0).standard_normal((1009, self.width), np.float32)
@@ -50,9 +51,9 @@ class Work:
         return np.resize(np.random.default_rng(1).standard_normal(2**19, np.float32), shape)
 
     def batches(self) -> np.ndarray:
-        """Ids of shape (BATCHES, tables, ids)."""
+        """Ids of shape (cycle, tables, ids)."""
         rng = np.random.default_rng(2)
-        uniform = rng.random((BATCHES, self.tables, self.ids))
+        uniform = rng.random((self.cycle, self.tables, self.ids))
         ranks = {
             "skewed": self.rows**uniform - 1,
             "uniform": self.rows * uniform,

@@ -23,11 +23,12 @@ def apply_updates(params: Tree, updates: Tree, *, key: jax.Array | None = None) 
         key: if given, rounding to a narrower parameter dtype is stochastic and unbiased, so that
             updates below a 16-bit parameter's resolution add up. Use a new key each step.
 
-    >>> p, u = jnp.ones(10_000, jnp.bfloat16), jnp.full(10_000, -1e-3)
-    >>> float(apply_updates(p, u).mean(dtype=jnp.float32))
-    1.0
-    >>> round(float(apply_updates(p, u, key=jax.random.key(0)).mean(dtype=jnp.float32)), 3)
-    0.999
+    Examples:
+        >>> p, u = jnp.ones(10_000, jnp.bfloat16), jnp.full(10_000, -1e-3)
+        >>> float(apply_updates(p, u).mean(dtype=jnp.float32))
+        1.0
+        >>> round(float(apply_updates(p, u, key=jax.random.key(0)).mean(dtype=jnp.float32)), 3)
+        0.999
     """
     paths, leaves, structure = flatten(params)
     for i, update in enumerate(leaves_like(params, "the parameters", updates, "the updates")):

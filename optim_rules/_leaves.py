@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optim_rules.sparse.rows import read_rows, write_rows
+from optim_rules.sparse.rows import keep_rows, read_rows, write_rows
 from optim_rules.sparse.segments import accumulate_in_turn
 
 
@@ -55,6 +55,9 @@ class Leaf:
         self.slots[name] = self.store(new, self.slots[name].dtype)
         return new
 
+    def finish(self, update: jax.Array) -> jax.Array:
+        return update
+
     def read(self, name: str) -> jax.Array:
         return self.load(self.select(self.slots[name]))
 
@@ -74,20 +77,28 @@ class Leaf:
 
 @dataclasses.dataclass(kw_only=True)
 class Rows(Leaf):
-    """Distinct rows of a table."""
+    """Distinct rows of a table. `listed` is False for padding, whose update is zero."""
 
     ids: jax.Array
+    listed: jax.Array
+    # Rows that were read back from a slot, and the same rows as they were computed.
+    _echo: tuple[Any, Any] = (None, None)
 
     def select(self, x: jax.Array) -> jax.Array:
         return read_rows(x, self.ids)
 
     def update(self, name: str, function: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        new = function(self.read(name))
+        new = keep_rows(self.listed, function(self.read(name)))
         rows = self.store(new, self.slots[name].dtype)
         self.slots[name] = write_rows(self.slots[name], self.ids, rows)
         # Reading the rows back halves the scratch, and leaves XLA no read of the old table that
         # it might order after the write by copying the table.
-        return self.load(self.select(self.slots[name])) if rows.dtype == new.dtype else new
+        self._echo = self.read(name) if rows.dtype == new.dtype else new, new
+        return self._echo[0]
+
+    def finish(self, update: jax.Array) -> jax.Array:
+        # An update that is a slot, as momentum often is, is already in memory.
+        return self._echo[1] if update is self._echo[0] else keep_rows(self.listed, update)
 
 
 class RowsInTurn(Rows):

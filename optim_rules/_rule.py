@@ -85,15 +85,12 @@ class Rule:
         leaf["as_pairs"] = self.complex_as_pairs and dtype.kind == "c"
         if not isinstance(gradient, RowSparse):
             return run(stages, gradient, Leaf(**leaf))
-        listing = listing_of(gradient)
-        if self.duplicates is Duplicates.IN_TURN and not listing.summed:
-            update, slots = run(stages, gradient.values, RowsInTurn(**leaf, ids=listing.ids))
-            return with_values(gradient, keep_rows(listing.ids < listing.num_rows, update)), slots
-        rows, squares = summed(gradient), self.squares(gradient)
+        in_turn = self.duplicates is Duplicates.IN_TURN and not listing_of(gradient).summed
+        rows, squares = gradient if in_turn else summed(gradient), self.squares(gradient)
         if self.absent_rows_move is False or not _changes_idle_rows(stages):
-            view = Rows(**leaf, ids=rows.indices, squares=squares)
-            update, slots = run(stages, rows.values, view)
-            return with_values(gradient, keep_rows(rows.indices < listing.num_rows, update)), slots
+            leaf.update(ids=rows.indices, listed=rows.indices < rows.shape[0], squares=squares)
+            update, slots = run(stages, rows.values, (RowsInTurn if in_turn else Rows)(**leaf))
+            return with_values(gradient, update), slots
 
         like = next(iter(slots.values()), param)
 
@@ -126,7 +123,7 @@ def run(stages: Stages, gradient: jax.Array, leaf: Leaf) -> tuple[jax.Array, Slo
         }
         x = stage.primitive.step(x, leaf, **values)
     widened = leaf.dtype.kind == "c" and not jnp.iscomplexobj(gradient)
-    return leaf.store(x, leaf.dtype if widened else gradient.dtype), leaf.slots
+    return leaf.store(leaf.finish(x), leaf.dtype if widened else gradient.dtype), leaf.slots
 
 
 def _changes_idle_rows(stages: Stages) -> bool:

@@ -20,9 +20,10 @@ def export_slots(tx: optax.GradientTransformation, state: Tree) -> dict[str, Tre
     a slot has None there. Slots that cannot affect later steps are left out. In exact mode, call
     `sparse.flush` first.
 
-    >>> tx = dialects.tf1.rmsprop(0.1)
-    >>> export_slots(tx, tx.init({"w": jnp.zeros(2)}))
-    {'rms': {'w': Array([1., 1.], dtype=float32)}}
+    Examples:
+        >>> tx = dialects.tf1.rmsprop(0.1)
+        >>> export_slots(tx, tx.init({"w": jnp.zeros(2)}))
+        {'rms': {'w': Array([1., 1.], dtype=float32)}}
     """
     slots: dict[str, Tree] = {}
     for node in _require_states(state):
@@ -53,10 +54,11 @@ def import_slots(
             with keys such as `"dense/kernel"` serves for a nested one.
         step: the number of updates already made.
 
-    >>> tx, p = dialects.pytorch.sgd(lr=1.0, momentum=0.5), jnp.zeros(1)
-    >>> state = import_slots(tx, p, {"momentum_buffer": jnp.array([4.0])}, step=7)
-    >>> tx.update(jnp.ones(1), state)[0].tolist()
-    [-3.0]
+    Examples:
+        >>> tx, p = dialects.pytorch.sgd(lr=1.0, momentum=0.5), jnp.zeros(1)
+        >>> state = import_slots(tx, p, {"momentum_buffer": jnp.array([4.0])}, step=7)
+        >>> tx.update(jnp.ones(1), state)[0].tolist()
+        [-3.0]
     """
     if (
         np.shape(step)

@@ -24,9 +24,10 @@ def sgd(
 ) -> Optimizer:
     """Gradient descent: `trace` if there is momentum, then the rate.
 
-    >>> tx = sgd(0.5, momentum=0.5, nesterov=True)
-    >>> tx.update(jnp.array([4.0]), tx.init(jnp.zeros(1)))[0].tolist()
-    [-3.0]
+    Examples:
+        >>> tx = sgd(0.5, momentum=0.5, nesterov=True)
+        >>> tx.update(jnp.array([4.0]), tx.init(jnp.zeros(1)))[0].tolist()
+        [-3.0]
     """
     return chain(
         None if momentum is None else trace(momentum, nesterov, accumulator_dtype),
@@ -48,9 +49,10 @@ def rmsprop(
 ) -> Optimizer:
     """RMSProp: `scale_by_rms`, the rate, then `trace`, so that the rate is inside the buffer.
 
-    >>> tx = rmsprop(0.5, decay=0.75, eps=0.0)
-    >>> tx.update(jnp.array([3.0]), tx.init(jnp.zeros(1)))[0].tolist()
-    [-1.0]
+    Examples:
+        >>> tx = rmsprop(0.5, decay=0.75, eps=0.0)
+        >>> tx.update(jnp.array([3.0]), tx.init(jnp.zeros(1)))[0].tolist()
+        [-1.0]
     """
     return chain(
         scale_by_rms(decay, eps, initial_scale, eps_in_sqrt, bias_correction, centered=centered),
@@ -69,9 +71,10 @@ def adadelta(
 ) -> Optimizer:
     """Adadelta: an L2 term, `scale_by_adadelta`, then the rate. The paper's rate is 1, or None.
 
-    >>> tx = adadelta(rho=0.25, eps=1.0)
-    >>> tx.update(jnp.array([2.0]), tx.init(jnp.zeros(1)))[0].tolist()
-    [-1.0]
+    Examples:
+        >>> tx = adadelta(rho=0.25, eps=1.0)
+        >>> tx.update(jnp.array([2.0]), tx.init(jnp.zeros(1)))[0].tolist()
+        [-1.0]
     """
     return chain(
         add_decayed_weights(weight_decay, weight_decay_mask),
@@ -86,9 +89,10 @@ def adagrad(
 ) -> Optimizer:
     """Adagrad: `scale_by_rss`, then the rate. Lazy and dense Adagrad are the same rule.
 
-    >>> tx = adagrad(0.5, initial_accumulator_value=12.0, eps=0.0)
-    >>> tx.update(jnp.array([2.0]), tx.init(jnp.zeros(1)))[0].tolist()
-    [-0.25]
+    Examples:
+        >>> tx = adagrad(0.5, initial_accumulator_value=12.0, eps=0.0)
+        >>> tx.update(jnp.array([2.0]), tx.init(jnp.zeros(1)))[0].tolist()
+        [-0.25]
     """
     return chain(
         scale_by_rss(initial_accumulator_value, eps), scale_by_learning_rate(learning_rate)
@@ -108,9 +112,10 @@ def adam(
 ) -> Optimizer:
     """Adam: `scale_by_adam`, then the rate.
 
-    >>> tx = adam(0.5, b1=0.5, b2=0.75, eps=1.0)
-    >>> tx.update(jnp.array([3.0]), tx.init(jnp.zeros(1)))[0].tolist()
-    [-0.375]
+    Examples:
+        >>> tx = adam(0.5, b1=0.5, b2=0.75, eps=1.0)
+        >>> tx.update(jnp.array([3.0]), tx.init(jnp.zeros(1)))[0].tolist()
+        [-0.375]
     """
     return chain(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
@@ -133,9 +138,10 @@ def adamw(
 ) -> Optimizer:
     """AdamW: `scale_by_adam`, `add_decayed_weights`, then the rate.
 
-    >>> tx, p = adamw(0.5, weight_decay=0.25), jnp.array([8.0])
-    >>> tx.update(jnp.zeros(1), tx.init(p), p)[0].tolist()
-    [-1.0]
+    Examples:
+        >>> tx, p = adamw(0.5, weight_decay=0.25), jnp.array([8.0])
+        >>> tx.update(jnp.zeros(1), tx.init(p), p)[0].tolist()
+        [-1.0]
     """
     return chain(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),

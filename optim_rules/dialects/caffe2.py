@@ -27,10 +27,11 @@ def sgd(learning_rate: NonNegative, momentum: Fraction = 0.0, nesterov: bool = F
     The rate is inside the buffer. The adjusted gradient is minus the update, with one row an
     entry when sparse. `apply_updates` on donated buffers completes the in-place operators.
 
-    >>> g = sparse.RowSparse.from_rows([1, 1], [2.0, 2.0], 3, sum_duplicates=False)
-    >>> tx = sgd(0.5, momentum=0.5)
-    >>> tx.update(g, tx.init(jnp.zeros(3)))[0].values.tolist()
-    [-1.0, -1.5]
+    Examples:
+        >>> g = sparse.RowSparse.from_rows([1, 1], [2.0, 2.0], 3, sum_duplicates=False)
+        >>> tx = sgd(0.5, momentum=0.5)
+        >>> tx.update(g, tx.init(jnp.zeros(3)))[0].values.tolist()
+        [-1.0, -1.5]
     """
     return chain(
         scale(learning_rate),

@@ -46,9 +46,10 @@ def rmsprop(
 ) -> Optimizer:
     """`RMSprop`: epsilon is outside the root, and the rate outside the buffer.
 
-    >>> tx = rmsprop(lr=1.0, alpha=0.75, eps=1.0)
-    >>> tx.update(jnp.array([2.0]), tx.init(jnp.zeros(1)))[0].tolist()
-    [-1.0]
+    Examples:
+        >>> tx = rmsprop(lr=1.0, alpha=0.75, eps=1.0)
+        >>> tx.update(jnp.array([2.0]), tx.init(jnp.zeros(1)))[0].tolist()
+        [-1.0]
     """
     return _chain(
         maximize,

@@ -27,9 +27,10 @@ def rmsprop(
 ) -> Optimizer:
     """`RMSPropOptimizer`: the slot starts at 1, and epsilon is inside the root. Lazy.
 
-    >>> tx = rmsprop(0.5, epsilon=0.0)
-    >>> tx.update(jnp.ones(1), tx.init(jnp.zeros(1)))[0].tolist()
-    [-0.5]
+    Examples:
+        >>> tx = rmsprop(0.5, epsilon=0.0)
+        >>> tx.update(jnp.ones(1), tx.init(jnp.zeros(1)))[0].tolist()
+        [-0.5]
     """
     return chain(
         scale_by_rms(decay, epsilon, initial_scale=1.0, centered=centered),

@@ -19,9 +19,10 @@ def scale_by_adadelta(rho: Fraction = 0.9, eps: NonNegative = 1e-6) -> Optimizer
         update = g * sqrt(e_x + eps) / sqrt(e_g + eps)
         e_x = rho * e_x + (1 - rho) * update**2
 
-    >>> tx = scale_by_adadelta(rho=0.25, eps=1.0)
-    >>> tx.update(jnp.array([2.0]), tx.init(jnp.zeros(1)))[0].tolist()
-    [1.0]
+    Examples:
+        >>> tx = scale_by_adadelta(rho=0.25, eps=1.0)
+        >>> tx.update(jnp.array([2.0]), tx.init(jnp.zeros(1)))[0].tolist()
+        [1.0]
     """
     slots = {"e_g": Slot(fade="rho", real=True), "e_x": Slot(fade="rho", real=True)}
     return single(Primitive(_step, dict(rho=rho, eps=eps), slots))

@@ -11,7 +11,7 @@ from optim_rules._arguments import BelowOne, NonNegative, is_off
 from optim_rules._leaves import Leaf
 from optim_rules._optimizer import Optimizer, factory, single
 from optim_rules._primitive import Coast, Primitive, Slot
-from optim_rules.primitives._numerics import bounded_with_square, divide_by_root
+from optim_rules.primitives._numerics import bounded_with_square, divide, divide_by_root, root
 
 
 @factory
@@ -38,9 +38,10 @@ def scale_by_adam(
         mu_dtype: stores `mu` in this dtype.
         nesterov: looks one step ahead in `mu`, as NAdam does.
 
-    >>> tx = scale_by_adam(b1=0.5, b2=0.75, eps=1.0)
-    >>> tx.update(jnp.array([3.0]), tx.init(jnp.zeros(1)))[0].tolist()
-    [0.75]
+    Examples:
+        >>> tx = scale_by_adam(b1=0.5, b2=0.75, eps=1.0)
+        >>> tx.update(jnp.array([3.0]), tx.init(jnp.zeros(1)))[0].tolist()
+        [0.75]
     """
     return adam_moments(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, bias=_optax_bias)
 
@@ -83,29 +84,28 @@ def adam_moments(
         if amsgrad:
             nu = leaf.update("nu_max", lambda old: jnp.maximum(old, nu))
         # Corrections multiply: a division for each element would be slower.
-        mean = mu * mean_weight(b1, t)
+        mean = mu * mean_weight(b1, t, bias)
         if nesterov:
             mean += g * ((1 - b1) / bias(b1, t))
         if eps_before_correction:
             return divide_by_root(mean * jnp.sqrt(bias(b2, t)), nu, eps_root, eps)
         return divide_by_root(mean, nu * (1 / bias(b2, t)), eps_root, eps)
 
-    def mean_weight(b1: Any, t: jax.Array) -> jax.Array:
+    def mean_weight(b1: Any, t: jax.Array, bias: Any) -> jax.Array:
         return b1 / bias(b1, t + 1) if nesterov else 1 / bias(b1, t)
 
     # While idle, mu and nu shrink by known factors. Dividing through by that of sqrt(nu) leaves
     # the old slots under a stretched epsilon.
     def terms(j: jax.Array, t: jax.Array, b1: float, b2: float, **_: Any) -> tuple[Any, Any]:
         fading = j * (0.0 if amsgrad else -0.5 * math.log(b2))
-        correction = 0.5 * jnp.log(bias(b2, t))
-        weight = mean_weight(b1, t) * jnp.exp(j * math.log(b1) + fading + correction)
+        correction = 0.5 * jnp.log(_precise_bias(b2, t))  # On CPU, a power is many times slower.
+        weight = mean_weight(b1, t, _precise_bias) * jnp.exp(j * math.log(b1) + fading + correction)
         return weight, fading + (0 if eps_before_correction else correction)
 
     def direction(slots: Any, stretch: jax.Array, eps: float, eps_root: float, **_: Any) -> Any:
         nu = slots["nu_max" if amsgrad else "nu"]
-        return divide_by_root(
-            slots["mu"], nu, eps_root and eps_root * stretch**2, eps and eps * stretch
-        )
+        inside, outside = eps_root and eps_root * stretch**2, eps and eps * stretch
+        return divide(slots["mu"], root(nu + inside) + outside, eps, eps_root)
 
     def ratio(b1: float, b2: float, **_: Any) -> float:
         return b1 if amsgrad else b1 / math.sqrt(b2) if b2 else math.inf

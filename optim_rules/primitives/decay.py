@@ -19,9 +19,10 @@ def add_decayed_weights(weight_decay: Finite = 0.0, mask: Any = None) -> Optimiz
         mask: booleans in a prefix of the parameters' tree, or a function from the parameters
             to that. Leaves marked False do not decay.
 
-    >>> tx, p = add_decayed_weights(0.5), jnp.array([4.0])
-    >>> tx.update(jnp.array([1.0]), tx.init(p), p)[0].tolist()
-    [3.0]
+    Examples:
+        >>> tx, p = add_decayed_weights(0.5), jnp.array([4.0])
+        >>> tx.update(jnp.array([1.0]), tx.init(p), p)[0].tolist()
+        [3.0]
     """
     if is_off(weight_decay):
         return chain()

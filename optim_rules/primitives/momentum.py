@@ -30,10 +30,11 @@ def trace(
         accumulator_dtype: stores `trace` in this dtype.
         dampening: from the second step on, `trace` takes only `(1 - dampening) * g`.
 
-    >>> tx = trace(0.5)
-    >>> _, state = tx.update(jnp.array([4.0]), tx.init(jnp.zeros(1)))
-    >>> tx.update(jnp.array([1.0]), state)[0].tolist()
-    [3.0]
+    Examples:
+        >>> tx = trace(0.5)
+        >>> _, state = tx.update(jnp.array([4.0]), tx.init(jnp.zeros(1)))
+        >>> tx.update(jnp.array([1.0]), state)[0].tolist()
+        [3.0]
     """
     values = dict(decay=decay, nesterov=nesterov, dampening=dampening)
     slots = {"trace": Slot(fade="decay", dtype=accumulator_dtype)}

@@ -16,9 +16,10 @@ def scale_by_learning_rate(
 ) -> Optimizer:
     """Multiplies by minus the rate, or by the rate if not `flip_sign`. None changes nothing.
 
-    >>> tx = scale_by_learning_rate(lambda count: 0.5 / (count + 1))
-    >>> tx.update(jnp.array([4.0]), tx.init(jnp.zeros(1)))[0].tolist()
-    [-2.0]
+    Examples:
+        >>> tx = scale_by_learning_rate(lambda count: 0.5 / (count + 1))
+        >>> tx.update(jnp.array([4.0]), tx.init(jnp.zeros(1)))[0].tolist()
+        [-2.0]
     """
 
     def step(g: jax.Array, leaf: Leaf, learning_rate: Any) -> jax.Array:

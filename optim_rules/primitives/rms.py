@@ -41,9 +41,10 @@ def scale_by_rms(
         bias_correction: divides the averages by `1 - decay**t`.
         centered: also keeps the average gradient `mu`, and uses `max(nu - mu**2, 0)` for `nu`.
 
-    >>> tx = scale_by_rms(decay=0.75, eps=0.0)
-    >>> tx.update(jnp.array([3.0]), tx.init(jnp.zeros(1)))[0].tolist()
-    [2.0]
+    Examples:
+        >>> tx = scale_by_rms(decay=0.75, eps=0.0)
+        >>> tx.update(jnp.array([3.0]), tx.init(jnp.zeros(1)))[0].tolist()
+        [2.0]
     """
 
     def step(g: jax.Array, leaf: Leaf, decay: Any, eps: Any, eps_in_sqrt: Any) -> jax.Array:

@@ -33,9 +33,10 @@ def scale_by_rss(
         decay: below 1, old gradients are forgotten.
         rowwise: keeps one sum a row, of the row's mean of `g**2`.
 
-    >>> tx = scale_by_rss(initial_accumulator_value=12.0, eps=0.0)
-    >>> tx.update(jnp.array([2.0]), tx.init(jnp.zeros(1)))[0].tolist()
-    [0.5]
+    Examples:
+        >>> tx = scale_by_rss(initial_accumulator_value=12.0, eps=0.0)
+        >>> tx.update(jnp.array([2.0]), tx.init(jnp.zeros(1)))[0].tolist()
+        [0.5]
     """
 
     def step(g: jax.Array, leaf: Leaf, decay: Any, eps: Any) -> jax.Array:

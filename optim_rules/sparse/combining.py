@@ -42,10 +42,11 @@ def pack(tree: Tree) -> Tree:
 
     A packed tree is for transport only: `unpack` it before any arithmetic.
 
-    >>> produce = jax.jit(lambda i: pack(RowSparse.from_rows(i, jnp.ones(2), 3)))
-    >>> consume = jax.jit(lambda packed: unpack(packed).todense())
-    >>> consume(produce(jnp.array([2, 0]))).tolist()
-    [1.0, 0.0, 1.0]
+    Examples:
+        >>> produce = jax.jit(lambda i: pack(RowSparse.from_rows(i, jnp.ones(2), 3)))
+        >>> consume = jax.jit(lambda packed: unpack(packed).todense())
+        >>> consume(produce(jnp.array([2, 0]))).tolist()
+        [1.0, 0.0, 1.0]
     """
 
     def one(rows: RowSparse) -> Packed:
@@ -70,9 +71,10 @@ def unpack(tree: Tree) -> Tree:
 def add(a: Tree, b: Tree) -> Tree:
     """Adds two gradient trees. The sum of two sparse leaves lists the rows of both.
 
-    >>> a, b = (RowSparse.from_rows([i], [1.0], 3) for i in (0, 2))
-    >>> add({"t": a}, {"t": b})["t"].todense().tolist()
-    [1.0, 0.0, 1.0]
+    Examples:
+        >>> a, b = (RowSparse.from_rows([i], [1.0], 3) for i in (0, 2))
+        >>> add({"t": a}, {"t": b})["t"].todense().tolist()
+        [1.0, 0.0, 1.0]
     """
     paths, leaves, structure = flatten(a)
     for i, other in enumerate(leaves_like(a, "a", b, "b")):
@@ -87,9 +89,10 @@ def accumulate(function: Callable[[Any], Tree], microbatches: Tree) -> Tree:
 
     Dense results are added as they come; sparse ones cost their rows.
 
-    >>> gradient = lambda ids: sparse.grad(lambda p: p["t"][ids].sum(), "t")({"t": jnp.ones(3)})
-    >>> accumulate(gradient, jnp.array([[0, 2], [2, 2]]))["t"].todense().tolist()
-    [1.0, 0.0, 3.0]
+    Examples:
+        >>> gradient = lambda ids: sparse.grad(lambda p: p["t"][ids].sum(), "t")({"t": jnp.ones(3)})
+        >>> accumulate(gradient, jnp.array([[0, 2], [2, 2]]))["t"].todense().tolist()
+        [1.0, 0.0, 3.0]
     """
 
     def split(microbatch: Tree) -> tuple[Tree, Tree]:

@@ -53,14 +53,15 @@ def exact(
         tx: one of this library's optimizers or dialects.
         tables: as in `value_and_grad`.
 
-    >>> tx, p = exact(rules.sgd(1.0, momentum=0.5), "t"), {"t": jnp.zeros(2)}
-    >>> state = tx.init(p)
-    >>> for row in (0, 1):
-    ...     grads = sparse.grad(lambda p: p["t"][row], "t", read=catch_up(tx, state))(p)
-    ...     updates, state = tx.update(grads, state, p)
-    ...     p = optax.apply_updates(p, updates)
-    >>> flush(tx, p, state)[0]["t"].tolist()
-    [-1.5, -1.0]
+    Examples:
+        >>> tx, p = exact(rules.sgd(1.0, momentum=0.5), "t"), {"t": jnp.zeros(2)}
+        >>> state = tx.init(p)
+        >>> for row in (0, 1):
+        ...     grads = sparse.grad(lambda p: p["t"][row], "t", read=catch_up(tx, state))(p)
+        ...     updates, state = tx.update(grads, state, p)
+        ...     p = optax.apply_updates(p, updates)
+        >>> flush(tx, p, state)[0]["t"].tolist()
+        [-1.5, -1.0]
     """
     if not isinstance(tx, Optimizer):
         raise TypeError(

@@ -43,12 +43,13 @@ def value_and_grad(
         sum_duplicates: False keeps one entry for each lookup, in order.
         read: `catch_up(tx, state)`, in exact mode.
 
-    >>> def loss(params, ids):
-    ...     return (params["embed"][ids] * params["w"]).sum()
-    >>> params = {"embed": jnp.ones(4), "w": jnp.array(3.0)}
-    >>> value, grads = value_and_grad(loss, "embed")(params, jnp.array([1, 1]))
-    >>> grads["embed"].todense().tolist(), float(grads["w"])
-    ([0.0, 6.0, 0.0, 0.0], 2.0)
+    Examples:
+        >>> def loss(params, ids):
+        ...     return (params["embed"][ids] * params["w"]).sum()
+        >>> params = {"embed": jnp.ones(4), "w": jnp.array(3.0)}
+        >>> value, grads = value_and_grad(loss, "embed")(params, jnp.array([1, 1]))
+        >>> grads["embed"].todense().tolist(), float(grads["w"])
+        ([0.0, 6.0, 0.0, 0.0], 2.0)
     """
     if read is not None and not callable(read):
         raise TypeError(f"read must be sparse.catch_up(tx, state), got {type(read).__name__}.")

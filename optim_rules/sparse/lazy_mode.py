@@ -28,10 +28,11 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     Other rows keep their parameters and slots. Dense leaves, and the state, are those of `tx`.
     A transformation that is not elementwise raises when it first meets a sparse leaf.
 
-    >>> tx, table = lazy(optax.lion(0.5, weight_decay=0.0)), jnp.zeros(3)
-    >>> g = RowSparse.from_rows([2], [7.0], 3)
-    >>> tx.update(g, tx.init(table), table)[0].todense().tolist()
-    [0.0, 0.0, -0.5]
+    Examples:
+        >>> tx, table = lazy(optax.lion(0.5, weight_decay=0.0)), jnp.zeros(3)
+        >>> g = RowSparse.from_rows([2], [7.0], 3)
+        >>> tx.update(g, tx.init(table), table)[0].todense().tolist()
+        [0.0, 0.0, -0.5]
     """
     if isinstance(tx, optax.MultiSteps):
         raise _refusal("it holds gradients back for a later step")

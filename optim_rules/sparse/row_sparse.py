@@ -78,9 +78,10 @@ class RowSparse:
             sum_duplicates: False keeps the entries and their order, for the dialects that
                 treat duplicates one by one.
 
-        >>> g = RowSparse.from_rows(jnp.array([2, 0, 2]), jnp.array([1.0, 2.0, 4.0]), 4)
-        >>> g.todense().tolist()
-        [2.0, 0.0, 5.0, 0.0]
+        Examples:
+            >>> g = RowSparse.from_rows(jnp.array([2, 0, 2]), jnp.array([1.0, 2.0, 4.0]), 4)
+            >>> g.todense().tolist()
+            [2.0, 0.0, 5.0, 0.0]
         """
         ids, values = flatten_entries(checked_ids(indices, num_rows), values)
         return from_entries(ids, values, int(num_rows), sum_duplicates=sum_duplicates)

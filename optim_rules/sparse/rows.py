@@ -15,8 +15,9 @@ def gather_rows(table: ArrayLike, indices: ArrayLike) -> jax.Array:
 
     Ids follow the rules of `RowSparse.from_rows`.
 
-    >>> gather_rows(jnp.array([10.0, 11.0, 12.0]), jnp.array([2, -1, 0])).tolist()
-    [12.0, 0.0, 10.0]
+    Examples:
+        >>> gather_rows(jnp.array([10.0, 11.0, 12.0]), jnp.array([2, -1, 0])).tolist()
+        [12.0, 0.0, 10.0]
     """
     table = jnp.asarray(table)
     ids = checked_ids(indices, len(table))
@@ -26,8 +27,9 @@ def gather_rows(table: ArrayLike, indices: ArrayLike) -> jax.Array:
 def scatter_rows(table: ArrayLike, indices: ArrayLike, rows: ArrayLike) -> jax.Array:
     """Returns the table with the listed rows replaced. Ids other than padding must be distinct.
 
-    >>> scatter_rows(jnp.zeros(3), jnp.array([2, -1]), jnp.array([5.0, 6.0])).tolist()
-    [0.0, 0.0, 5.0]
+    Examples:
+        >>> scatter_rows(jnp.zeros(3), jnp.array([2, -1]), jnp.array([5.0, 6.0])).tolist()
+        [0.0, 0.0, 5.0]
     """
     table, rows = jnp.asarray(table), jnp.asarray(rows)
     ids = checked_ids(indices, len(table))
@@ -52,9 +54,10 @@ def check_indices(indices: ArrayLike, num_rows: int) -> None:
 
     Elsewhere it does nothing, but it makes each call of a jitted step slower to dispatch.
 
-    >>> step = checkify.checkify(jax.jit(lambda ids: check_indices(ids, 10)))
-    >>> step(jnp.array([3, -1, 12]))[0].get()
-    'id 12 is outside a table of 10 rows (`check` failed)'
+    Examples:
+        >>> step = checkify.checkify(jax.jit(lambda ids: check_indices(ids, 10)))
+        >>> step(jnp.array([3, -1, 12]))[0].get()
+        'id 12 is outside a table of 10 rows (`check` failed)'
     """
     ids = widen_ids(jnp.asarray(indices), num_rows)
     stray = jnp.where((ids > num_rows) | ((ids < 0) & (ids + 1 != 0)), ids, 0)

@@ -21,9 +21,10 @@ def segment_sum_rows(
     Returns `(unique_indices, summed_values)`, as long as the input. Ids come in order of first
     appearance, followed by padding: `num_rows` and zeros.
 
-    >>> ids, sums = segment_sum_rows(jnp.array([3, 1, 3]), jnp.array([1.0, 2.0, 4.0]), 5)
-    >>> ids.tolist(), sums.tolist()
-    ([3, 1, 5], [5.0, 2.0, 0.0])
+    Examples:
+        >>> ids, sums = segment_sum_rows(jnp.array([3, 1, 3]), jnp.array([1.0, 2.0, 4.0]), 5)
+        >>> ids.tolist(), sums.tolist()
+        ([3, 1, 5], [5.0, 2.0, 0.0])
     """
     ids, values = flatten_entries(checked_ids(indices, num_rows), values)
     ids, sums = sum_entries(ids, values, num_rows)

@@ -21,8 +21,9 @@ def labels(tables: Tables, table: Any = True, other: Any = False) -> Callable[[T
         table: the label of the selected leaves.
         other: the label of the rest.
 
-    >>> labels("embed", "rows", "rest")({"embed": jnp.ones((9, 2)), "w": jnp.ones(2)})
-    {'embed': 'rows', 'w': 'rest'}
+    Examples:
+        >>> labels("embed", "rows", "rest")({"embed": jnp.ones((9, 2)), "w": jnp.ones(2)})
+        {'embed': 'rows', 'w': 'rest'}
     """
 
     def label(tree: Tree) -> Tree:

@@ -93,9 +93,7 @@ class Series:
             weight, stretch = (per_row(x, like) for x in node)
             return total + weight * coast.direction(slots, stretch, **self._values), None
 
-        return lax.scan(
-            add_node, jnp.zeros_like(like), (weights, stretches), unroll=_unroll(num_nodes)
-        )[0]
+        return lax.scan(add_node, jnp.zeros_like(like), (weights, stretches))[0]
 
     def _sizes(self, dtype: Any) -> tuple[int, int]:
         """The number of terms, and of Chebyshev nodes, that reach the dtype's tolerance."""
@@ -143,11 +141,6 @@ class Series:
         return np.stack([sums, sums - sums.astype(dtype)], axis=1).astype(dtype)
 
 
-def _unroll(num_nodes: int) -> bool:
-    """The usual few nodes fuse into one kernel. Many would take long to compile."""
-    return num_nodes <= 12
-
-
 def _moments(weight: jax.Array, position: jax.Array, count: int) -> jax.Array:
     """Sums over the first axis of `weight` times each Chebyshev polynomial of `position`."""
     if count == 1:
@@ -156,7 +149,8 @@ def _moments(weight: jax.Array, position: jax.Array, count: int) -> jax.Array:
     def step(pair: tuple[jax.Array, jax.Array], _: None) -> tuple[Any, jax.Array]:
         return (pair[1], 2 * position * pair[1] - pair[0]), pair[0].sum(0)
 
-    return lax.scan(step, (weight, weight * position), length=count, unroll=_unroll(count))[1]
+    # Unrolling the usual few spares copies of the pair. Many would take long to compile.
+    return lax.scan(step, (weight, weight * position), length=count, unroll=count <= 12)[1]
 
 
 def _sum_over(
