@@ -16,7 +16,16 @@ from optim_rules._leaves import working_dtype
 from optim_rules._primitive import Primitive, Slot
 from optim_rules._rule import Rule, Slots, Stages, stages_at
 from optim_rules._state import RuleState, filled, find_states
-from optim_rules._trees import Tree, check_shape, flatten, is_leaf, leaves_like, shape_of
+from optim_rules._trees import (
+    Tree,
+    check_shape,
+    flatten,
+    is_leaf,
+    leaves_like,
+    mismatch,
+    shape_of,
+    unboxed,
+)
 from optim_rules.sparse.row_sparse import RowSparse
 
 P = ParamSpec("P")
@@ -103,10 +112,10 @@ def init_tree(rule: Rule, params: Tree) -> RuleState:
             initial = jnp.asarray(initial, dtype) * (1 + 1j)
         return filled(param, initial, dtype, per_row=slot.per_row)
 
-    slots = dict.fromkeys(rule.inert_slots) | {
-        rule.stored_name(name): jax.tree.map(functools.partial(new_slot, slot), params)
-        for name, slot in rule.slots.items()
-    }
+    slots = dict.fromkeys(rule.inert_slots)
+    for name, slot in rule.slots.items():
+        like = unboxed(params) if slot.per_row else params
+        slots[rule.stored_name(name)] = jax.tree.map(functools.partial(new_slot, slot), like)
     return RuleState(count, {rule.name: slots})
 
 
@@ -117,10 +126,12 @@ def update_tree(
     """Checks that the trees agree, and runs `step` on each leaf that has a gradient."""
     stored = _stored_slots(rule, updates, state)
     paths, gradients, structure = flatten(updates)
-    columns = {
-        name: leaves_like(updates, "the gradients", stored[rule.stored_name(name)], "the state")
-        for name in rule.slots
-    }
+    columns, slot_structures = {}, {}
+    for name in rule.slots:
+        tree = stored[rule.stored_name(name)]
+        slot_paths, columns[name], slot_structures[name] = flatten(tree)
+        if slot_paths != paths:
+            raise mismatch(updates, "the gradients", tree, "the state")
     if params is not None:
         param_leaves = leaves_like(updates, "the gradients", params, "the parameters")
     elif any(primitive.reads_param for primitive in rule.primitives):
@@ -142,7 +153,9 @@ def update_tree(
         for name, slot in slots.items():
             columns[name][i] = slot
 
-    new = {rule.stored_name(name): structure.unflatten(c) for name, c in columns.items()}
+    new = {
+        rule.stored_name(name): slot_structures[name].unflatten(c) for name, c in columns.items()
+    }
     new_state = RuleState(optax.safe_increment(state.count), {rule.name: {**stored, **new}})
     return structure.unflatten(gradients), new_state
 

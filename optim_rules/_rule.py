@@ -90,7 +90,7 @@ class Rule:
         if self.absent_rows_move is False or not _changes_idle_rows(stages):
             leaf.update(ids=rows.indices, listed=rows.indices < rows.shape[0], squares=squares)
             update, slots = run(stages, rows.values, (RowsInTurn if in_turn else Rows)(**leaf))
-            return with_values(gradient, update), slots
+            return with_values(gradient, update, lazily=_changes_idle_rows(stages)), slots
 
         like = next(iter(slots.values()), param)
 

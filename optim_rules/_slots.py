@@ -109,7 +109,7 @@ def _fill(name: str, tree: Tree, given: Mapping[str, Mapping[str, Any]]) -> Tree
                 else ""
             )
             raise ValueError(
-                f"Slot {name!r} at {path!r} has shape {value.shape}, but must have {slot.shape}.{hint}"
+                f"Slot {name!r} at {path!r} has shape {value.shape}, not {slot.shape}.{hint}"
             )
         # A copy, so that donating the state cannot delete the caller's array.
         new[path] = jnp.array(value, slot.dtype)

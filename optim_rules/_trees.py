@@ -17,8 +17,7 @@ def is_leaf(x: Any) -> bool:
 def flatten(tree: Tree) -> tuple[list[str], list[Any], Any]:
     """Returns paths such as "encoder/embed", the leaves, and the structure."""
     # An NNX variable goes by its own name, without the attribute that holds its value.
-    variable = getattr(sys.modules.get("flax.nnx"), "Variable", ())
-    nodes = jax.tree.leaves_with_path(tree, lambda x: is_leaf(x) or isinstance(x, variable))
+    nodes = jax.tree.leaves_with_path(tree, lambda x: is_leaf(x) or _is_variable(x))
     paths = [
         jax.tree_util.keystr(path, simple=True, separator="/")
         for path, node in nodes
@@ -35,18 +34,22 @@ def by_path(tree: Tree) -> dict[str, Any]:
 
 def leaves_like(reference: Tree, reference_name: str, tree: Tree, name: str) -> list[Any]:
     """Flattens `tree`, which must have the structure of `reference`."""
+    structure: Any  # JAX ships no type for it.
     leaves, structure = jax.tree.flatten(tree, is_leaf)
-    expected = jax.tree.structure(reference, is_leaf)
-    if structure == expected:
-        return leaves
-    ours, theirs = flatten(tree)[0], flatten(reference)[0]
+    if structure != jax.tree.structure(reference, is_leaf):
+        raise mismatch(reference, reference_name, tree, name)
+    return leaves
+
+
+def mismatch(reference: Tree, reference_name: str, tree: Tree, name: str) -> ValueError:
+    (ours, _, structure), (theirs, _, expected) = flatten(tree), flatten(reference)
     if missing := [path for path in theirs if path not in ours]:
         problem = f"{missing} missing from {name}"
     elif missing := [path for path in ours if path not in theirs]:
         problem = f"{missing} missing from {reference_name}"
     else:
         problem = "the containers differ"
-    raise ValueError(
+    return ValueError(
         f"The trees of {name} and {reference_name} do not match: {problem}.\n"
         f"  {name}: {structure}\n  {reference_name}: {expected}"
     )
@@ -67,3 +70,14 @@ def shape_of(leaf: Any) -> tuple[int, ...]:
 def replace_by_path(tree: Tree, new: dict[str, Any]) -> Tree:
     paths, leaves, structure = flatten(tree)
     return structure.unflatten(new.get(path, leaf) for path, leaf in zip(paths, leaves))
+
+
+def unboxed(tree: Tree) -> Tree:
+    """Takes arrays out of their NNX variables, whose sharding is wrong for another rank."""
+    return jax.tree.map(
+        lambda x: x.get_raw_value() if _is_variable(x) else x, tree, is_leaf=_is_variable
+    )
+
+
+def _is_variable(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("flax.nnx"), "Variable", ()))

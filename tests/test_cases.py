@@ -7,6 +7,7 @@ from helpers import every_kind, make, train, train_rows
 
 import optim_rules as rules
 from optim_rules.dialects import caffe2, keras, keras_legacy, paddle, pytorch, tf1
+from optim_rules.sparse import RowSparse
 
 
 def falling(count):
@@ -93,3 +94,12 @@ def test_an_empty_step_changes_no_row(name):
     tx = make(name, weight_decay=0.0)
     table, state = train_rows(tx, jnp.ones((3, 2)), np.zeros((1, 0), int), np.zeros((1, 0, 2)))
     assert (table == 1).all() and state.count == 1
+
+
+@pytest.mark.parametrize("name", ["adamw", "rmsprop", "caffe2.sgd"])
+def test_padding_gets_a_zero_update_so_that_later_norms_are_right(name):
+    tx, table = make(name), jnp.ones(3)
+    _, state = train(tx, table, jnp.ones((1, 3)))
+    rows = RowSparse.from_rows([1, -1, 3], [1.0, 1.0, 1.0], 3, sum_duplicates=False)
+    values = tx.update(rows, state, table)[0].values
+    assert values[0] < 0 and values[1:].tolist() == [0, 0]

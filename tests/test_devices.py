@@ -148,3 +148,11 @@ def test_a_replicated_table_is_summed_as_by_jax_grad():
         return mapped("shard_map", step)
 
     assert_close(with_gradient(sparse.grad(loss, "t")), with_gradient(jax.grad(loss)), atol=1e-5)
+
+
+def test_a_plain_psum_of_a_packed_gradient_is_nan():
+    def step(params, ids):
+        packed = sparse.pack(sparse.grad(loss, "t")(params, ids))
+        return densify(sparse.unpack(jax.lax.psum(packed, "x")))
+
+    assert np.isnan(mapped("vmap", step)["t"]).any()

@@ -112,6 +112,7 @@ def test_lazy_with_dense_leaves_and_tables_of_one_length():
     [
         optax.adafactor(0.1),
         optax.lamb(0.1),
+        optax.adamw(0.1, mask=lambda p: jax.tree.map(lambda x: len(x) > 5, p)),
         optax.sm3(0.1),
         optax.adaptive_grad_clip(0.1),
         optax.noisy_sgd(0.1, key=0),

@@ -182,6 +182,14 @@ def test_long_gaps(name, kwargs, first, gap, x64):
     assert_close(sparse.flush(tx, params, state)[0], expected, 1e-9, 1e-9)
 
 
+def test_scheduled_decay_stays_precise_late_in_a_float32_run():
+    tx = sparse.exact(keras.sgd(lambda count: 0.1, weight_decay=0.1), "embed")
+    params = {"embed": jnp.ones(1)}
+    state = rules.import_slots(tx, params, {}, 4_000_000)
+    state = state._replace(inner=state.inner._replace(count=state.inner.count + 100))
+    assert sparse.flush(tx, params, state)[0]["embed"][0] == pytest.approx(0.99**100, 1e-5)
+
+
 def test_flushing_and_saving_in_mid_run_change_nothing(x64):
     kwargs, batches = dict(learning_rate=changing(0.01), weight_decay=0.1), skewed_ids(300)
     tx = sparse.exact(rules.adamw(**kwargs), "embed")
@@ -304,12 +312,12 @@ def test_misuse_raises_at_trace_time():
             update(tx, gradient)
     with pytest.raises(ValueError, match="would be trained lazily"):
         update(sparse.exact(rules.adagrad(0.1), "w"), sparse.grad(loss, "embed"))
+    for front in (rules.add_decayed_weights(0.1), sparse.lazy(optax.add_decayed_weights(0.1))):
+        with pytest.raises(ValueError, match="lazy stage in front"):
+            update(optax.chain(front, optax.clip(1.0), tx), sparse.grad(loss, "embed"))
     for chain, message in [
         (optax.chain(tx, optax.scale(0.5)), "must come last"),
-        (
-            optax.chain(optax.chain(rules.add_decayed_weights(0.1)), tx),
-            "add_decayed_weights in front",
-        ),
+        (optax.named_chain(("z", tx), ("a", optax.scale(0.5))), "must come last"),
         (rules.adam(0.1), "exactly one sparse.exact"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -88,7 +88,9 @@ def test_nnx_in_exact_mode():
     params, ours.opt_state = sparse.flush(tx, nnx.state(models[0], nnx.Param), ours.opt_state)
     nnx.update(models[0], params)
     assert_close(arrays(models[0]), arrays(models[1]), 1e-4, 1e-5)
-    assert rules.export_slots(tx, ours.opt_state).keys() == {"trace"}
+    slots, resumed = rules.export_slots(tx, ours.opt_state), nnx.Optimizer(Net(), tx, wrt=nnx.Param)
+    nnx.update(resumed.opt_state, nnx.state(rules.import_slots(tx, params, slots, 3)))
+    assert_close(resumed.opt_state, ours.opt_state, 0, 0)
 
 
 def test_nnx_casts_rows_and_not_the_table():
@@ -163,3 +165,41 @@ def test_equinox():
     assert_close(
         run(optax.adagrad(0.1), lambda *a: densify(gradient(*a)), eqx.apply_updates), expected
     )
+
+
+def test_a_float_in_an_equinox_module_is_not_trained():
+    class Model(eqx.Module):
+        table: jax.Array
+        temperature: float
+
+    grads = sparse.grad(lambda m: m.table[0] / m.temperature, "table")(Model(jnp.ones(2), 2.0))
+    assert grads.temperature is None
+
+
+def test_nnx_modules_in_a_container_and_changes_to_their_params():
+    def loss(models, ids):
+        models["b"].out.bias[...] += 1
+        return models["a"](ids) * models["b"](ids)
+
+    def run(gradient):
+        models = dict(a=Net(), b=Net())
+        return nnx.jit(lambda m: densify(gradient(m, BATCHES[0])))(models), arrays(models)
+
+    assert_close(run(sparse.grad(loss, "*/embed")), run(nnx.grad(loss)), 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_sharded_nnx_table_with_state_of_one_number_a_row(axis_type):
+    tx = sparse.exact(rules.dialects.caffe2.rowwise_adagrad(0.5, 0.0), "embedding")
+    placement = jax.P() if axis_type == jax.sharding.AxisType.Explicit else None
+
+    @nnx.jit
+    def step(model, optimizer):
+        gradient = sparse.grad(lambda m: m(jnp.array([5]), placement).sum(), "embedding")
+        optimizer.update(model, gradient(model))
+
+    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("x",), (axis_type,))):
+        init = nnx.with_partitioning(nnx.initializers.zeros, ("x", None))
+        model = nnx.Embed(8, 2, embedding_init=init, rngs=nnx.Rngs(0))
+        step(model, nnx.Optimizer(model, tx, wrt=nnx.Param))
+    assert_close(model.embedding[...], -0.5 * jnp.eye(8)[:, [5, 5]])

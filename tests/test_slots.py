@@ -112,3 +112,10 @@ def test_pytorch_positions_are_never_guessed():
     state[0]["step"], state[1]["step"] = 3, 4
     with pytest.raises(ValueError, match="one step count"):
         checkpoints.from_pytorch(model, optimizer, ["b", "a"])
+
+
+def test_paddles_step_is_right_late_in_a_run():
+    power = np.cumprod(np.full(50_001, 0.999, "float32"))[-1:]
+    model = {"w": np.zeros(1), "StructuredToParameterName@@": {"w": "p"}}
+    optimizer = {"p_moment1_0": np.zeros(1), "p_beta2_pow_acc_0": power}
+    assert checkpoints.from_paddle(model, optimizer, beta2=0.999).step == 50_000

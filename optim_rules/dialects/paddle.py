@@ -91,8 +91,9 @@ def sgd(
     use_multi_tensor: bool = False,
     name: str | None = None,
 ) -> Optimizer:
-    """`Momentum`; Paddle's `SGD` is `momentum=0`. A sparse step costs the table; see `sparse.exact`.
+    """`Momentum`; Paddle's `SGD` is `momentum=0`.
 
+    With momentum or weight decay a sparse step costs the table; see `sparse.exact`.
     `rescale_grad` scales every gradient, as documented; Paddle's dense CPU kernel ignores it.
     """
     return chain(

@@ -23,15 +23,16 @@ from optim_rules.sparse.segments import flatten_entries
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["indices", "values"],
+    data_fields=["indices", "values", "ones"],
     meta_fields=["num_rows", "summed", "caught_up"],
 )
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """A `RowSparse` in transit, with its ids as an ordinary array."""
+    """A `RowSparse` in transit, with its ids as an array. `ones` shows if it was summed."""
 
     indices: jax.Array
     values: jax.Array
+    ones: jax.Array
     num_rows: int
     summed: bool
     caught_up: bool
@@ -40,7 +41,8 @@ class Packed:
 def pack(tree: Tree) -> Tree:
     """Makes a tree with `RowSparse` leaves fit to enter or leave `jit`, `scan` or `shard_map`.
 
-    A packed tree is for transport only: `unpack` it before any arithmetic.
+    A packed tree is for transport only: `unpack` it before any arithmetic. One that
+    `jax.lax.psum` has summed, ids and all, unpacks to NaN.
 
     Examples:
         >>> produce = jax.jit(lambda i: pack(RowSparse.from_rows(i, jnp.ones(2), 3)))
@@ -51,7 +53,8 @@ def pack(tree: Tree) -> Tree:
 
     def one(rows: RowSparse) -> Packed:
         listing = listing_of(rows)
-        return Packed(listing.ids, rows.values, listing.num_rows, listing.summed, listing.caught_up)
+        arrays = listing.ids, rows.values, jnp.ones_like(listing.ids)
+        return Packed(*arrays, listing.num_rows, listing.summed, listing.caught_up)
 
     return _map_instances(RowSparse, one, tree)
 
@@ -60,7 +63,9 @@ def unpack(tree: Tree) -> Tree:
     """Undoes `pack`. Leaves that were stacked or concatenated meanwhile come back as their sum."""
 
     def one(packed: Packed) -> RowSparse:
-        entries = flatten_entries(checked_ids(packed.indices, packed.num_rows), packed.values)
+        intact = jnp.all(packed.ones == 1)
+        ids = checked_ids(jnp.where(intact, packed.indices, 0), packed.num_rows)
+        entries = flatten_entries(ids, jnp.where(intact, packed.values, jnp.nan))
         return from_entries(
             *entries, packed.num_rows, sum_duplicates=packed.summed, caught_up=packed.caught_up
         )
@@ -87,7 +92,8 @@ def add(a: Tree, b: Tree) -> Tree:
 def accumulate(function: Callable[[Any], Tree], microbatches: Tree) -> Tree:
     """Sums `function(microbatch)` over the leading axis, one micro-batch at a time.
 
-    Dense results are added as they come; sparse ones cost their rows.
+    Dense results are added as they come; sparse ones cost their rows. `function` must be pure:
+    for an NNX model with changing state, loop in Python with `add`.
 
     Examples:
         >>> gradient = lambda ids: sparse.grad(lambda p: p["t"][ids].sum(), "t")({"t": jnp.ones(3)})

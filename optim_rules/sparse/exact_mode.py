@@ -4,6 +4,7 @@ Each row carries a stamp, the number of updates that it has been brought through
 it missed are made up when it is next read or updated, and for all rows by `flush`.
 """
 
+import collections
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from optim_rules._optimizer import Optimizer, init_tree, stages_by_leaf, update_
 from optim_rules._primitive import Primitive
 from optim_rules._rule import Rule, Slots, Stages, run
 from optim_rules._state import ExactState, RuleState, filled, find_states, map_states
-from optim_rules._trees import Tree, by_path, check_shape, flatten, replace_by_path
+from optim_rules._trees import Tree, by_path, check_shape, flatten, replace_by_path, unboxed
 from optim_rules.sparse.gradients import Read
 from optim_rules.sparse.idle import Idle
 from optim_rules.sparse.row_sparse import RowSparse, listing_of, summed, with_values
@@ -68,7 +69,7 @@ def exact(
             "sparse.exact needs one of optim_rules's optimizers or dialects itself, since only "
             "those say what they do under a zero gradient. Put optax.chain and other wrappers "
             "around sparse.exact. Use a schedule in place of inject_hyperparams, whose history "
-            "is lost, or inject into `lambda learning_rate: sparse.exact(...)`."
+            "is lost."
         )
     rule = tx.rule
     idle = functools.cache(functools.partial(Idle, rule.name))
@@ -86,7 +87,7 @@ def exact(
                 raise TypeError(f"The table {paths[i]!r} is complex; exact mode needs real ones.")
             idle(_primitives(stages[i]))
             stamps[i] = filled(leaves[i], 0, jnp.int32, per_row=True)
-        return ExactState(inner, structure.unflatten(stamps))
+        return ExactState(inner, unboxed(structure.unflatten(stamps)))
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         if not isinstance(state, ExactState):
@@ -182,6 +183,11 @@ def _check_gradient(path: str, gradient: Any, plan: Idle, *, is_table: bool) -> 
             f"The gradient at {path!r} is sparse, but sparse.exact's `tables` does not select it, "
             "so it would be trained lazily. Select it, or route it elsewhere with optax.partition."
         )
+    if is_sparse and listing_of(gradient).stepped_lazily:
+        raise ValueError(
+            f"A lazy stage in front of sparse.exact has skipped the absent rows of {path!r}. Use "
+            "an optimizer that includes its decay or momentum."
+        )
     if is_table and plan.moves and not (is_sparse and listing_of(gradient).caught_up):
         raise ValueError(
             f"This rule moves rows while they are absent, so the gradient at {path!r} was taken "
@@ -253,33 +259,27 @@ def _own_state(tx: Any, state: Tree) -> ExactState:
     if not isinstance(tx, Exact):
         raise TypeError(
             "tx must be what sparse.exact returned, not a chain around it. The state may be the "
-            "whole chain's."
+            "whole chain's. Under inject_hyperparams, build the same sparse.exact again for tx."
         )
     states = [s for s in find_states(state) if isinstance(s, ExactState)]
     if len(states) != 1 or tx.rule.name not in states[0].inner.slots:
         found = [name for s in states for name in s.inner.slots]
         raise ValueError(
-            f"The state must hold that of exactly one sparse.exact, of {tx.rule.name}; it has {found}."
+            f"The state must hold exactly one sparse.exact, of {tx.rule.name}; it has {found}."
         )
     _check_neighbours(state, states[0])
     return states[0]
 
 
 def _check_neighbours(node: Tree, own: ExactState) -> None:
-    """Refuses a chain in which another stage would have acted on the skipped steps."""
+    """Refuses a chain in which a later stage would act on the steps that are made up."""
     if node is own:
         return
     children = jax.tree.leaves(node, lambda child: child is not node)
     for i, child in enumerate(children):
         if child is node or not any(s is own for s in find_states(child)):
             continue
-        if type(node) is tuple:
-            if i + 1 < len(children):
-                raise ValueError("sparse.exact must come last in its chain, to see the whole step.")
-            earlier = [s for s in find_states(children[:i]) if isinstance(s, RuleState)]
-            for name in {name for s in earlier for name in s.slots} - {"scale_by_learning_rate"}:
-                raise ValueError(
-                    f"{name} in front of sparse.exact would skip absent rows. Use an optimizer "
-                    "that includes it."
-                )
+        is_chain = type(node) in (tuple, collections.OrderedDict)  # The latter is named_chain's.
+        if is_chain and i + 1 < len(children):
+            raise ValueError("sparse.exact must come last in its chain, to see the whole step.")
         _check_neighbours(child, own)

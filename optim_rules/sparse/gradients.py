@@ -95,33 +95,32 @@ def grad(
 def _with_nnx_state(
     nnx: Any, differentiate: Any, fun: Any, model: Any, args: Any, kwargs: Any
 ) -> tuple[Any, Any, Tree]:
-    """Differentiates by an NNX model's parameters, and carries out changes to any NNX object."""
+    """Differentiates by the Params of NNX objects, and carries out changes to any of them."""
 
     def is_object(x: Any) -> bool:
         return isinstance(x, nnx.Pytree)
 
+    structure: Any
+    first: Any = jax.tree.structure(model, is_object)
     leaves, structure = jax.tree.flatten((model, args, kwargs), is_object)
     objects = {i: leaf for i, leaf in enumerate(leaves) if is_object(leaf)}
     if not objects:
         return differentiate(lambda p: fun(p, *args, **kwargs), model)
-    trained = (
-        nnx.All(nnx.Param, lambda path, _: path[0] == 0) if is_object(model) else nnx.Nothing()
-    )
+    trained = nnx.All(nnx.Param, lambda path, _: path[0] < first.num_leaves)
     graph, params, rest = nnx.split(objects, trained, ...)
 
     def pure(p: Tree) -> tuple[Any, Any]:
-        copies = nnx.merge(
-            graph, nnx.State({0: p}) if is_object(model) else params, rest, copy=True
-        )
-        first, args, kwargs = structure.unflatten(copies.get(i, x) for i, x in enumerate(leaves))
-        loss, aux = fun(first if is_object(model) else p, *args, **kwargs)
-        return loss, (aux, nnx.state(copies, nnx.Not(trained)))
+        given = dict(enumerate(first.flatten_up_to(p)))
+        copies = nnx.merge(graph, nnx.State({i: given[i] for i in params}), rest, copy=True)
+        p, args, kwargs = structure.unflatten((dict(enumerate(leaves)) | given | copies).values())
+        loss, aux = fun(p, *args, **kwargs)
+        return loss, (aux, nnx.state(copies))
 
+    stand_ins = [params.get(i, nnx.State({})) if i in objects else x for i, x in enumerate(leaves)]
     loss, (aux, changed), grads = differentiate(
-        pure, params.get(0, {}) if is_object(model) else model
+        pure, first.unflatten(stand_ins[: first.num_leaves])
     )
-    for i, state in changed.items():
-        nnx.update(objects[i], state)
+    nnx.update(objects, changed)
     return loss, aux, grads
 
 
@@ -133,7 +132,7 @@ def _differentiate(
     read: Read | None,
 ) -> tuple[jax.Array, Any, Tree]:
     paths, leaves, structure = flatten(params)
-    trained = _trainable(leaves)
+    trained = _trainable(params, leaves)
     chosen = select(tables, paths, [trained.get(i) for i in range(len(leaves))])
     drifts = read(params) if read else {}
     sources = [Source(paths[i], trained[i], drifts.get(paths[i])) for i in chosen]
@@ -171,12 +170,15 @@ def _differentiate(
     return *rebuild(outputs), structure.unflatten(grads.get(i) for i in range(len(leaves)))
 
 
-def _trainable(leaves: list[Any]) -> dict[int, jax.Array]:
-    """Python floats count, as for `jax.grad`, unless other leaves show the tree to be a module."""
+def _trainable(params: Tree, leaves: list[Any]) -> dict[int, jax.Array]:
+    """Python floats count, as for `jax.grad`, unless the tree is a module or looks like one."""
     arrays = {
         i for i, x in enumerate(leaves) if _is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
     }
-    if all(i in arrays or x is None or isinstance(x, float) for i, x in enumerate(leaves)):
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+    nodes = jax.tree.leaves(params, lambda node: isinstance(node, module))
+    plain = all(i in arrays or x is None or isinstance(x, float) for i, x in enumerate(leaves))
+    if plain and not any(isinstance(node, module) for node in nodes):
         arrays = {i for i, x in enumerate(leaves) if x is not None}
     return {i: jnp.asarray(leaves[i]) for i in sorted(arrays)}
 

@@ -209,9 +209,8 @@ class Interpreter:
         def step(carry: list[Any], scanned: tuple[list[Any], Any]) -> tuple[list[Any], Any]:
             outputs, sites = self.run(body, [*consts, *carry, *scanned[0]], scanned[1])
             new_carry, ys = outputs[:num_carry], outputs[num_carry:]
-            if jax.tree.structure(new_carry) != jax.tree.structure(carry) or any(
-                isinstance(y, Table) for y in ys
-            ):
+            tables = [[x if isinstance(x, Table) else None for x in c] for c in (carry, new_carry)]
+            if tables[0] != tables[1] or any(isinstance(y, Table) for y in ys):
                 raise self._misuse(eqn, inputs)
             return new_carry, (ys, sites)
 
@@ -272,7 +271,7 @@ def _is_library(file: str) -> bool:
 
 
 def _user_line(eqn: JaxprEqn) -> str:
-    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
+    frames: Any = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
     for frame in frames:
         if not _is_library(frame.file_name) and not frame.file_name.endswith("contextlib.py"):
             return f"{frame.file_name}:{frame.line_num} ({frame.function_name})"

@@ -1,11 +1,11 @@
 """Running a stock Optax optimizer on the listed rows only."""
 
-import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import optax
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Literal, jaxprs_in_params
 
 from optim_rules._trees import Tree, check_shape, flatten, leaves_like, shape_of
 from optim_rules.sparse.row_sparse import RowSparse, summed, with_values
@@ -51,12 +51,9 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
                 leaves[i] = read_rows(leaves[i], rows.indices)
             params = structure.unflatten(leaves)
 
-        slots, state_structure = jax.tree.flatten(state)
-        key = (
-            structure,
-            state_structure,
-            *((i in tables, shape_of(g)) for i, g in enumerate(gradients)),
-        )
+        _, slots, state_structure = flatten(state)
+        lengths = [(i, len(rows.values)) for i, rows in tables.items()]
+        key = structure, state_structure, *lengths, *map(shape_of, gradients)
         if key not in analysed:
             analysed[key] = _slot_owners(inner, gradients, structure, extra)
         if len(analysed[key]) != len(slots):
@@ -78,10 +75,9 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
         )
         results = structure.flatten_up_to(updates)
         for i, rows in tables.items():
-            results[i] = with_values(
-                gradients[i], keep_rows(rows.indices < rows.shape[0], results[i])
-            )
-        new_slots, state_structure = jax.tree.flatten(state)
+            values = keep_rows(rows.indices < rows.shape[0], results[i])
+            results[i] = with_values(gradients[i], values, lazily=True)
+        _, new_slots, state_structure = flatten(state)
         for k, i in owners.items():
             new_slots[k] = write_rows(slots[k], tables[i].indices, new_slots[k])
         return structure.unflatten(results), state_structure.unflatten(new_slots)
@@ -95,35 +91,51 @@ def _slot_owners(tx: Any, gradients: list[Any], structure: Any, extra: Any) -> l
     # Each table is given a length that no other axis has, to follow its rows through a trace.
     arrays = [g.values if isinstance(g, RowSparse) else g for g in gradients]
     unused = 10_007 + max(size for array in arrays for size in shape_of(array))
-    traces = []
-    for mark in (unused, unused + len(tables)):
-        marks = {mark + k: i for k, i in enumerate(tables)}
+    marks = {unused + k: i for k, i in enumerate(tables)}
+
+    def trace(lengths: Iterable[int]) -> tuple[Any, Tree]:
         shapes = list(gradients)
-        for rows, i in marks.items():
+        for i, rows in zip(tables, lengths):
             shapes[i] = jax.ShapeDtypeStruct((rows, *gradients[i].shape[1:]), gradients[i].dtype)
         params = structure.unflatten(shapes)
         state = jax.eval_shape(tx.init, params)
-        nodes = jax.tree.leaves(state, lambda node: isinstance(node, _DEFERRING))
-        if any(isinstance(node, _DEFERRING) for node in nodes):
-            raise _refusal("it holds gradients back for a later step")
-        jaxpr = jax.make_jaxpr(lambda *args: tx.update(*args, **extra))(params, state, params).jaxpr
-        _check_elementwise(jaxpr, marks)
-        traces.append(re.sub(rf"\b({'|'.join(map(str, marks))})\b(?=[,\])])|0x\w+", "", str(jaxpr)))
-    if traces[0] != traces[1]:
-        raise _refusal("it depends on the number of rows")
-    return [marks.get(slot.shape[0]) if slot.shape else None for slot in jax.tree.leaves(state)]
+        return jax.make_jaxpr(lambda *args: tx.update(*args, **extra))(params, state, params), state
+
+    jaxpr, state = trace(marks)
+    nodes = jax.tree.leaves(state, lambda node: isinstance(node, _DEFERRING))
+    if any(isinstance(node, _DEFERRING) for node in nodes):
+        raise _refusal("it holds gradients back for a later step")
+    _check_elementwise(jaxpr, marks)
+    for lengths in ([gradients[i].shape[0] for i in tables], [len(arrays[i]) for i in tables]):
+        if _arithmetic(trace(lengths)[0]) != _arithmetic(jaxpr):
+            raise _refusal("it depends on the number of rows")
+    return [marks.get(slot.shape[0]) if shape_of(slot) else None for slot in flatten(state)[1]]
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _equations(inner)
+
+
+def _arithmetic(jaxpr: Any) -> list[tuple[str, ...]]:
+    """The operations and their constants, without shapes."""
+    return [
+        (eqn.primitive.name, *(str(v.val) for v in eqn.invars if isinstance(v, Literal)))
+        for eqn in _equations(jaxpr)
+        if eqn.primitive.name != "broadcast_in_dim"
+    ]
 
 
 def _check_elementwise(jaxpr: Any, marks: dict[int, int]) -> None:
-    for eqn in jaxpr.eqns:
+    for eqn in _equations(jaxpr):
         name = eqn.primitive.name
-        shapes = {getattr(v.aval, "shape", ()) for v in (*eqn.invars, *eqn.outvars)}
+        shapes: set[Any] = {getattr(v.aval, "shape", ()) for v in (*eqn.invars, *eqn.outvars)}
         marked = {shape for shape in shapes if any(size in marks for size in shape)}
         rows_lead = all(shape[0] in marks for shape in marked) and len(marked) < 2
         if marked and name not in _CALLS and not (name in _ELEMENTWISE and rows_lead):
             raise _refusal(f"it applies `{name}` to a table, which is not elementwise")
-        for inner in jaxprs_in_params(eqn.params):
-            _check_elementwise(inner, marks)
 
 
 def _refusal(reason: str) -> ValueError:

@@ -32,6 +32,14 @@ class Listing:
     caught_up: bool
     # Mapped axes along which the ids may differ.
     local_axes: frozenset[Hashable]
+    # Whether a lazy rule has skipped the absent rows. It is no part of the tree's structure.
+    stepped_lazily: bool = False
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Listing) and self.ids is other.ids
+
+    def __hash__(self) -> int:
+        return id(self.ids)
 
     def __repr__(self) -> str:
         # JAX prints this when two trees do not match.
@@ -131,14 +139,15 @@ class RowSparse:
     __radd__ = __add__
 
     def __repr__(self) -> str:
-        return f"RowSparse(indices={self._listing.ids}, values={self.values}, num_rows={self._listing.num_rows})"
+        return f"RowSparse({self._listing.ids}, {self.values}, num_rows={self._listing.num_rows})"
 
     def tree_flatten(self) -> tuple[tuple[jax.Array], Listing]:
         if axes := self._listing.local_axes:
             raise TypeError(
                 f"This RowSparse may list different rows along the mapped axes {set(axes)}, so "
                 "lax.psum and other functions of a tree would mix rows of different ids. "
-                "Combine the gradients with sparse.psum or sparse.pmean first."
+                "Combine the gradients with sparse.psum or sparse.pmean first; for independent "
+                "models, use vmap with no axis_name."
             )
         return (self.values,), self._listing
 
@@ -190,9 +199,10 @@ def summed(rows: RowSparse) -> RowSparse:
     return RowSparse(dataclasses.replace(listing, ids=ids, summed=True), values)
 
 
-def with_values(rows: RowSparse, values: jax.Array) -> RowSparse:
-    """The same listing, and so the same tree structure, with other values."""
-    return RowSparse(rows._listing, values)
+def with_values(rows: RowSparse, values: jax.Array, *, lazily: bool = False) -> RowSparse:
+    """The same rows, and so the same tree structure, with other values."""
+    listing = dataclasses.replace(rows._listing, stepped_lazily=True) if lazily else rows._listing
+    return RowSparse(listing, values)
 
 
 def mapped_axes() -> frozenset[Hashable]:

@@ -44,7 +44,7 @@ def select(tables: Tables, paths: list[str], leaves: list[Any]) -> list[int]:
     selectors = [tables] if isinstance(tables, str) or callable(tables) else tables
     if not isinstance(selectors, Sequence) or not selectors:
         raise TypeError(
-            f"tables must be a path, a list of paths or a predicate on (path, leaf); got {tables!r}."
+            f"tables must be a path, a list of them or a predicate on (path, leaf); got {tables!r}."
         )
     present = [i for i, leaf in enumerate(leaves) if leaf is not None]
     chosen: set[int] = set()
