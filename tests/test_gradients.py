@@ -87,7 +87,8 @@ def sparse_as_dense(loss, tables, **options):
 def test_equals_jax_grad_at_the_cost_of_the_rows(kind):
     loss, params = loss_of(LOOKUPS[kind]), {"t": normal(0, 9, 4), "w": normal(1)}
     expected = jax.jit(jax.value_and_grad(loss))(params, IDS)
-    assert_close(sparse_as_dense(loss, "t")(params, IDS), expected, atol=1e-5)
+    atol = 3e-3 if kind == "cast" else 1e-5  # A GPU may skip a rounding to float16.
+    assert_close(sparse_as_dense(loss, "t")(params, IDS), expected, atol=atol)
 
     def step(params, _, ids):
         value, grads = sparse.value_and_grad(loss, "t")(params, ids)

@@ -25,7 +25,7 @@ from optim_rules import sparse
 from optim_rules.dialects import keras_legacy, pytorch, tf_contrib
 from optim_rules.sparse import RowSparse
 
-NO_EPSILON = dict(eps=1e-45, epsilon=1e-45, initial_accumulator_value=1e-45)
+NO_EPSILON = dict(eps=1e-60, epsilon=1e-60, initial_accumulator_value=1e-60)  # 0 in float32.
 
 
 def finite(tree):

@@ -53,8 +53,8 @@ def test_sums_and_updates_equal_numpy(seed):
 @pytest.mark.parametrize("path", ["cpu", "accelerator"])
 def test_each_platform_path_equals_a_loop(path, seed):
     rng = np.random.default_rng(seed)
-    ids = rng.integers(0, [2, 9, 50, 1][seed], 37).astype("int32")
-    keep, add = rng.random((2, 37, 2), "float32")
+    ids = rng.integers(0, [2, 9, 50, 1][seed], 293).astype("int32")
+    keep, add = rng.random((2, 293, 2), "float32")
     add[5] = np.nan
     table = rng.random((50, 2), "float32")
     state, expected, sums = table.copy(), [], np.zeros_like(add)

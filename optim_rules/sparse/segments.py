@@ -12,6 +12,8 @@ from jax.typing import ArrayLike
 
 from optim_rules.sparse.rows import checked_ids, keep_rows, per_row, read_rows, replicate
 
+_BLOCK = 16
+
 
 def segment_sum_rows(
     indices: ArrayLike, values: ArrayLike, num_rows: int
@@ -138,12 +140,27 @@ def _accumulate_by_looping(
 def _sum_by_sorting(
     ids: jax.Array, values: jax.Array, listed: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    # Running sums from the back leave each total at its id's first entry.
-    sums, first = _accumulate_by_scanning(
-        ids[::-1], jnp.zeros_like(values), jnp.ones((), values.dtype), values[::-1]
-    )
-    first = first[::-1] & listed
-    return first, keep_rows(first, sums[::-1])
+    positions = jnp.arange(len(ids), dtype=np.int32)
+    ids, order = lax.sort((ids, positions), num_keys=1, is_stable=True)
+    sums = _sums_to_run_ends(ids, read_rows(values, order).reshape(len(ids), values[0].size))
+    back = jnp.zeros_like(order).at[order].set(positions, unique_indices=True)
+    first = read_rows((ids != jnp.roll(ids, 1)) | (positions == 0), back) & listed
+    return first, keep_rows(first, read_rows(sums, back).reshape(values.shape))
+
+
+def _sums_to_run_ends(ids: jax.Array, rows: jax.Array) -> jax.Array:
+    """For sorted ids, each row plus the later ones of its id: within blocks, then across them."""
+    size, blocks = len(ids), -(-len(ids) // _BLOCK)
+    padding = blocks * _BLOCK - size
+    ids = jnp.pad(ids, (0, padding), constant_values=-1).reshape(blocks, _BLOCK)
+    rows = jnp.pad(rows, ((0, padding), (0, 0))).reshape(blocks, 1, _BLOCK, rows.shape[1])
+    later = (ids[:, :, None] == ids[:, None]) & np.triu(np.ones((1, _BLOCK, _BLOCK), bool))
+    sums = keep_rows(later, rows).sum(2, dtype=rows.dtype)
+    if blocks > 1:
+        beyond = jnp.pad(_sums_to_run_ends(ids[1:, 0], sums[1:, 0]), ((0, 1), (0, 0)))
+        next_ids = jnp.pad(ids[1:, :1], ((0, 1), (0, 0)), constant_values=-1)
+        sums += keep_rows(ids == next_ids, beyond[:, None])
+    return sums.reshape(blocks * _BLOCK, rows.shape[-1])[:size]
 
 
 def _accumulate_by_scanning(
