@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import math
+import reprlib
 import typing
 from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias
@@ -28,8 +29,10 @@ class Range:
         if not isinstance(value, int | float | np.generic | np.ndarray | jax.Array) or (
             isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "OSU"
         ):
+            hint = "" if value is None or isinstance(value, str) else " Parameters go to init."
             raise TypeError(
-                f"{name} must be a number in {self.text}, or a schedule; got {value!r}."
+                f"{name} must be a number in {self.text}, or a schedule; got "
+                f"{reprlib.repr(value)}.{hint}"
             )
         _check_scalar(name, value)
         if isinstance(value, jax.Array) and value.dtype in (jnp.bfloat16, jnp.float16):

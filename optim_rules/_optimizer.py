@@ -84,7 +84,9 @@ def factory(function: Callable[P, Optimizer]) -> Callable[P, Optimizer]:
             bound = signature.bind(*args, **kwargs)
         except TypeError as error:
             accepted = ", ".join(signature.parameters)
-            raise TypeError(f"{name}: {error}. Its arguments are {accepted}.") from None
+            raise TypeError(
+                f"{name}: {error}. Its arguments are {accepted}. Parameters go to init."
+            ) from None
         bound.apply_defaults()
         for key, value in bound.arguments.items():
             bound.arguments[key] = check_argument(key, signature.parameters[key].annotation, value)

@@ -100,6 +100,8 @@ def test_every_hyperparameter_is_checked_under_its_own_name(name):
         (lambda: pytorch.sgd(nesterov=True), "needs momentum above 0"),
         (lambda: pytorch.sgd(0.1, 0.9, 0.1, nesterov=True), "dampening 0"),
         (lambda: pytorch.sgd(learning_rate=0.1), "Its arguments are lr, momentum"),
+        (lambda: pytorch.sgd([jnp.ones(2)]), "Parameters go to init"),
+        (lambda: pytorch.sgd([jnp.ones(2)], lr=0.1), "Parameters go to init"),
         (lambda: keras.rmsprop(epsilon=0), r"epsilon must be in \(0"),
         (lambda: keras.adam(clipnorm=1, clipvalue=1), "Only one of"),
         (lambda: keras.adam(use_ema=True), "use_ema is not supported.*optax"),
