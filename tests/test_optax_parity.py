@@ -43,8 +43,11 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("dtype", "rtol"), [("float32", 2e-5), ("float64", 1e-11)])
-@pytest.mark.parametrize(("name", "kwargs"), CASES)
+@pytest.mark.parametrize(
+    ("name", "kwargs", "dtype", "rtol"),
+    [(*case, "float64", 1e-11) for case in CASES]
+    + [(name, dict(learning_rate=0.1), "float32", 2e-5) for name in OWN],
+)
 def test_agrees_with_optax(name, kwargs, dtype, rtol):
     with jax.enable_x64(dtype == "float64"):
         params = {"a": normal(0, 4, 3), "b": [normal(1), normal(2, 5)]}

@@ -67,12 +67,19 @@ def test_a_resumed_run_equals_an_unbroken_one(library, devices, tmp_path):
 def test_released_states_open_whole_and_carry_on():
     saved = flax.serialization.msgpack_restore(released.STATES.read_bytes())
     assert saved.keys() == released.OPTIMIZERS.keys(), "run python tests/released.py"
+    runs = {}
     for name, entry in saved.items():
         target = released.OPTIMIZERS[name].init(released.PARAMS)
         state = flax.serialization.from_state_dict(target, entry["state"])
         assert_close(flax.serialization.to_state_dict(state), entry["state"], 0, 0)
         assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, target)
-        assert_close(released.advance(name, entry["params"], state)[0], entry["later"])
+        runs[name] = entry["params"], state
+
+    @jax.jit  # One compilation for all is much quicker.
+    def carry_on(runs):
+        return {name: released.advance(name, *run)[0] for name, run in runs.items()}
+
+    assert_close(carry_on(runs), {name: entry["later"] for name, entry in saved.items()})
 
 
 def test_pickles_find_the_state_classes():
