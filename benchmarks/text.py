@@ -14,7 +14,7 @@ import optax
 
 import optim_rules as rules
 from optim_rules import demo, sparse
-from optim_rules._corpus import Corpus, read_text
+from optim_rules.demo._corpus import Corpus, read_text
 
 TABLES = ["subwords", "contexts"]
 STYLES = dict(

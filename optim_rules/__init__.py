@@ -1,11 +1,8 @@
 """Other frameworks' optimizers, exactly, and row-sparse embedding updates, for JAX and Optax."""
 
-from optim_rules import sparse  # First: everything else builds on its row helpers.
-
-# isort: split
-from optim_rules import checkpoints, dialects
-from optim_rules._apply import apply_updates
-from optim_rules._slots import export_slots, import_slots
+from optim_rules import checkpoints, dialects, sparse
+from optim_rules._engine.apply import apply_updates
+from optim_rules._engine.slots import export_slots, import_slots
 from optim_rules.optimizers import adadelta, adagrad, adam, adamw, rmsprop, sgd
 from optim_rules.primitives import (
     add_decayed_weights,

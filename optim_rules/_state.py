@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optim_rules._trees import Tree
+from optim_rules._tree.paths import Tree
 
 
 class RuleState(NamedTuple):

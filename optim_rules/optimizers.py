@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from optim_rules._arguments import BelowOne, Finite, Fraction, NonNegative
-from optim_rules._optimizer import Optimizer, chain, factory
+from optim_rules._core.arguments import BelowOne, Finite, Fraction, NonNegative
+from optim_rules._engine.optimizer import Optimizer, chain, factory
 from optim_rules.primitives import (
     add_decayed_weights,
     scale_by_adadelta,

@@ -6,7 +6,8 @@ import re
 
 import pytest
 
-from optim_rules import _corpus, demo
+from optim_rules import demo
+from optim_rules.demo import _corpus
 
 TEXT = "Größe der Wörter\nहिन्दी भाषा 中文\n"
 

@@ -10,7 +10,8 @@ from jax.experimental import checkify
 
 import optim_rules as rules
 from optim_rules import sparse
-from optim_rules.sparse import RowSparse, segments
+from optim_rules._rows import segments
+from optim_rules.sparse import RowSparse
 
 
 def draw(seed):

@@ -4,9 +4,9 @@
 operators apply duplicates one after another: build the gradient with `sum_duplicates=False`.
 """
 
-from optim_rules._arguments import BelowOne, Fraction, NonNegative
-from optim_rules._optimizer import Optimizer, chain, factory
-from optim_rules._rule import Duplicates
+from optim_rules._core.arguments import BelowOne, Fraction, NonNegative
+from optim_rules._core.rule import Duplicates
+from optim_rules._engine.optimizer import Optimizer, chain, dialect
 from optim_rules.primitives import (
     scale_by_adadelta,
     scale_by_learning_rate,
@@ -20,7 +20,7 @@ from optim_rules.primitives.rate import negate, scale
 __all__ = ["adadelta", "adagrad", "adam", "rmsprop", "rowwise_adagrad", "sgd"]
 
 
-@factory
+@dialect("caffe2")
 def sgd(learning_rate: NonNegative, momentum: Fraction = 0.0, nesterov: bool = False) -> Optimizer:
     """`MomentumSGD`, `MomentumSGDUpdate` and `SparseMomentumSGDUpdate`.
 
@@ -43,7 +43,7 @@ def sgd(learning_rate: NonNegative, momentum: Fraction = 0.0, nesterov: bool = F
     )
 
 
-@factory
+@dialect("caffe2")
 def rmsprop(
     learning_rate: NonNegative,
     decay: Fraction = 0.9,
@@ -61,7 +61,7 @@ def rmsprop(
     )
 
 
-@factory
+@dialect("caffe2")
 def adadelta(
     learning_rate: NonNegative, decay: Fraction = 0.95, epsilon: NonNegative = 1e-5
 ) -> Optimizer:
@@ -74,7 +74,7 @@ def adadelta(
     )
 
 
-@factory
+@dialect("caffe2")
 def adagrad(
     learning_rate: NonNegative, epsilon: NonNegative = 1e-5, decay: Fraction = 1.0
 ) -> Optimizer:
@@ -87,7 +87,7 @@ def adagrad(
     )
 
 
-@factory
+@dialect("caffe2")
 def rowwise_adagrad(learning_rate: NonNegative, epsilon: NonNegative = 1e-5) -> Optimizer:
     """`RowWiseSparseAdagrad`: one accumulator a row, of the row's mean squared gradient."""
     return chain(
@@ -98,7 +98,7 @@ def rowwise_adagrad(learning_rate: NonNegative, epsilon: NonNegative = 1e-5) -> 
     )
 
 
-@factory
+@dialect("caffe2")
 def adam(
     learning_rate: NonNegative,
     beta1: BelowOne = 0.9,

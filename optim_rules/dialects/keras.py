@@ -6,9 +6,9 @@ it sums them: build the gradient with `sum_duplicates=False` to get that.
 
 from typing import Annotated, Any
 
-from optim_rules._arguments import BelowOne, Fraction, NonNegative, Positive, Refused
-from optim_rules._optimizer import Optimizer, chain, factory
-from optim_rules._rule import Duplicates
+from optim_rules._core.arguments import BelowOne, Fraction, NonNegative, Positive, Refused
+from optim_rules._core.rule import Duplicates
+from optim_rules._engine.optimizer import Optimizer, chain, dialect
 from optim_rules.primitives import (
     scale_by_adadelta,
     scale_by_learning_rate,
@@ -28,7 +28,7 @@ LossScale = Annotated[Any, Refused("Put optax.scale(1 / factor) in front, with o
 Accumulation = Annotated[Any, Refused("Use optax.MultiSteps, or sparse.accumulate.")]
 
 
-@factory
+@dialect("keras")
 def rmsprop(
     learning_rate: NonNegative = 0.001,
     rho: Fraction = 0.9,
@@ -58,7 +58,7 @@ def rmsprop(
     )
 
 
-@factory
+@dialect("keras")
 def adadelta(
     learning_rate: NonNegative = 0.001,
     rho: Fraction = 0.95,
@@ -84,7 +84,7 @@ def adadelta(
     )
 
 
-@factory
+@dialect("keras")
 def sgd(
     learning_rate: NonNegative = 0.01,
     momentum: Fraction = 0.0,
@@ -113,7 +113,7 @@ def sgd(
     )
 
 
-@factory
+@dialect("keras")
 def adagrad(
     learning_rate: NonNegative = 0.001,
     initial_accumulator_value: NonNegative = 0.1,
@@ -142,7 +142,7 @@ def adagrad(
     )
 
 
-@factory
+@dialect("keras")
 def adam(
     learning_rate: NonNegative = 0.001,
     beta_1: BelowOne = 0.9,
@@ -173,7 +173,7 @@ def adam(
     )
 
 
-@factory
+@dialect("keras")
 def adamw(
     learning_rate: NonNegative = 0.001,
     weight_decay: NonNegative = 0.004,

@@ -6,7 +6,7 @@ None means 1e-7.
 
 from typing import Annotated, Any
 
-from optim_rules._arguments import (
+from optim_rules._core.arguments import (
     BelowOne,
     Fraction,
     NonNegative,
@@ -15,7 +15,7 @@ from optim_rules._arguments import (
     derive,
     is_on,
 )
-from optim_rules._optimizer import Optimizer, chain, factory
+from optim_rules._engine.optimizer import Optimizer, chain, dialect
 from optim_rules.primitives import (
     scale_by_adadelta,
     scale_by_learning_rate,
@@ -33,7 +33,7 @@ Aggregator = Annotated[Any, Refused("Combine gradients with jax.lax.psum or spar
 Transformers = Annotated[Any, Refused("Put Optax transformations in front, with optax.chain.")]
 
 
-@factory
+@dialect("keras_legacy")
 def rmsprop(
     learning_rate: NonNegative = 0.001,
     rho: Fraction = 0.9,
@@ -67,7 +67,7 @@ def rmsprop(
     )
 
 
-@factory
+@dialect("keras_legacy")
 def adadelta(
     learning_rate: NonNegative = 0.001,
     rho: Fraction = 0.95,
@@ -91,7 +91,7 @@ def adadelta(
     )
 
 
-@factory
+@dialect("keras_legacy")
 def sgd(
     learning_rate: NonNegative = 0.01,
     momentum: Fraction = 0.0,
@@ -115,7 +115,7 @@ def sgd(
     )
 
 
-@factory
+@dialect("keras_legacy")
 def adagrad(
     learning_rate: NonNegative = 0.001,
     initial_accumulator_value: NonNegative = 0.1,
@@ -139,7 +139,7 @@ def adagrad(
     )
 
 
-@factory
+@dialect("keras_legacy")
 def adam(
     learning_rate: NonNegative = 0.001,
     beta_1: BelowOne = 0.9,

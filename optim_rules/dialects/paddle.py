@@ -6,8 +6,16 @@ A sparse step is dense, as in Paddle, and costs the table unless a docstring say
 
 from typing import Annotated, Any
 
-from optim_rules._arguments import BelowOne, Finite, Fraction, NonNegative, Refused, is_off, is_on
-from optim_rules._optimizer import Optimizer, chain, factory
+from optim_rules._core.arguments import (
+    BelowOne,
+    Finite,
+    Fraction,
+    NonNegative,
+    Refused,
+    is_off,
+    is_on,
+)
+from optim_rules._engine.optimizer import Optimizer, chain, dialect
 from optim_rules.primitives import (
     add_decayed_weights,
     scale_by_adadelta,
@@ -34,7 +42,7 @@ PerParameter = Annotated[Any, Refused("Give each group its own optimizer with op
 _ADAM_SLOTS = dict(mu="moment1", nu="moment2", nu_max="moment2_max")
 
 
-@factory
+@dialect("paddle")
 def rmsprop(
     learning_rate: NonNegative,
     rho: Fraction = 0.95,
@@ -59,7 +67,7 @@ def rmsprop(
     )
 
 
-@factory
+@dialect("paddle")
 def adadelta(
     learning_rate: NonNegative = 0.001,
     epsilon: NonNegative = 1e-6,
@@ -78,7 +86,7 @@ def adadelta(
     )
 
 
-@factory
+@dialect("paddle")
 def sgd(
     learning_rate: NonNegative = 0.001,
     momentum: Fraction = 0.9,
@@ -107,7 +115,7 @@ def sgd(
     )
 
 
-@factory
+@dialect("paddle")
 def adagrad(
     learning_rate: NonNegative,
     epsilon: NonNegative = 1e-6,
@@ -127,7 +135,7 @@ def adagrad(
     )
 
 
-@factory
+@dialect("paddle")
 def adam(
     learning_rate: NonNegative = 0.001,
     beta1: BelowOne = 0.9,
@@ -155,7 +163,7 @@ def adam(
     )
 
 
-@factory
+@dialect("paddle")
 def adamw(
     learning_rate: NonNegative = 0.001,
     beta1: BelowOne = 0.9,

@@ -1,14 +1,14 @@
 """PaddlePaddle's operators as documented in 2017. They took no sparse gradient; ours are lazy."""
 
-from optim_rules._arguments import Fraction, NonNegative
-from optim_rules._optimizer import Optimizer, chain, factory
+from optim_rules._core.arguments import Fraction, NonNegative
+from optim_rules._engine.optimizer import Optimizer, chain, dialect
 from optim_rules.primitives import scale_by_adadelta, scale_by_learning_rate, scale_by_rms
 from optim_rules.primitives.rate import negate
 
 __all__ = ["adadelta", "rmsprop"]
 
 
-@factory
+@dialect("paddle_2017")
 def rmsprop(learning_rate: NonNegative, decay_rate: Fraction, epsilon: NonNegative) -> Optimizer:
     """The `rmsprop` operator: epsilon is outside the root."""
     return chain(
@@ -18,7 +18,7 @@ def rmsprop(learning_rate: NonNegative, decay_rate: Fraction, epsilon: NonNegati
     )
 
 
-@factory
+@dialect("paddle_2017")
 def adadelta(rho: Fraction = 0.95, epsilon: NonNegative = 1e-6) -> Optimizer:
     """The `adadelta` operator, which has no learning rate."""
     return chain(

@@ -5,7 +5,7 @@ Complex numbers are treated as two reals. Where PyTorch refuses a sparse gradien
 
 from typing import Any
 
-from optim_rules._arguments import (
+from optim_rules._core.arguments import (
     BelowOne,
     Fraction,
     NonNegative,
@@ -14,7 +14,7 @@ from optim_rules._arguments import (
     is_known,
     is_on,
 )
-from optim_rules._optimizer import Optimizer, chain, factory
+from optim_rules._engine.optimizer import Optimizer, chain, dialect
 from optim_rules.primitives import (
     add_decayed_weights,
     scale_by_adadelta,
@@ -31,7 +31,7 @@ __all__ = ["adadelta", "adagrad", "adam", "adamw", "rmsprop", "sgd", "sparse_ada
 _ADAM_SLOTS = dict(mu="exp_avg", nu="exp_avg_sq", nu_max="max_exp_avg_sq")
 
 
-@factory
+@dialect("pytorch")
 def rmsprop(
     lr: NonNegative = 0.01,
     alpha: Fraction = 0.99,
@@ -61,7 +61,7 @@ def rmsprop(
     )
 
 
-@factory
+@dialect("pytorch")
 def adadelta(
     lr: NonNegative = 1.0,
     rho: Fraction = 0.9,
@@ -83,7 +83,7 @@ def adadelta(
     )
 
 
-@factory
+@dialect("pytorch")
 def sgd(
     lr: NonNegative = 0.001,
     momentum: Fraction = 0.0,
@@ -119,7 +119,7 @@ def sgd(
     )
 
 
-@factory
+@dialect("pytorch")
 def adagrad(
     lr: NonNegative = 0.01,
     lr_decay: NonNegative = 0.0,
@@ -142,7 +142,7 @@ def adagrad(
     )
 
 
-@factory
+@dialect("pytorch")
 def adam(
     lr: NonNegative = 0.001,
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999),
@@ -167,7 +167,7 @@ def adam(
     )
 
 
-@factory
+@dialect("pytorch")
 def adamw(
     lr: NonNegative = 0.001,
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999),
@@ -187,7 +187,7 @@ def adamw(
     )
 
 
-@factory
+@dialect("pytorch")
 def sparse_adam(
     lr: Positive = 0.001,
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999),

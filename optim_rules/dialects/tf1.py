@@ -1,7 +1,7 @@
 """`tf.train` of TensorFlow 1, which is `tf.compat.v1.train` today."""
 
-from optim_rules._arguments import BelowOne, Fraction, NonNegative, Positive
-from optim_rules._optimizer import Optimizer, chain, factory
+from optim_rules._core.arguments import BelowOne, Fraction, NonNegative, Positive
+from optim_rules._engine.optimizer import Optimizer, chain, dialect
 from optim_rules.primitives import (
     scale_by_adadelta,
     scale_by_learning_rate,
@@ -15,7 +15,7 @@ from optim_rules.primitives.rate import negate, scale
 __all__ = ["adadelta", "adagrad", "adam", "rmsprop", "sgd"]
 
 
-@factory
+@dialect("tf1")
 def rmsprop(
     learning_rate: NonNegative,
     decay: Fraction = 0.9,
@@ -42,7 +42,7 @@ def rmsprop(
     )
 
 
-@factory
+@dialect("tf1")
 def adadelta(
     learning_rate: NonNegative = 0.001,
     rho: Fraction = 0.95,
@@ -58,7 +58,7 @@ def adadelta(
     )
 
 
-@factory
+@dialect("tf1")
 def sgd(
     learning_rate: NonNegative,
     momentum: Fraction,
@@ -75,7 +75,7 @@ def sgd(
     )
 
 
-@factory
+@dialect("tf1")
 def adagrad(
     learning_rate: NonNegative,
     initial_accumulator_value: Positive = 0.1,
@@ -90,7 +90,7 @@ def adagrad(
     )
 
 
-@factory
+@dialect("tf1")
 def adam(
     learning_rate: NonNegative = 0.001,
     beta1: BelowOne = 0.9,

@@ -1,7 +1,7 @@
 """`tf.contrib` of TensorFlow 1."""
 
-from optim_rules._arguments import BelowOne, Fraction, NonNegative
-from optim_rules._optimizer import Optimizer, chain, factory
+from optim_rules._core.arguments import BelowOne, Fraction, NonNegative
+from optim_rules._engine.optimizer import Optimizer, chain, dialect
 from optim_rules.primitives import scale_by_learning_rate, scale_by_rms
 from optim_rules.primitives.adam import adam_moments
 from optim_rules.primitives.momentum import momentum_if_any
@@ -10,7 +10,7 @@ from optim_rules.primitives.rate import negate, scale
 __all__ = ["lazy_adam", "rmsprop"]
 
 
-@factory
+@dialect("tf_contrib")
 def rmsprop(
     learning_rate: NonNegative,
     decay: Fraction = 0.9,
@@ -34,7 +34,7 @@ def rmsprop(
     )
 
 
-@factory
+@dialect("tf_contrib")
 def lazy_adam(
     learning_rate: NonNegative = 0.001,
     beta1: BelowOne = 0.9,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optim_rules._leaves import Leaf
+from optim_rules._core.row import Leaf
 
 
 def bounded_with_square(g: jax.Array, leaf: Leaf) -> tuple[jax.Array, jax.Array]:

@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 
-from optim_rules._arguments import Fraction, NonNegative
-from optim_rules._leaves import Leaf
-from optim_rules._optimizer import Optimizer, factory, single
-from optim_rules._primitive import Primitive, Slot
+from optim_rules._core.arguments import Fraction, NonNegative
+from optim_rules._core.primitive import Primitive, Slot
+from optim_rules._core.row import Leaf
+from optim_rules._engine.optimizer import Optimizer, factory, single
 from optim_rules.primitives._numerics import bounded_with_square, divide, root
 
 

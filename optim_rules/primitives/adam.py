@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optim_rules._arguments import BelowOne, NonNegative, is_off
-from optim_rules._leaves import Leaf
-from optim_rules._optimizer import Optimizer, factory, single
-from optim_rules._primitive import Coast, Primitive, Slot
+from optim_rules._core.arguments import BelowOne, NonNegative, is_off
+from optim_rules._core.primitive import Coast, Primitive, Slot
+from optim_rules._core.row import Leaf
+from optim_rules._engine.optimizer import Optimizer, factory, single
 from optim_rules.primitives._numerics import bounded_with_square, divide, divide_by_root, root
 
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 
-from optim_rules._arguments import Finite, derive, is_off
-from optim_rules._leaves import Leaf
-from optim_rules._optimizer import Optimizer, chain, factory, single
-from optim_rules._primitive import Primitive
+from optim_rules._core.arguments import Finite, derive, is_off
+from optim_rules._core.primitive import Primitive
+from optim_rules._core.row import Leaf
+from optim_rules._engine.optimizer import Optimizer, chain, factory, single
 
 
 @factory

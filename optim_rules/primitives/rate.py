@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 
-from optim_rules._arguments import Finite, is_off, value_at
-from optim_rules._leaves import Leaf
-from optim_rules._optimizer import Optimizer, chain, factory, single
-from optim_rules._primitive import Primitive
+from optim_rules._core.arguments import Finite, is_off, value_at
+from optim_rules._core.primitive import Primitive
+from optim_rules._core.row import Leaf
+from optim_rules._engine.optimizer import Optimizer, chain, factory, single
 
 
 @factory

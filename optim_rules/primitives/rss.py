@@ -4,12 +4,12 @@ from typing import Any
 
 import jax
 
-from optim_rules._arguments import Fraction, NonNegative, derive, is_off
-from optim_rules._leaves import Leaf
-from optim_rules._optimizer import Optimizer, factory, single
-from optim_rules._primitive import Primitive, Slot
+from optim_rules._core.arguments import Fraction, NonNegative, derive, is_off
+from optim_rules._core.primitive import Primitive, Slot
+from optim_rules._core.row import Leaf
+from optim_rules._engine.optimizer import Optimizer, factory, single
+from optim_rules._rows.rows import per_row
 from optim_rules.primitives._numerics import bounded_with_square, divide_by_root, place_epsilon
-from optim_rules.sparse.rows import per_row
 
 
 @factory

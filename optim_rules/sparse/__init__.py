@@ -1,13 +1,13 @@
 """Row-sparse gradients, and training at the cost of the rows touched."""
 
-from optim_rules.sparse.combining import accumulate, add, pack, pmean, psum, unpack
-from optim_rules.sparse.exact_mode import catch_up, exact, flush
-from optim_rules.sparse.gradients import grad, value_and_grad
-from optim_rules.sparse.lazy_mode import lazy
-from optim_rules.sparse.row_sparse import RowSparse
-from optim_rules.sparse.rows import check_indices, gather_rows, scatter_rows
-from optim_rules.sparse.segments import segment_sum_rows
-from optim_rules.sparse.selection import labels
+from optim_rules._exact.mode import catch_up, exact, flush
+from optim_rules._grad.gradients import grad, value_and_grad
+from optim_rules._lazy import lazy
+from optim_rules._rows.row_sparse import RowSparse
+from optim_rules._rows.rows import check_indices, gather_rows, scatter_rows
+from optim_rules._rows.segments import segment_sum_rows
+from optim_rules._transport import accumulate, add, pack, pmean, psum, unpack
+from optim_rules._tree.selection import labels
 
 __all__ = [
     "RowSparse",

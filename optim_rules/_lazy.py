@@ -7,9 +7,9 @@ import jax
 import optax
 from jax.extend.core import Literal, jaxprs_in_params
 
-from optim_rules._trees import Tree, check_shape, flatten, leaves_like, shape_of
-from optim_rules.sparse.row_sparse import RowSparse, summed, with_values
-from optim_rules.sparse.rows import keep_rows, read_rows, write_rows
+from optim_rules._rows.row_sparse import RowSparse, summed, with_values
+from optim_rules._rows.rows import keep_rows, read_rows, write_rows
+from optim_rules._tree.paths import Tree, check_shape, flatten, leaves_like, shape_of
 
 _ELEMENTWISE = frozenset(
     """abs add add_any and atan2 broadcast_in_dim cbrt ceil clamp complex conj convert_element_type

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optim_rules._leaves import working_dtype
-from optim_rules._trees import Tree, check_shape, flatten, leaves_like, shape_of
-from optim_rules.sparse.row_sparse import RowSparse, summed
-from optim_rules.sparse.rows import read_rows, write_rows
+from optim_rules._core.row import working_dtype
+from optim_rules._rows.row_sparse import RowSparse, summed
+from optim_rules._rows.rows import read_rows, write_rows
+from optim_rules._tree.paths import Tree, check_shape, flatten, leaves_like, shape_of
 
 
 def apply_updates(params: Tree, updates: Tree, *, key: jax.Array | None = None) -> Tree:

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optim_rules.sparse.rows import keep_rows, read_rows, write_rows
-from optim_rules.sparse.segments import accumulate_in_turn
+from optim_rules._rows.rows import keep_rows, read_rows, write_rows
+from optim_rules._rows.segments import accumulate_in_turn
 
 
 def working_dtype(*dtypes: Any) -> jnp.dtype:

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optim_rules._trees import Tree, flatten
-from optim_rules.sparse.combining import gather_entries
-from optim_rules.sparse.interpreter import Interpreter, Site, Source, Table, is_site
-from optim_rules.sparse.row_sparse import RowSparse, from_entries, varying_axes
-from optim_rules.sparse.rows import id_dtype
-from optim_rules.sparse.segments import flatten_entries
-from optim_rules.sparse.selection import Tables, select
+from optim_rules._grad.interpreter import Interpreter, Site, Source, Table, is_site
+from optim_rules._rows.row_sparse import RowSparse, from_entries, varying_axes
+from optim_rules._rows.rows import id_dtype
+from optim_rules._rows.segments import flatten_entries
+from optim_rules._transport import gather_entries
+from optim_rules._tree.paths import Tree, flatten
+from optim_rules._tree.selection import Tables, select
 
 # From the parameters to, for each table's path, a function from ids to what those rows are owed.
 Read: TypeAlias = Callable[[Tree], Mapping[str, Callable[[jax.Array], jax.Array]]]

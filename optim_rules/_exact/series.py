@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optim_rules._leaves import Leaf
-from optim_rules._primitive import Primitive
-from optim_rules._rule import Slots, run, stages_at
-from optim_rules.sparse.rows import per_row, read_rows
+from optim_rules._core.primitive import Primitive
+from optim_rules._core.row import Leaf
+from optim_rules._core.rule import Slots, run, stages_at
+from optim_rules._rows.rows import per_row, read_rows
 
 _CHUNK = 32
 # A scheduled decay is tabulated, in blocks, for this many steps. Later ones are summed one by one.

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optim_rules._optimizer import Optimizer
+from optim_rules._engine.optimizer import Optimizer
 from optim_rules._state import ExactState, RuleState, find_states, is_ours, map_states
-from optim_rules._trees import Tree, by_path, replace_by_path
+from optim_rules._tree.paths import Tree, by_path, replace_by_path
 
 
 def export_slots(tx: optax.GradientTransformation, state: Tree) -> dict[str, Tree]:

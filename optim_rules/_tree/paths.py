@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from optim_rules.sparse.row_sparse import RowSparse
+from optim_rules._rows.row_sparse import RowSparse
 
 Tree = Any
 

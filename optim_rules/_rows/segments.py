@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from optim_rules.sparse.rows import checked_ids, keep_rows, per_row, read_rows, replicate
+from optim_rules._rows.rows import checked_ids, keep_rows, per_row, read_rows, replicate
 
 _BLOCK = 16
 

@@ -17,10 +17,10 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
+from optim_rules._grad.lookups import Lookup, as_lookup, read_once
+from optim_rules._rows.row_sparse import varying_axes
+from optim_rules._rows.rows import id_dtype, to_mesh
 from optim_rules._state import never
-from optim_rules.sparse.lookups import Lookup, as_lookup, read_once
-from optim_rules.sparse.row_sparse import varying_axes
-from optim_rules.sparse.rows import id_dtype, to_mesh
 
 # These change where a table lies or what it is called, and none of its values.
 _PLACEMENTS = {
@@ -266,7 +266,7 @@ def _vary(x: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
 
 
 def _is_library(file: str) -> bool:
-    modules = [sys.modules.get(name) for name in ("jax", "flax", "equinox", "optax", __package__)]
+    modules = map(sys.modules.get, ("jax", "flax", "equinox", "optax", "optim_rules"))
     return file.startswith(tuple(module.__path__[0] + os.sep for module in modules if module))
 
 

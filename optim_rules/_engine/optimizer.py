@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optim_rules._arguments import check_argument, value_at
-from optim_rules._leaves import working_dtype
-from optim_rules._primitive import Primitive, Slot
-from optim_rules._rule import Rule, Slots, Stages, stages_at
+from optim_rules._core.arguments import check_argument, value_at
+from optim_rules._core.primitive import Primitive, Slot
+from optim_rules._core.row import working_dtype
+from optim_rules._core.rule import Rule, Slots, Stages, stages_at
+from optim_rules._rows.row_sparse import RowSparse
 from optim_rules._state import RuleState, filled, find_states
-from optim_rules._trees import (
+from optim_rules._tree.paths import (
     Tree,
     check_shape,
     flatten,
@@ -26,7 +27,6 @@ from optim_rules._trees import (
     shape_of,
     unboxed,
 )
-from optim_rules.sparse.row_sparse import RowSparse
 
 P = ParamSpec("P")
 # (path, stages, gradient, slots, parameter) to (update, slots).
@@ -72,11 +72,14 @@ def chain(*parts: Optimizer | None, **options: Any) -> Optimizer:
     return optimizer(Rule(primitives, masks, **options))
 
 
-def factory(function: Callable[P, Optimizer]) -> Callable[P, Optimizer]:
+def dialect(name: str) -> Callable[[Callable[P, Optimizer]], Callable[P, Optimizer]]:
+    """`factory` for a dialect. Its name is part of the saved state."""
+    return functools.partial(factory, prefix=f"{name}.")
+
+
+def factory(function: Callable[P, Optimizer], prefix: str = "") -> Callable[P, Optimizer]:
     """Checks a factory's arguments against their annotations, and names its rule after it."""
-    signature = inspect.signature(function)
-    package, _, module = function.__module__.rpartition(".")
-    name = f"{module}.{function.__name__}" if package.endswith("dialects") else function.__name__
+    signature, name = inspect.signature(function), prefix + function.__name__
 
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> Optimizer:

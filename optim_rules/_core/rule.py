@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optim_rules._arguments import value_at
-from optim_rules._leaves import Leaf, Rows, RowsInTurn, working_dtype
-from optim_rules._primitive import Primitive, Slot
-from optim_rules.sparse.row_sparse import RowSparse, listing_of, summed, with_values
-from optim_rules.sparse.rows import keep_rows
+from optim_rules._core.arguments import value_at
+from optim_rules._core.primitive import Primitive, Slot
+from optim_rules._core.row import Leaf, Rows, RowsInTurn, working_dtype
+from optim_rules._rows.row_sparse import RowSparse, listing_of, summed, with_values
+from optim_rules._rows.rows import keep_rows
 
 Slots = dict[str, jax.Array]
 

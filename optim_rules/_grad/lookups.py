@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from optim_rules.sparse.rows import id_dtype, read_rows, replicate, widen_ids
+from optim_rules._rows.rows import id_dtype, read_rows, replicate, widen_ids
 
 
 class Lookup(NamedTuple):

@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optim_rules._trees import Tree, check_shape, flatten, leaves_like, shape_of
-from optim_rules.sparse.row_sparse import (
+from optim_rules._rows.row_sparse import (
     RowSparse,
     from_entries,
     is_tracked,
     listing_of,
     with_values,
 )
-from optim_rules.sparse.rows import checked_ids
-from optim_rules.sparse.segments import flatten_entries
+from optim_rules._rows.rows import checked_ids
+from optim_rules._rows.segments import flatten_entries
+from optim_rules._tree.paths import Tree, check_shape, flatten, leaves_like, shape_of
 
 
 @functools.partial(

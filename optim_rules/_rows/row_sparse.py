@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from optim_rules.sparse.rows import add_rows, checked_ids, keep_rows, read_rows, write_rows
-from optim_rules.sparse.segments import flatten_entries, sum_entries
+from optim_rules._rows.rows import add_rows, checked_ids, keep_rows, read_rows, write_rows
+from optim_rules._rows.segments import flatten_entries, sum_entries
 
 _PACK = "Pass sparse.pack(tree) across the boundary, and call sparse.unpack on the other side."
 

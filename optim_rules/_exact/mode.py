@@ -13,17 +13,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_rules._leaves import Leaf, working_dtype
-from optim_rules._optimizer import Optimizer, init_tree, stages_by_leaf, update_tree
-from optim_rules._primitive import Primitive
-from optim_rules._rule import Rule, Slots, Stages, run
+from optim_rules._core.primitive import Primitive
+from optim_rules._core.row import Leaf, working_dtype
+from optim_rules._core.rule import Rule, Slots, Stages, run
+from optim_rules._engine.optimizer import Optimizer, init_tree, stages_by_leaf, update_tree
+from optim_rules._exact.idle import Idle
+from optim_rules._grad.gradients import Read
+from optim_rules._rows.row_sparse import RowSparse, listing_of, summed, with_values
+from optim_rules._rows.rows import explicit_sharding, keep_rows, read_rows, replicate, write_rows
 from optim_rules._state import ExactState, RuleState, filled, find_states, map_states
-from optim_rules._trees import Tree, by_path, check_shape, flatten, replace_by_path, unboxed
-from optim_rules.sparse.gradients import Read
-from optim_rules.sparse.idle import Idle
-from optim_rules.sparse.row_sparse import RowSparse, listing_of, summed, with_values
-from optim_rules.sparse.rows import explicit_sharding, keep_rows, read_rows, replicate, write_rows
-from optim_rules.sparse.selection import Tables, select
+from optim_rules._tree.paths import Tree, by_path, check_shape, flatten, replace_by_path, unboxed
+from optim_rules._tree.selection import Tables, select
 
 
 class Exact(optax.GradientTransformationExtraArgs):

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from optim_rules._arguments import Hyperparameter
+from optim_rules._core.arguments import Hyperparameter
 
 
 @dataclasses.dataclass(frozen=True)

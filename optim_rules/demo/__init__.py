@@ -16,7 +16,7 @@ import optax
 
 import optim_rules as rules
 from optim_rules import sparse
-from optim_rules._corpus import NEGATIVES, Batch, Corpus, read_text
+from optim_rules.demo._corpus import NEGATIVES, Batch, Corpus, read_text
 
 BUCKETS, WIDTH, BATCH_SIZE = 2**20, 64, 512
 # optax and optim_rules take the same arguments.
@@ -113,7 +113,3 @@ def main(argv: list[str] | None = None) -> None:
     _, dense_ms = train(params, tx, jax.value_and_grad(loss_fn), corpus, 6)
     ratio = dense_ms / sparse_ms
     print(f"Time a step: {sparse_ms:.2f} ms; dense Optax {dense_ms:.2f} ms ({ratio:.1f}x).")
-
-
-if __name__ == "__main__":
-    main()

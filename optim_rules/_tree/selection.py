@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from optim_rules._trees import Tree, flatten, shape_of
-from optim_rules.sparse.row_sparse import RowSparse
+from optim_rules._rows.row_sparse import RowSparse
+from optim_rules._tree.paths import Tree, flatten, shape_of
 
 Tables: TypeAlias = str | Sequence[str] | Callable[[str, Any], bool]
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optim_rules._leaves import Leaf
-from optim_rules._primitive import Primitive
-from optim_rules._rule import Slots, run, stages_at
-from optim_rules.sparse.rows import per_row, read_rows
-from optim_rules.sparse.series import Series
+from optim_rules._core.primitive import Primitive
+from optim_rules._core.row import Leaf
+from optim_rules._core.rule import Slots, run, stages_at
+from optim_rules._exact.series import Series
+from optim_rules._rows.rows import per_row, read_rows
 
 # The entries that are not zero. Leaving out the rest spares most rules a read of the parameter.
 Matrix = dict[tuple[int, ...], Any]

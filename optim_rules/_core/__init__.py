@@ -1,0 +1,1 @@
+"""What a rule is, and its pure step on one row."""

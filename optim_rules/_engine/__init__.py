@@ -1,0 +1,1 @@
+"""A rule on a checked tree."""

@@ -1,0 +1,1 @@
+"""The row-sparse leaf, and what users do with ids and rows."""

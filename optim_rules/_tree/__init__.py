@@ -1,0 +1,1 @@
+"""Parameter trees: paths, selection and checks."""
