@@ -69,7 +69,11 @@ def lookup_loss(params, ids, gradient):
 
 
 def build(side, work):
-    """Sides: optax, optax_given (a ready dense gradient), ours, exact, in_turn and as_<peer>."""
+    """Sides: optax, optax_given (a ready dense gradient), ours, exact, in_turn and as_<peer>.
+
+    With the suffix _fused, the step is `apply_gradients`.
+    """
+    side, fused = side.removesuffix("_fused"), side.endswith("_fused")
     on_optax = side.startswith("optax")
     rate = optax.cosine_decay_schedule(RATE, 100_000) if side.endswith("scheduled") else RATE
     tx = optimizer(optax, work.rule, rate) if on_optax else dialect(side, work)
@@ -104,6 +108,8 @@ def build(side, work):
 
     def step(params, state, ids, given):
         grads, output = gradient(params, state, ids, given)
+        if fused:
+            return *rules.apply_gradients(tx, grads, state, params), output
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, output
 

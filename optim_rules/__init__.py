@@ -1,7 +1,7 @@
 """Other frameworks' optimizers, exactly, and row-sparse embedding updates, for JAX and Optax."""
 
 from optim_rules import checkpoints, dialects, sparse
-from optim_rules._engine.apply import apply_updates
+from optim_rules._engine.apply import apply_gradients, apply_updates
 from optim_rules._engine.slots import export_slots, import_slots
 from optim_rules.optimizers import adadelta, adagrad, adam, adamw, rmsprop, sgd
 from optim_rules.primitives import (
@@ -20,6 +20,7 @@ __all__ = [
     "adam",
     "adamw",
     "add_decayed_weights",
+    "apply_gradients",
     "apply_updates",
     "checkpoints",
     "dialects",

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from optim_rules._compat import never
 from optim_rules._tree.paths import Tree
 
 
@@ -59,9 +60,3 @@ def filled(param: Any, value: Any, dtype: Any, *, per_row: bool = False) -> jax.
         # Under jit, an Auto mesh shards a result like `param` only if it depends on `param`.
         return jnp.where(never(param), jnp.zeros_like(new), new)
     return new
-
-
-def never(x: jax.Array) -> jax.Array:
-    """False, in a form that makes the compiler see a dependency on `x`."""
-    x = x.real.astype(jnp.float32)
-    return (x > 1) & (x < -1)

@@ -9,15 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optim_rules._rows.row_sparse import (
-    RowSparse,
-    from_entries,
-    is_tracked,
-    listing_of,
-    with_values,
-)
-from optim_rules._rows.rows import checked_ids
-from optim_rules._rows.segments import flatten_entries
+from optim_rules._backends.operations import Entries
+from optim_rules._rows.ids import checked_ids, flatten_entries
+from optim_rules._rows.row_sparse import RowSparse, from_entries, listing_of, with_values
+from optim_rules._rows.scope import gather_entries, manual_axes
 from optim_rules._tree.paths import Tree, check_shape, flatten, leaves_like, shape_of
 
 
@@ -65,9 +60,13 @@ def unpack(tree: Tree) -> Tree:
     def one(packed: Packed) -> RowSparse:
         intact = jnp.all(packed.ones == 1)
         ids = checked_ids(jnp.where(intact, packed.indices, 0), packed.num_rows)
-        entries = flatten_entries(ids, jnp.where(intact, packed.values, jnp.nan))
+        ids, values = flatten_entries(ids, jnp.where(intact, packed.values, jnp.nan))
         return from_entries(
-            *entries, packed.num_rows, sum_duplicates=packed.summed, caught_up=packed.caught_up
+            ids,
+            Entries.stored(values),
+            packed.num_rows,
+            summed=packed.summed,
+            caught_up=packed.caught_up,
         )
 
     return _map_instances(Packed, one, tree)
@@ -131,14 +130,14 @@ def psum(tree: Tree, axis_name: Hashable) -> Tree:
             return lax.psum(x, axis_name)
         for axis in axis_name if isinstance(axis_name, tuple) else (axis_name,):
             listing = listing_of(x)
-            if axis not in listing.local_axes:
+            if axis in manual_axes() - listing.local_axes:
                 x = with_values(x, lax.psum(x.values, axis))
                 continue
             x = from_entries(
                 gather_entries(listing.ids, axis),
-                gather_entries(x.values, axis),
+                Entries.stored(gather_entries(x.values, axis)),
                 listing.num_rows,
-                sum_duplicates=listing.summed,
+                summed=listing.summed,
                 caught_up=listing.caught_up,
                 local_axes=listing.local_axes - {axis},
             )
@@ -155,10 +154,6 @@ def pmean(tree: Tree, axis_name: Hashable) -> Tree:
         psum(tree, axis_name),
         is_leaf=_is_sparse,
     )
-
-
-def gather_entries(x: jax.Array, axis: Hashable) -> jax.Array:
-    return lax.all_gather(x, axis, tiled=True, to="invarying" if is_tracked(axis) else "varying")
 
 
 def _map_instances(kind: type, function: Callable[[Any], Any], tree: Tree) -> Tree:

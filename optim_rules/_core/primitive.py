@@ -55,10 +55,12 @@ class Primitive:
     """One stage of an optimizer.
 
     Attributes:
-        step: `(gradient, leaf, **hyperparameters)` to the stage's output. It sees whole arrays
-            or listed rows alike, and reaches slots and the parameter through the `Leaf`.
+        step: `(gradient, row, **hyperparameters)` to the stage's output. The `Row` holds the
+            values of the slots and the parameter.
         linear: `step` is linear in the gradient, the slots and the parameter.
         coast: None if the output is zero whenever the gradient and the parameter are.
+        mask: if it skips some leaves, a prefix tree of booleans or a function from the parameters
+            to one.
     """
 
     step: Callable[..., jax.Array]
@@ -67,3 +69,4 @@ class Primitive:
     linear: bool = False
     reads_param: bool = False
     coast: Coast | None = None
+    mask: Any = None

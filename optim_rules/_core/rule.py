@@ -1,4 +1,4 @@
-"""A chain of primitives, and its step on one dense or row-sparse leaf."""
+"""A chain of primitives, and its pure step on a row."""
 
 import dataclasses
 import enum
@@ -11,9 +11,7 @@ import jax.numpy as jnp
 
 from optim_rules._core.arguments import value_at
 from optim_rules._core.primitive import Primitive, Slot
-from optim_rules._core.row import Leaf, Rows, RowsInTurn, working_dtype
-from optim_rules._rows.row_sparse import RowSparse, listing_of, summed, with_values
-from optim_rules._rows.rows import keep_rows
+from optim_rules._core.row import Row, working_dtype
 
 Slots = dict[str, jax.Array]
 
@@ -44,88 +42,85 @@ class Duplicates(enum.Enum):
     IN_TURN = enum.auto()
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Rule:
-    """Everything that defines an optimizer.
+@dataclasses.dataclass(frozen=True)
+class Naming:
+    """What saved state calls a rule and its slots.
 
     Attributes:
-        masks: for a primitive that skips some leaves, a prefix tree of booleans or a function
-            from the parameters to one.
-        slot_names: the stored names of the primitives' slots, where they differ.
-        inert_slots: slots that the framework keeps even when they have no effect.
+        slots: the stored names of the primitives' slots, where they differ.
+        inert: slots that the framework keeps even when they have no effect.
+    """
+
+    rule: str = ""
+    slots: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    inert: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """How a framework reads a gradient, before any primitive sees it.
+
+    Attributes:
         absent_rows_move: a sparse gradient acts as a dense one that is zero elsewhere. An array
             if that depends on an injected hyperparameter.
         complex_as_pairs: complex numbers are treated as two reals, not by their modulus.
-        clip: `(gradients, count)` to gradients, run before the primitives.
+        clip: `(gradients, count)` to gradients.
     """
 
-    primitives: tuple[Primitive, ...]
-    masks: Mapping[Primitive, Any] = dataclasses.field(default_factory=dict)
-    name: str = ""
-    slot_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    inert_slots: tuple[str, ...] = ()
     duplicates: Duplicates = Duplicates.SUMMED
     absent_rows_move: bool | jax.Array = False
     complex_as_pairs: bool = False
     clip: Callable[[list[Any], jax.Array], list[Any]] | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule:
+    """Everything that defines an optimizer."""
+
+    primitives: tuple[Primitive, ...]
+    naming: Naming = dataclasses.field(default_factory=Naming)
+    reading: Reading = dataclasses.field(default_factory=Reading)
+
+    def __post_init__(self) -> None:
+        names = [self.stored_name(name) for p in self.primitives for name in p.slots]
+        if shared := sorted({name for name in names if names.count(name) > 1}):
+            raise ValueError(f"Two primitives of one rule keep the slots {shared}.")
+
+    @property
+    def name(self) -> str:
+        return self.naming.rule
 
     @functools.cached_property
     def slots(self) -> dict[str, Slot]:
         return {name: slot for p in self.primitives for name, slot in p.slots.items()}
 
     def stored_name(self, name: str) -> str:
-        return self.slot_names.get(name, name)
+        return self.naming.slots.get(name, name)
 
-    def step(
-        self, stages: Stages, gradient: Any, slots: Slots, param: Any, count: jax.Array
-    ) -> tuple[Any, Slots]:
+    @jax.numpy_dtype_promotion("standard")  # Real slots and rates meet complex gradients.
+    def row_step(
+        self,
+        stages: Stages,
+        count: jax.Array,
+        gradient: jax.Array,
+        param: Any,
+        slots: Slots,
+        squares: jax.Array | None = None,
+    ) -> tuple[jax.Array, Slots]:
         """Returns the update, in the gradient's dtype, and the new slots."""
         dtype = working_dtype(gradient.dtype, *(slot.dtype for slot in slots.values()))
-        leaf: dict[str, Any] = dict(slots=dict(slots), stored_param=param, count=count, dtype=dtype)
-        leaf["as_pairs"] = self.complex_as_pairs and dtype.kind == "c"
-        if not isinstance(gradient, RowSparse):
-            return run(stages, gradient, Leaf(**leaf))
-        in_turn = self.duplicates is Duplicates.IN_TURN and not listing_of(gradient).summed
-        rows, squares = gradient if in_turn else summed(gradient), self.squares(gradient)
-        if self.absent_rows_move is False or not _changes_idle_rows(stages):
-            leaf.update(ids=rows.indices, listed=rows.indices < rows.shape[0], squares=squares)
-            update, slots = run(stages, rows.values, (RowsInTurn if in_turn else Rows)(**leaf))
-            return with_values(gradient, update, lazily=_changes_idle_rows(stages)), slots
-
-        like = next(iter(slots.values()), param)
-
-        def spread(values: jax.Array) -> jax.Array:
-            return jnp.zeros_like(like, values.dtype) + with_values(rows, values)
-
-        view_all = Leaf(**leaf, squares=None if squares is None else spread(squares))
-        update, new_slots = run(stages, spread(rows.values), view_all)
-        if self.absent_rows_move is True:
-            return update, new_slots
-        moves = self.absent_rows_move | (spread(jnp.ones_like(rows.values)) != 0)
-        new_slots = {name: jnp.where(moves, new_slots[name], slots[name]) for name in slots}
-        return keep_rows(moves, update), new_slots
-
-    def squares(self, gradient: RowSparse) -> jax.Array | None:
-        """Each row's sum of squared entries, for a rule that uses it in place of g squared."""
-        if self.duplicates is not Duplicates.SQUARED_FIRST or listing_of(gradient).summed:
-            return None
-        values = gradient.values.astype(working_dtype(gradient.dtype))
-        return summed(with_values(gradient, (values * values.conj()).real)).values
+        as_pairs = self.reading.complex_as_pairs and dtype.kind == "c"
+        return run(stages, gradient, Row(dict(slots), param, count, dtype, as_pairs, squares))
 
 
-def run(stages: Stages, gradient: jax.Array, leaf: Leaf) -> tuple[jax.Array, Slots]:
-    x = leaf.load(gradient)
-    real = jnp.finfo(leaf.dtype).dtype
+def run(stages: Stages, gradient: jax.Array, row: Row) -> tuple[jax.Array, Slots]:
+    x = row.load(gradient)
+    real = jnp.finfo(row.dtype).dtype
     for stage in stages:
-        # Python floats adapt to the leaf's precision by themselves.
+        # Python floats adapt to the row's precision by themselves.
         values = {
             k: v.astype(real) if isinstance(v, jax.Array) else v for k, v in stage.values.items()
         }
-        x = stage.primitive.step(x, leaf, **values)
-    widened = leaf.dtype.kind == "c" and not jnp.iscomplexobj(gradient)
-    return leaf.store(leaf.finish(x), leaf.dtype if widened else gradient.dtype), leaf.slots
-
-
-def _changes_idle_rows(stages: Stages) -> bool:
-    primitives = [stage.primitive for stage in stages]
-    return any(p.reads_param or any(slot.fade for slot in p.slots.values()) for p in primitives)
+        x = stage.primitive.step(x, row, **values)
+    widened = row.dtype.kind == "c" and not jnp.iscomplexobj(gradient)
+    return row.store(x, row.dtype if widened else gradient.dtype), row.slots

@@ -4,12 +4,43 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 
+from optim_rules._backends.xla.movement import read_rows, write_rows
 from optim_rules._core.row import working_dtype
+from optim_rules._engine.stepper import Applied, Stepper, Update
 from optim_rules._rows.row_sparse import RowSparse, summed
-from optim_rules._rows.rows import read_rows, write_rows
 from optim_rules._tree.paths import Tree, check_shape, flatten, leaves_like, shape_of
+
+
+def apply_gradients(
+    tx: optax.GradientTransformation, grads: Tree, state: Tree, params: Tree, **extra_args: Any
+) -> tuple[Tree, Tree]:
+    """`tx.update`, then `apply_updates`. Returns the new parameters and state.
+
+    For this library's optimizers, `sparse.lazy` and `sparse.exact`, the two are one pass through
+    memory. Any other `tx`, an `optax.chain` included, gives the same result in two.
+
+    Args:
+        tx: any gradient transformation.
+        grads: dense or row-sparse gradients.
+        state: that of `tx`.
+        params: the parameters. Donate them and the state under `jit`.
+        **extra_args: passed to `tx.update`.
+
+    Examples:
+        >>> tx, p = rules.sgd(0.5, momentum=0.9), jnp.ones(2)
+        >>> apply_gradients(tx, jnp.array([1.0, 2.0]), tx.init(p), p)[0].tolist()
+        [0.5, 0.0]
+    """
+    if params is None:
+        raise TypeError("apply_gradients takes (tx, grads, state, params), and params is None.")
+    if isinstance(tx.update, Update):
+        updates, state = tx.update.run(grads, state, params, extra_args, Stepper(fused=True))
+    else:
+        updates, state = tx.update(grads, state, params, **extra_args)
+    return apply_updates(params, updates), state
 
 
 def apply_updates(params: Tree, updates: Tree, *, key: jax.Array | None = None) -> Tree:
@@ -33,6 +64,9 @@ def apply_updates(params: Tree, updates: Tree, *, key: jax.Array | None = None) 
     paths, leaves, structure = flatten(params)
     for i, update in enumerate(leaves_like(params, "the parameters", updates, "the updates")):
         if update is None or leaves[i] is None:
+            continue
+        if isinstance(update, Applied):
+            leaves[i] = update.param
             continue
         check_shape(paths[i], "update", update, "parameter", shape_of(leaves[i]))
         param = jnp.asarray(leaves[i])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optim_rules._engine.optimizer import Optimizer
+from optim_rules._engine.tree import RuleUpdate
 from optim_rules._state import ExactState, RuleState, find_states, is_ours, map_states
 from optim_rules._tree.paths import Tree, by_path, replace_by_path
 
@@ -30,8 +30,8 @@ def export_slots(tx: optax.GradientTransformation, state: Tree) -> dict[str, Tre
         if isinstance(node, ExactState):
             _check_flushed(node)
             node = node.inner
-        if isinstance(tx, Optimizer) and tx.rule.name not in node.slots:
-            raise ValueError(f"The state is that of {list(node.slots)}, but tx is {tx.rule.name}.")
+        if isinstance(tx.update, RuleUpdate) and (name := tx.update.rule.name) not in node.slots:
+            raise ValueError(f"The state is that of {list(node.slots)}, but tx is {name}.")
         for name, tree in _named_slots(node).items():
             if tree is not None:
                 tree = jax.tree.map(

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optim_rules._backends.xla.movement import per_row, read_rows
 from optim_rules._core.primitive import Primitive
-from optim_rules._core.row import Leaf
+from optim_rules._core.row import Row
 from optim_rules._core.rule import Slots, run, stages_at
 from optim_rules._exact.series import Series
-from optim_rules._rows.rows import per_row, read_rows
 
 # The entries that are not zero. Leaving out the rest spares most rules a read of the parameter.
 Matrix = dict[tuple[int, ...], Any]
@@ -122,7 +122,7 @@ class Power:
         """Runs the primitives' own step, with a zero gradient, on a basis."""
         with jax.ensure_compile_time_eval():
             param, *basis = jnp.eye(len(self._names) + 1, dtype=dtype)
-            leaf = Leaf(dict(zip(self._names, basis)), param, jnp.int32(count), dtype)
+            leaf = Row(dict(zip(self._names, basis)), param, jnp.int32(count), dtype)
             stages = stages_at(self._primitives, leaf.count)
             update, slots = run(stages, jnp.zeros_like(param), leaf)
         rows = np.array([update, *(slots[name] for name in self._names)], np.float64)

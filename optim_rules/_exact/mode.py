@@ -5,6 +5,7 @@ it missed are made up when it is next read or updated, and for all rows by `flus
 """
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -13,24 +14,20 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optim_rules._backends.operations import Source
+from optim_rules._backends.xla.movement import explicit_sharding, read_rows, replicate
 from optim_rules._core.primitive import Primitive
-from optim_rules._core.row import Leaf, working_dtype
-from optim_rules._core.rule import Rule, Slots, Stages, run
-from optim_rules._engine.optimizer import Optimizer, init_tree, stages_by_leaf, update_tree
+from optim_rules._core.row import working_dtype
+from optim_rules._core.rule import Duplicates, Rule, Slots, Stages
+from optim_rules._engine.stepper import Stepper, TableStep, Update, taken_rows
+from optim_rules._engine.tree import RuleUpdate, init_tree, stages_by_leaf
 from optim_rules._exact.idle import Idle
 from optim_rules._grad.gradients import Read
-from optim_rules._rows.row_sparse import RowSparse, listing_of, summed, with_values
-from optim_rules._rows.rows import explicit_sharding, keep_rows, read_rows, replicate, write_rows
+from optim_rules._program.row_function import RowFunction, one_row, trace_rows
+from optim_rules._rows.row_sparse import RowSparse, listing_of
 from optim_rules._state import ExactState, RuleState, filled, find_states, map_states
 from optim_rules._tree.paths import Tree, by_path, check_shape, flatten, replace_by_path, unboxed
 from optim_rules._tree.selection import Tables, select
-
-
-class Exact(optax.GradientTransformationExtraArgs):
-    """An `(init, update)` pair that remembers what `catch_up` and `flush` need."""
-
-    rule: Rule
-    idle: Callable[[tuple[Primitive, ...]], Idle]
 
 
 class _Table(NamedTuple):
@@ -64,17 +61,17 @@ def exact(
         >>> flush(tx, p, state)[0]["t"].tolist()
         [-1.5, -1.0]
     """
-    if not isinstance(tx, Optimizer):
+    if not isinstance(getattr(tx, "update", None), RuleUpdate):
         raise TypeError(
             "sparse.exact needs one of optim_rules's optimizers or dialects itself, since only "
             "those say what they do under a zero gradient. Put optax.chain and other wrappers "
             "around sparse.exact. Use a schedule in place of inject_hyperparams, whose history "
             "is lost."
         )
-    rule = tx.rule
+    rule = tx.update.rule
     idle = functools.cache(functools.partial(Idle, rule.name))
-    idle(tuple(p for p in rule.primitives if p not in rule.masks))
-    if not rule.masks:
+    idle(tuple(p for p in rule.primitives if p.mask is None))
+    if all(p.mask is None for p in rule.primitives):
         idle(rule.primitives)
 
     def init(params: Tree) -> ExactState:
@@ -89,34 +86,81 @@ def exact(
             stamps[i] = filled(leaves[i], 0, jnp.int32, per_row=True)
         return ExactState(inner, unboxed(structure.unflatten(stamps)))
 
-    def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
+    return optax.GradientTransformationExtraArgs(init, _ExactUpdate(rule, idle))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _ExactUpdate(Update):
+    rule: Rule
+    idle: Callable[[tuple[Primitive, ...]], Idle]
+
+    def run(self, gradients: Tree, state: Tree, params: Tree, extra: Any, stepper: Stepper) -> Any:
         if not isinstance(state, ExactState):
             raise TypeError(
                 f"sparse.exact needs the state that its own init returned, got "
                 f"{type(state).__name__}. To convert one, use export_slots and import_slots."
             )
-        stamps, count = by_path(state.stamps), state.inner.count
-
-        def step(path: str, stages: Stages, gradient: Any, slots: Slots, param: Any) -> Any:
-            plan = idle(_primitives(stages))
-            _check_gradient(path, gradient, plan, is_table=path in stamps)
-            if path not in stamps:
-                return rule.step(stages, gradient, slots, param, count)
-            check_shape(path, "stamp array", stamps[path], "gradient", gradient.shape[:1])
-            if not isinstance(gradient, RowSparse):
-                _, slots = _flush(plan, _Table(gradient, slots, stamps[path], count))
-                stamps[path] = jnp.full_like(stamps[path], optax.safe_increment(count))
-                return rule.step(stages, gradient, slots, param, count)
-            table = _Table(param, slots, stamps[path], count)
-            result, slots, stamps[path] = _step_rows(rule, plan, stages, gradient, table)
-            return result, slots
-
-        updates, inner = update_tree(rule, updates, state.inner, params, step)
+        rule, given = self.rule, by_path(gradients)
+        stamps, inner = by_path(state.stamps), state.inner
+        like = gradients if params is None else params
+        tables = {path: (plan, table) for path, plan, table in _tables(self, like, state)}
+        for path, gradient in given.items():
+            _check_gradient(path, gradient, tables[path][0] if path in tables else None)
+        for path, (plan, table) in tables.items():
+            if path in given and not isinstance(given[path], RowSparse):
+                inner = _with_slots(rule, inner, {path: _flush(plan, table)[1]})
+                stamps[path] = jnp.full_like(stamps[path], optax.safe_increment(table.now))
+        duplicates = rule.reading.duplicates
+        duplicates = Duplicates.SUMMED if duplicates is Duplicates.IN_TURN else duplicates
+        reading = dataclasses.replace(rule.reading, absent_rows_move=False, duplicates=duplicates)
+        updates, inner = RuleUpdate(dataclasses.replace(rule, reading=reading)).run(
+            gradients, inner, params, extra, _CatchingUp(stepper.fused, tables, stamps)
+        )
         return updates, ExactState(inner, replace_by_path(state.stamps, stamps))
 
-    result = Exact(init, update)
-    result.rule, result.idle = rule, idle
-    return result
+
+@dataclasses.dataclass(frozen=True)
+class _CatchingUp(Stepper):
+    tables: Any = None
+    stamps: Any = None
+
+    def table(self, step: TableStep) -> Any:
+        plan, table = self.tables[step.path]
+        rows = _read(
+            table._replace(param=step.param), listing_of(step.gradient).groups.ids, step.gradient
+        )
+        drift, slots = plan.advance(rows.slots, rows.param, rows.stamps, table.now)
+        sources = tuple(map(Source, (drift, *slots.values())))
+        arrays = [*step.slots, table.stamps]
+        param = one_row(step.gradient.values if step.param is None else step.param)
+        types = (
+            taken_rows(step.gradient, step.recipe),
+            [s.row for s in sources],
+            param,
+            [*map(one_row, arrays)],
+        )
+        function = trace_rows(_after_catching_up, (step.function, table.now), types)
+        step = step._replace(
+            function=function, slots=arrays, sources=sources, skips_idle_rows=False
+        )
+        update, (*slots, self.stamps[step.path]) = super().table(step)
+        return update, slots
+
+
+def _after_catching_up(shared: tuple[RowFunction, jax.Array], rows: Any) -> list[jax.Array]:
+    (step, now), (taken, (drift, *slots), param, (*stored, stamp)) = shared, rows
+    slots = [x.astype(like.dtype) for x, like in zip(slots, stored)]
+    update, *slots = step(*taken, (param + drift).astype(param.dtype), *slots)
+    stamp = jnp.maximum(stamp, optax.safe_increment(now))
+    return [(drift + update).astype(update.dtype), *slots, stamp]
+
+
+def _with_slots(rule: Rule, state: RuleState, new: dict[str, Slots]) -> RuleState:
+    stored = dict(state.slots[rule.name])
+    for name in rule.slots:
+        key = rule.stored_name(name)
+        stored[key] = replace_by_path(stored[key], {path: new[path][name] for path in new})
+    return RuleState(state.count, {rule.name: stored})
 
 
 def catch_up(tx: optax.GradientTransformation, state: Tree) -> Read:
@@ -137,7 +181,7 @@ def catch_up(tx: optax.GradientTransformation, state: Tree) -> Read:
 
     return lambda params: {
         path: functools.partial(drift, plan, table)
-        for path, plan, table in _tables(tx, params, own)
+        for path, plan, table in _tables(tx.update, params, own)
         if plan.moves
     }
 
@@ -154,18 +198,12 @@ def flush(tx: optax.GradientTransformation, params: Tree, state: Tree) -> tuple[
         The parameters and the state that dense training would have.
     """
     own = _own_state(tx, state)
-    rule = tx.rule
-    new_params, new_stamps = {}, {}
-    new_slots: dict[str, Slots] = {name: {} for name in own.inner.slots[rule.name]}
-    for path, plan, table in _tables(tx, params, own):
-        new_params[path], slots = _flush(plan, table)
+    new_params, new_slots, new_stamps = {}, {}, {}
+    for path, plan, table in _tables(tx.update, params, own):
+        new_params[path], new_slots[path] = _flush(plan, table)
         new_stamps[path] = jnp.maximum(table.stamps, table.now)
-        for name, slot in slots.items():
-            new_slots[rule.stored_name(name)][path] = slot
-    stored = {k: replace_by_path(v, new_slots[k]) for k, v in own.inner.slots[rule.name].items()}
-    flushed = ExactState(
-        RuleState(own.inner.count, {rule.name: stored}), replace_by_path(own.stamps, new_stamps)
-    )
+    inner = _with_slots(tx.update.rule, own.inner, new_slots)
+    flushed = ExactState(inner, replace_by_path(own.stamps, new_stamps))
     return (
         replace_by_path(params, new_params),
         map_states(lambda node: flushed if node is own else node, state),
@@ -176,8 +214,8 @@ def _primitives(stages: Stages) -> tuple[Primitive, ...]:
     return tuple(stage.primitive for stage in stages)
 
 
-def _check_gradient(path: str, gradient: Any, plan: Idle, *, is_table: bool) -> None:
-    is_sparse = isinstance(gradient, RowSparse)
+def _check_gradient(path: str, gradient: Any, plan: Idle | None) -> None:
+    is_sparse, is_table = isinstance(gradient, RowSparse), plan is not None
     if is_sparse and not is_table:
         raise ValueError(
             f"The gradient at {path!r} is sparse, but sparse.exact's `tables` does not select it, "
@@ -188,7 +226,7 @@ def _check_gradient(path: str, gradient: Any, plan: Idle, *, is_table: bool) -> 
             f"A lazy stage in front of sparse.exact has skipped the absent rows of {path!r}. Use "
             "an optimizer that includes its decay or momentum."
         )
-    if is_table and plan.moves and not (is_sparse and listing_of(gradient).caught_up):
+    if plan and plan.moves and not (is_sparse and listing_of(gradient).caught_up):
         raise ValueError(
             f"This rule moves rows while they are absent, so the gradient at {path!r} was taken "
             "at stale rows. Use sparse.value_and_grad(..., read=sparse.catch_up(tx, state)), with "
@@ -206,21 +244,6 @@ def _read(table: _Table, ids: jax.Array, like: Any) -> _Table:
     slots = {name: read_rows(slot, ids).astype(dtype) for name, slot in table.slots.items()}
     stamps = jnp.where(ids < len(table.stamps), read_rows(table.stamps, ids), table.now)
     return _Table(param, slots, stamps, table.now)
-
-
-def _step_rows(
-    rule: Rule, plan: Idle, stages: Stages, gradient: RowSparse, table: _Table
-) -> tuple[RowSparse, Slots, jax.Array]:
-    unique = summed(gradient)
-    ids = unique.indices
-    rows = _read(table, ids, gradient)
-    drift, slots = plan.advance(rows.slots, rows.param, rows.stamps, table.now)
-    leaf = Leaf(slots, rows.param + drift, table.now, drift.dtype, squares=rule.squares(gradient))
-    step, slots = run(stages, unique.values.astype(drift.dtype), leaf)
-    update = keep_rows(ids < len(table.stamps), (drift + step).astype(gradient.dtype))
-    slots = {name: write_rows(table.slots[name], ids, slot) for name, slot in slots.items()}
-    stamps = jnp.maximum(rows.stamps, optax.safe_increment(table.now))
-    return with_values(gradient, update), slots, write_rows(table.stamps, ids, stamps)
 
 
 @jax.jit(static_argnums=0)
@@ -256,16 +279,16 @@ def _tables(tx: Any, params: Tree, state: ExactState) -> Iterator[tuple[str, Idl
 
 
 def _own_state(tx: Any, state: Tree) -> ExactState:
-    if not isinstance(tx, Exact):
+    if not isinstance(getattr(tx, "update", None), _ExactUpdate):
         raise TypeError(
             "tx must be what sparse.exact returned, not a chain around it. The state may be the "
             "whole chain's. Under inject_hyperparams, build the same sparse.exact again for tx."
         )
     states = [s for s in find_states(state) if isinstance(s, ExactState)]
-    if len(states) != 1 or tx.rule.name not in states[0].inner.slots:
+    if len(states) != 1 or tx.update.rule.name not in states[0].inner.slots:
         found = [name for s in states for name in s.inner.slots]
         raise ValueError(
-            f"The state must hold exactly one sparse.exact, of {tx.rule.name}; it has {found}."
+            f"The state must hold exactly one sparse.exact, of {tx.update.rule.name}; it has {found}."
         )
     _check_neighbours(state, states[0])
     return states[0]

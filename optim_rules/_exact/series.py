@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optim_rules._backends.xla.movement import per_row, read_rows
 from optim_rules._core.primitive import Primitive
-from optim_rules._core.row import Leaf
+from optim_rules._core.row import Row
 from optim_rules._core.rule import Slots, run, stages_at
-from optim_rules._rows.rows import per_row, read_rows
 
 _CHUNK = 32
 # A scheduled decay is tabulated, in blocks, for this many steps. Later ones are summed one by one.
@@ -110,7 +110,7 @@ class Series:
 
     def _respond(self, count: jax.Array, signal: float, param: float, dtype: Any) -> jax.Array:
         """What the linear primitives make of a signal and a parameter, at each count."""
-        leaf = Leaf({}, jnp.asarray(param, dtype), count, dtype)
+        leaf = Row({}, jnp.asarray(param, dtype), count, dtype)
         stages = stages_at(self._tail, count)
         return run(stages, jnp.asarray(signal, dtype), leaf)[0]
 

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optim_rules._backends.operations import Entries
+from optim_rules._compat import varying_axes
 from optim_rules._grad.interpreter import Interpreter, Site, Source, Table, is_site
-from optim_rules._rows.row_sparse import RowSparse, from_entries, varying_axes
-from optim_rules._rows.rows import id_dtype
-from optim_rules._rows.segments import flatten_entries
-from optim_rules._transport import gather_entries
+from optim_rules._rows.ids import flatten_entries, id_dtype
+from optim_rules._rows.row_sparse import RowSparse, from_entries
+from optim_rules._rows.scope import gather_entries
 from optim_rules._tree.paths import Tree, flatten
 from optim_rules._tree.selection import Tables, select
 
@@ -221,5 +222,9 @@ def _assemble(
         parts.append((ids, values))
     ids, values = (jnp.concatenate(part) for part in zip(*parts or [nothing]))
     return from_entries(
-        ids, values, len(table), sum_duplicates=sum_duplicates, caught_up=source.drift is not None
+        ids,
+        Entries.stored(values),
+        len(table),
+        summed=sum_duplicates,
+        caught_up=source.drift is not None,
     )

@@ -17,10 +17,10 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
+from optim_rules._backends.xla.movement import to_mesh
+from optim_rules._compat import bind, never, open_jaxpr, vary, varying_axes
 from optim_rules._grad.lookups import Lookup, as_lookup, read_once
-from optim_rules._rows.row_sparse import varying_axes
-from optim_rules._rows.rows import id_dtype, to_mesh
-from optim_rules._state import never
+from optim_rules._rows.ids import id_dtype
 
 # These change where a table lies or what it is called, and none of its values.
 _PLACEMENTS = {
@@ -70,7 +70,7 @@ class Site:
     varying: frozenset[Hashable]
 
     def full(self, value: Any, row_shape: tuple[int, ...], dtype: Any) -> jax.Array:
-        return _vary(jnp.full(self.ids.shape + row_shape, value, dtype), self.varying)
+        return vary(jnp.full(self.ids.shape + row_shape, value, dtype), self.varying)
 
 
 def is_site(x: Any) -> bool:
@@ -92,10 +92,8 @@ class Interpreter:
 
     def run(self, closed: Any, args: Sequence[Any], taps: Any) -> tuple[list[Any], dict[int, Any]]:
         """Returns the outputs and the sites. `taps` is None in the first run."""
-        jaxpr = getattr(closed, "jaxpr", closed)
-        env = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()))) | dict(
-            zip(jaxpr.invars, args)
-        )
+        jaxpr, consts = open_jaxpr(closed)
+        env = dict(zip(jaxpr.constvars, consts)) | dict(zip(jaxpr.invars, args))
 
         def read(variables: Sequence[Any]) -> list[Any]:
             return [v.val if isinstance(v, Literal) else env[v] for v in variables]
@@ -108,7 +106,7 @@ class Interpreter:
                 if any(isinstance(x, Table) for x in inputs):
                     outputs, sites[i] = self._with_table(eqn, inputs, taps and taps[i])
                 else:
-                    outputs = _bind(eqn, inputs)
+                    outputs = bind(eqn, inputs)
             env.update(zip(eqn.outvars, outputs))
         return read(jaxpr.outvars), sites
 
@@ -117,7 +115,7 @@ class Interpreter:
         for eqn in table.deferred:
             if cast or eqn.primitive.name in _PLACEMENTS:
                 with eqn.ctx.manager:
-                    (array,) = _bind(eqn, [array])
+                    (array,) = bind(eqn, [array])
         return array
 
     def tap_whole(self, source: int, tap: Any) -> tuple[jax.Array, Site]:
@@ -129,7 +127,7 @@ class Interpreter:
         name, options = eqn.primitive.name, eqn.params
         if name == "jit":
             inner = options["jaxpr"]
-            origin = getattr(inner, "jaxpr", inner).debug_info.func_src_info.partition(" at ")[2]
+            origin = open_jaxpr(inner)[0].debug_info.func_src_info.partition(" at ")[2]
             caller = (self.caller or eqn) if _is_library(origin) else None
             return dataclasses.replace(self, caller=caller).run(inner, inputs, taps)
         if name in ("remat2", "checkpoint"):
@@ -154,14 +152,14 @@ class Interpreter:
             return [dataclasses.replace(table, deferred=(*table.deferred, eqn))], None
         if name == "stop_gradient":
             if source.drift is None:
-                return _bind(eqn, [self.array(table)]), None
+                return bind(eqn, [self.array(table)]), None
             return [dataclasses.replace(table, frozen=True)], None
         lookup = as_lookup(eqn, source.array.shape, operands)
         if lookup is None:
             raise self._misuse(eqn, inputs)
         array = self.array(table, cast=False)
         if name == "gather" and lookup.ids.size != 1:
-            (rows,) = _bind(eqn, [array, *operands])
+            (rows,) = bind(eqn, [array, *operands])
         else:
             rows = read_once(eqn, lookup, array)
         rows, site = self._tap(table, lookup, rows, taps)
@@ -181,7 +179,7 @@ class Interpreter:
                 owed = drift(to_mesh(lookup.read_ids, self.mesh))
             owed = lookup.place(to_mesh(owed, here))
             rows = (rows.astype(owed.dtype) + owed).astype(rows.dtype)
-        ids = _vary(lookup.ids, varying)
+        ids = vary(lookup.ids, varying)
         if rows.size:
             # If the gradient does not depend on the rows, as with a linear loss, XLA may order
             # the table's update before this lookup, and copies the table to allow that.
@@ -193,7 +191,7 @@ class Interpreter:
 
     def _scan(self, eqn: JaxprEqn, inputs: list[Any], taps: Any) -> tuple[list[Any], Any]:
         body = eqn.params["jaxpr"]
-        jaxpr = getattr(body, "jaxpr", body)
+        jaxpr, _ = open_jaxpr(body)
 
         # JAX versions disagree on scan's parameters, but scanned values always have one more axis.
         def count_unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
@@ -253,16 +251,6 @@ class Interpreter:
             "not sparse. For tied weights, leave it out of `tables` and train it densely. Apply "
             f"an L2 term or a scale to the looked-up rows, or use weight decay. {way_out}"
         )
-
-
-def _bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
-    outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
-    return outputs if eqn.primitive.multiple_results else [outputs]
-
-
-def _vary(x: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
-    missing = tuple(axes - varying_axes(x))
-    return lax.pcast(x, missing, to="varying") if missing else x
 
 
 def _is_library(file: str) -> bool:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from optim_rules._rows.rows import id_dtype, read_rows, replicate, widen_ids
+from optim_rules._backends.xla.movement import read_rows, replicate
+from optim_rules._rows.ids import id_dtype, widen_ids
 
 
 class Lookup(NamedTuple):

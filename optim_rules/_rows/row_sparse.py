@@ -7,32 +7,39 @@ ids for numbers. The ids ride in the node's static data, compared by identity.
 import dataclasses
 import warnings
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.extend
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jax.typing import ArrayLike
 
-from optim_rules._rows.rows import add_rows, checked_ids, keep_rows, read_rows, write_rows
-from optim_rules._rows.segments import flatten_entries, sum_entries
-
-_PACK = "Pass sparse.pack(tree) across the boundary, and call sparse.unpack on the other side."
+from optim_rules._backends.dispatch import run
+from optim_rules._backends.operations import AddRows, Entries, Groups, StepRows, Take, unchanged
+from optim_rules._backends.xla import compute
+from optim_rules._backends.xla.movement import keep_rows
+from optim_rules._program.row_function import RowType, one_row, trace_rows
+from optim_rules._rows import scope
+from optim_rules._rows.ids import checked_ids, flatten_entries, group
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Listing:
-    """Which rows a `RowSparse` lists, and what is known about them."""
+    """Which rows a `RowSparse` lists, and what is known about them.
+
+    Attributes:
+        ids: those of `groups`; if `summed`, with padding in place of every repeat.
+        caught_up: the gradient was taken at rows read through `catch_up`.
+        local_axes: axes of the mesh along which the ids may differ.
+        stepped_lazily: a lazy rule has skipped the absent rows.
+    """
 
     ids: jax.Array
+    groups: Groups
     num_rows: int
     summed: bool
-    # Whether the gradient was taken at rows read through `catch_up`.
     caught_up: bool
-    # Mapped axes along which the ids may differ.
     local_axes: frozenset[Hashable]
-    # Whether a lazy rule has skipped the absent rows. It is no part of the tree's structure.
     stepped_lazily: bool = False
 
     def __eq__(self, other: object) -> bool:
@@ -50,6 +57,13 @@ class Listing:
         )
 
 
+class Recipe(NamedTuple):
+    """How a kernel gets a `RowSparse`'s summed rows."""
+
+    entries: Entries
+    take: Take
+
+
 @jax.tree_util.register_pytree_node_class
 class RowSparse:
     """A gradient or update of a table that is zero outside a few listed rows.
@@ -63,13 +77,16 @@ class RowSparse:
 
     __array_ufunc__ = None  # Makes NumPy leave `array + self` to __radd__.
 
-    def __init__(self, listing: Listing, values: jax.Array) -> None:
+    def __init__(self, listing: Listing, values: jax.Array, recipe: Recipe | None = None) -> None:
         if not isinstance(listing, Listing):
             raise TypeError(
                 "Build a RowSparse with RowSparse.from_rows(indices, values, num_rows)."
             )
         self._listing = listing
         self.values = values
+        # While the values are the ones made from it, kernels work from the recipe. If nothing
+        # else looks at the values, jit then never computes them.
+        self._recipe, self._made = recipe, values
 
     @classmethod
     def from_rows(
@@ -92,12 +109,11 @@ class RowSparse:
             [2.0, 0.0, 5.0, 0.0]
         """
         ids, values = flatten_entries(checked_ids(indices, num_rows), values)
-        return from_entries(ids, values, int(num_rows), sum_duplicates=sum_duplicates)
+        return from_entries(ids, Entries.stored(values), int(num_rows), summed=sum_duplicates)
 
     @property
     def indices(self) -> jax.Array:
-        _check_in_scope(self._listing)
-        return self._listing.ids
+        return listing_of(self).ids
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -113,28 +129,24 @@ class RowSparse:
         return jnp.zeros(self.shape, self.dtype) + self
 
     def __add__(self, other: Any) -> Any:
-        if jnp.shape(other) != self.shape:
+        if np.shape(other) != self.shape:
             raise ValueError(
                 f"Cannot add a RowSparse of shape {self.shape} and an array of shape "
-                f"{jnp.shape(other)}: the shapes must be equal."
+                f"{np.shape(other)}: the shapes must be equal."
             )
         if isinstance(other, RowSparse):
             a, b = self._listing, other._listing
             return from_entries(
                 jnp.concatenate([self.indices, other.indices]),
-                jnp.concatenate([self.values, other.values]),
+                Entries.stored(jnp.concatenate([self.values, other.values])),
                 a.num_rows,
-                sum_duplicates=a.summed and b.summed,
+                summed=a.summed and b.summed,
                 caught_up=a.caught_up and b.caught_up,
                 local_axes=a.local_axes | b.local_axes,
             )
-        table = jnp.asarray(other)
-        if table.dtype == self.dtype and table.dtype.itemsize >= 4:
-            return add_rows(table, self.indices, self.values, unique=self._listing.summed)
-        # Narrow tables are rounded once, after the addition, as dense ones are.
-        rows = summed(self)
-        with jax.numpy_dtype_promotion("standard"):
-            return write_rows(table, rows.indices, read_rows(table, rows.indices) + rows.values)
+        table, (entries, take) = jnp.asarray(other), recipe_of(self)
+        step = trace_rows(_added, None, (one_row(self.values), one_row(table)))
+        return run(AddRows(step, listing_of(self).groups, entries, (), (table,), take))[1][0]
 
     __radd__ = __add__
 
@@ -142,24 +154,18 @@ class RowSparse:
         return f"RowSparse({self._listing.ids}, {self.values}, num_rows={self._listing.num_rows})"
 
     def tree_flatten(self) -> tuple[tuple[jax.Array], Listing]:
-        if axes := self._listing.local_axes:
-            raise TypeError(
-                f"This RowSparse may list different rows along the mapped axes {set(axes)}, so "
-                "lax.psum and other functions of a tree would mix rows of different ids. "
-                "Combine the gradients with sparse.psum or sparse.pmean first; for independent "
-                "models, use vmap with no axis_name."
-            )
+        scope.check_same_rows(self._listing.ids, self._listing.local_axes)
         return (self.values,), self._listing
 
     @classmethod
     def tree_unflatten(cls, listing: Listing, children: tuple[jax.Array]) -> "RowSparse":
         (values,) = children
         if isinstance(values, jax.Array):
-            _check_in_scope(listing)
+            scope.check_in_scope(listing.ids)
         if isinstance(values, jax.core.Tracer) and not isinstance(listing.ids, jax.core.Tracer):
             warnings.warn(
                 "A RowSparse built outside jit was passed in, which compiles anew for each one. "
-                + _PACK,
+                + scope.PACK,
                 stacklevel=2,
             )
         return cls(listing, values)
@@ -167,75 +173,58 @@ class RowSparse:
 
 def from_entries(
     ids: jax.Array,
-    values: jax.Array,
+    entries: Entries,
     num_rows: int,
     *,
-    sum_duplicates: bool,
+    summed: bool,
     caught_up: bool = False,
     local_axes: frozenset[Hashable] | None = None,
 ) -> RowSparse:
-    """Builds a leaf from a vector of normalized ids."""
-    if local_axes is None:
-        local_axes = _axes_that_may_vary(ids)
-    if sum_duplicates:
-        ids, values = sum_entries(ids, values, num_rows)
-    else:
-        values = keep_rows(ids < num_rows, values)
-    ids = _return_a_row_sparse_through_sparse_pack(ids)
-    return RowSparse(Listing(ids, num_rows, sum_duplicates, caught_up, local_axes), values)
+    """Builds a leaf from a vector of ids, of which any outside the table is padding."""
+    groups = group(ids, num_rows)
+    local_axes = scope.axes_that_may_vary(ids) if local_axes is None else local_axes
+    listing = Listing(scope.traceable(groups.ids), groups, num_rows, False, caught_up, local_axes)
+    recipe = Recipe(entries, Take.SUM)
+    if summed:
+        return _sum(listing, recipe)
+    return RowSparse(listing, keep_rows(groups.ids < num_rows, *compute(entries)), recipe)
 
 
 def listing_of(rows: RowSparse) -> Listing:
-    _check_in_scope(rows._listing)
+    scope.check_in_scope(rows._listing.ids)
     return rows._listing
+
+
+def recipe_of(rows: RowSparse) -> Recipe:
+    if rows._recipe is not None and rows.values is rows._made:
+        return rows._recipe
+    return Recipe(Entries.stored(rows.values), Take.FIRST if rows._listing.summed else Take.SUM)
 
 
 def summed(rows: RowSparse) -> RowSparse:
     """Sums duplicates into their first entries, so that the result lines up with `rows`."""
-    listing = listing_of(rows)
-    if listing.summed:
-        return rows
-    ids, values = sum_entries(listing.ids, rows.values, listing.num_rows)
-    return RowSparse(dataclasses.replace(listing, ids=ids, summed=True), values)
+    return rows if rows._listing.summed else _sum(listing_of(rows), recipe_of(rows))
 
 
-def with_values(rows: RowSparse, values: jax.Array, *, lazily: bool = False) -> RowSparse:
+def with_values(rows: RowSparse, values: jax.Array) -> RowSparse:
     """The same rows, and so the same tree structure, with other values."""
-    listing = dataclasses.replace(rows._listing, stepped_lazily=True) if lazily else rows._listing
-    return RowSparse(listing, values)
+    return RowSparse(rows._listing, values)
 
 
-def mapped_axes() -> frozenset[Hashable]:
-    """The axis names that a collective could use here."""
-    # The mesh knows the axes of shard_map and pmap; only this function knows those of vmap.
-    return frozenset(jax.extend.core.unsafe_get_axis_names_DO_NOT_USE())
+def opens_group(groups: Groups) -> jax.Array:
+    """Whether each entry is the first of its row."""
+    return groups.first == jnp.arange(groups.first.shape[0], dtype=np.int32)
 
 
-def varying_axes(x: jax.Array) -> frozenset[Hashable]:
-    return jax.typeof(x).manual_axis_type.varying
+def _sum(listing: Listing, recipe: Recipe) -> RowSparse:
+    groups, (row,) = listing.groups, recipe.entries.function.results
+    step = trace_rows(unchanged, None, [RowType(row.shape, row.dtype)])
+    (sums,), _ = run(StepRows(step, groups, recipe.entries))
+    ids = scope.traceable(jnp.where(opens_group(groups), groups.ids, listing.num_rows))
+    return RowSparse(dataclasses.replace(listing, ids=ids, summed=True), sums, recipe)
 
 
-def is_tracked(axis: Hashable) -> bool:
-    """Whether types say if a value varies along `axis`, as they do under `check_vma`."""
-    return axis in varying_axes(lax.axis_index(axis))
-
-
-def _axes_that_may_vary(ids: jax.Array) -> frozenset[Hashable]:
-    return varying_axes(ids) | {axis for axis in mapped_axes() if not is_tracked(axis)}
-
-
-def _return_a_row_sparse_through_sparse_pack(ids: jax.Array) -> jax.Array:
-    # `_check_in_scope` cannot see a leak into an enclosing jit. JAX then reports it, and names
-    # the function that made the leaked array.
-    return jnp.copy(ids)
-
-
-def _check_in_scope(listing: Listing) -> None:
-    if isinstance(listing.ids, jax.core.Tracer):
-        try:
-            lax.neg(listing.ids)
-        except jax.errors.UnexpectedTracerError:
-            raise TypeError(
-                "A RowSparse cannot leave the jit, scan or other transformation that built it. "
-                + _PACK
-            ) from None
+@jax.numpy_dtype_promotion("standard")
+def _added(_: None, rows: tuple[jax.Array, jax.Array]) -> jax.Array:
+    update, row = rows
+    return (row + update).astype(row.dtype)  # Rounded once, as a dense sum is.

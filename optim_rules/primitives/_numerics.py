@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optim_rules._core.row import Leaf
+from optim_rules._core.row import Row
 
 
-def bounded_with_square(g: jax.Array, leaf: Leaf) -> tuple[jax.Array, jax.Array]:
+def bounded_with_square(g: jax.Array, row: Row) -> tuple[jax.Array, jax.Array]:
     """Returns g, limited so that its square is finite (to 2^60 in float32), and that square.
 
     An adaptive rule does not depend on the scale of so large a gradient, so its step is kept.
@@ -22,7 +22,7 @@ def bounded_with_square(g: jax.Array, leaf: Leaf) -> tuple[jax.Array, jax.Array]
     else:
         bounded = lax.clamp(-bound, g, bound)
     squares = (
-        square(bounded) if leaf.squares is None else jnp.minimum(leaf.load(leaf.squares), limit**2)
+        square(bounded) if row.squares is None else jnp.minimum(row.load(row.squares), limit**2)
     )
     return bounded, squares + (0 * g).real  # An infinite gradient becomes NaN, not finite.
 

@@ -6,7 +6,7 @@ import jax
 
 from optim_rules._core.arguments import Fraction, NonNegative
 from optim_rules._core.primitive import Primitive, Slot
-from optim_rules._core.row import Leaf
+from optim_rules._core.row import Row
 from optim_rules._engine.optimizer import Optimizer, factory, single
 from optim_rules.primitives._numerics import bounded_with_square, divide, root
 
@@ -28,11 +28,11 @@ def scale_by_adadelta(rho: Fraction = 0.9, eps: NonNegative = 1e-6) -> Optimizer
     return single(Primitive(_step, dict(rho=rho, eps=eps), slots))
 
 
-def _step(g: jax.Array, leaf: Leaf, rho: Any, eps: Any) -> jax.Array:
-    g, squares = bounded_with_square(g, leaf)
+def _step(g: jax.Array, row: Row, rho: Any, eps: Any) -> jax.Array:
+    g, squares = bounded_with_square(g, row)
     fresh = (1 - rho) * squares
-    scale = leaf.accumulate("e_g", rho, fresh) + eps
-    e_x = leaf.update("e_x", lambda old: rho * old + (old + eps) * divide(fresh, scale, eps))
+    scale = row.accumulate("e_g", rho, fresh) + eps
+    e_x = row.update("e_x", lambda old: rho * old + (old + eps) * divide(fresh, scale, eps))
     # The same update, solved for the new e_x. With no old slot in it, XLA writes all three arrays
     # in place and needs no scratch.
     return g * root(divide(e_x + rho * eps, rho * scale + fresh, rho * eps))

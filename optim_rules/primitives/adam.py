@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from optim_rules._core.arguments import BelowOne, NonNegative, is_off
 from optim_rules._core.primitive import Coast, Primitive, Slot
-from optim_rules._core.row import Leaf
+from optim_rules._core.row import Row
 from optim_rules._engine.optimizer import Optimizer, factory, single
 from optim_rules.primitives._numerics import bounded_with_square, divide, divide_by_root, root
 
@@ -76,13 +76,13 @@ def adam_moments(
         eps_before_correction: divides by `(sqrt(nu + eps_root) + eps) / sqrt(1 - b2**t)`.
     """
 
-    def step(g: jax.Array, leaf: Leaf, b1: Any, b2: Any, eps: Any, eps_root: Any) -> jax.Array:
-        t = leaf.step_number
-        g, squares = bounded_with_square(g, leaf)
-        mu = leaf.accumulate("mu", b1, (1 - b1) * g)
-        nu = leaf.accumulate("nu", b2, (1 - b2) * squares)
+    def step(g: jax.Array, row: Row, b1: Any, b2: Any, eps: Any, eps_root: Any) -> jax.Array:
+        t = row.step_number
+        g, squares = bounded_with_square(g, row)
+        mu = row.accumulate("mu", b1, (1 - b1) * g)
+        nu = row.accumulate("nu", b2, (1 - b2) * squares)
         if amsgrad:
-            nu = leaf.update("nu_max", lambda old: jnp.maximum(old, nu))
+            nu = row.update("nu_max", lambda old: jnp.maximum(old, nu))
         # Corrections multiply: a division for each element would be slower.
         mean = mu * mean_weight(b1, t, bias)
         if nesterov:

@@ -6,7 +6,7 @@ import jax
 
 from optim_rules._core.arguments import Finite, derive, is_off
 from optim_rules._core.primitive import Primitive
-from optim_rules._core.row import Leaf
+from optim_rules._core.row import Row
 from optim_rules._engine.optimizer import Optimizer, chain, factory, single
 
 
@@ -27,11 +27,11 @@ def add_decayed_weights(weight_decay: Finite = 0.0, mask: Any = None) -> Optimiz
     if is_off(weight_decay):
         return chain()
     values = dict(weight_decay=weight_decay)
-    return single(Primitive(_step, values, linear=True, reads_param=True), mask)
+    return single(Primitive(_step, values, linear=True, reads_param=True, mask=mask))
 
 
-def _step(g: jax.Array, leaf: Leaf, weight_decay: Any) -> jax.Array:
-    return g + weight_decay * leaf.param
+def _step(g: jax.Array, row: Row, weight_decay: Any) -> jax.Array:
+    return g + weight_decay * row.param
 
 
 def shrink_weights(weight_decay: Any, learning_rate: Any) -> Optimizer | None:

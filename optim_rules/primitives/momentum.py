@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from optim_rules._core.arguments import Fraction, is_off
 from optim_rules._core.primitive import Coast, Primitive, Slot
-from optim_rules._core.row import Leaf
+from optim_rules._core.row import Row
 from optim_rules._engine.optimizer import Optimizer, factory, single
 
 
@@ -42,9 +42,9 @@ def trace(
     return single(Primitive(_step, values, slots, linear=True, coast=coast))
 
 
-def _step(g: jax.Array, leaf: Leaf, decay: Any, nesterov: Any, dampening: Any) -> jax.Array:
-    taken = g if is_off(dampening) else jnp.where(leaf.count == 0, g, (1 - dampening) * g)
-    buffer = leaf.accumulate("trace", decay, taken)
+def _step(g: jax.Array, row: Row, decay: Any, nesterov: Any, dampening: Any) -> jax.Array:
+    taken = g if is_off(dampening) else jnp.where(row.count == 0, g, (1 - dampening) * g)
+    buffer = row.accumulate("trace", decay, taken)
     if isinstance(nesterov, bool):
         return g + decay * buffer if nesterov else buffer
     # Caffe2 spells the flag 0 or 1, which inject_hyperparams turns into an array.

@@ -6,7 +6,7 @@ import jax
 
 from optim_rules._core.arguments import Finite, is_off, value_at
 from optim_rules._core.primitive import Primitive
-from optim_rules._core.row import Leaf
+from optim_rules._core.row import Row
 from optim_rules._engine.optimizer import Optimizer, chain, factory, single
 
 
@@ -22,7 +22,7 @@ def scale_by_learning_rate(
         [-2.0]
     """
 
-    def step(g: jax.Array, leaf: Leaf, learning_rate: Any) -> jax.Array:
+    def step(g: jax.Array, row: Row, learning_rate: Any) -> jax.Array:
         return (-learning_rate if flip_sign else learning_rate) * g
 
     if learning_rate is None:

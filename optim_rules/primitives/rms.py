@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from optim_rules._core.arguments import Fraction, NonNegative
 from optim_rules._core.primitive import Primitive, Slot
-from optim_rules._core.row import Leaf
+from optim_rules._core.row import Row
 from optim_rules._engine.optimizer import Optimizer, factory, single
 from optim_rules.primitives._numerics import (
     bounded_with_square,
@@ -47,14 +47,14 @@ def scale_by_rms(
         [2.0]
     """
 
-    def step(g: jax.Array, leaf: Leaf, decay: Any, eps: Any, eps_in_sqrt: Any) -> jax.Array:
+    def step(g: jax.Array, row: Row, decay: Any, eps: Any, eps_in_sqrt: Any) -> jax.Array:
         def corrected(average: jax.Array) -> jax.Array:
-            return divide(average, 1 - decay**leaf.step_number) if bias_correction else average
+            return divide(average, 1 - decay**row.step_number) if bias_correction else average
 
-        g, squares = bounded_with_square(g, leaf)
-        nu = corrected(leaf.accumulate("nu", decay, (1 - decay) * squares))
+        g, squares = bounded_with_square(g, row)
+        nu = corrected(row.accumulate("nu", decay, (1 - decay) * squares))
         if centered:
-            mu = corrected(leaf.accumulate("mu", decay, (1 - decay) * g))
+            mu = corrected(row.accumulate("mu", decay, (1 - decay) * g))
             nu = jnp.maximum(nu - square(mu), 0)
         return divide_by_root(g, nu, *place_epsilon(eps, eps_in_sqrt))
 

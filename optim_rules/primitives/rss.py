@@ -4,11 +4,11 @@ from typing import Any
 
 import jax
 
+from optim_rules._backends.xla.movement import per_row
 from optim_rules._core.arguments import Fraction, NonNegative, derive, is_off
 from optim_rules._core.primitive import Primitive, Slot
-from optim_rules._core.row import Leaf
+from optim_rules._core.row import Row
 from optim_rules._engine.optimizer import Optimizer, factory, single
-from optim_rules._rows.rows import per_row
 from optim_rules.primitives._numerics import bounded_with_square, divide_by_root, place_epsilon
 
 
@@ -39,11 +39,11 @@ def scale_by_rss(
         [0.5]
     """
 
-    def step(g: jax.Array, leaf: Leaf, decay: Any, eps: Any) -> jax.Array:
-        g, squares = bounded_with_square(g, leaf)
+    def step(g: jax.Array, row: Row, decay: Any, eps: Any) -> jax.Array:
+        g, squares = bounded_with_square(g, row)
         if rowwise:
             squares = squares.mean(axis=tuple(range(1, g.ndim)))
-        total = per_row(leaf.accumulate("sum_of_squares", decay, squares), g)
+        total = per_row(row.accumulate("sum_of_squares", decay, squares), g)
         return divide_by_root(g, total, *place_epsilon(eps, eps_in_sqrt))
 
     fade = None if is_off(derive(lambda decay: 1 - decay, decay)) else "decay"

@@ -3,9 +3,9 @@
 from optim_rules._exact.mode import catch_up, exact, flush
 from optim_rules._grad.gradients import grad, value_and_grad
 from optim_rules._lazy import lazy
+from optim_rules._rows.helpers import gather_rows, scatter_rows, segment_sum_rows
+from optim_rules._rows.ids import check_indices
 from optim_rules._rows.row_sparse import RowSparse
-from optim_rules._rows.rows import check_indices, gather_rows, scatter_rows
-from optim_rules._rows.segments import segment_sum_rows
 from optim_rules._transport import accumulate, add, pack, pmean, psum, unpack
 from optim_rules._tree.selection import labels
 

@@ -1,0 +1,93 @@
+"""XLA's foreign function interface, as laid out in jaxlib's `xla/ffi/api/c_api.h`.
+
+Every field that is used starts on a word, so structures are addressed by word number.
+"""
+
+import functools
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from optim_rules._backends.cpu.arithmetic import Arithmetic
+from optim_rules._backends.cpu.code import I32, Code, Word
+
+# In these the fields below keep their places; the structures only grow at their ends.
+KNOWN_VERSIONS = frozenset((0, minor) for minor in range(1, 7))
+_FRAME_EXTENSION, _FRAME_API, _FRAME_CONTEXT, _FRAME_OPERANDS, _FRAME_RESULTS = 1, 2, 3, 9, 14
+_BUFFER_DATA, _BUFFER_DIMENSIONS = 3, 5
+_EXTENSION_TYPE, _EXTENSION_METADATA, _IS_METADATA = 1, 3, 1
+_METADATA_VERSION_SIZE, _METADATA_VERSION, _METADATA_TRAITS = 1, 3, 4
+_API_DESTROY_ERROR, API_SCHEDULE, API_COUNT_THREADS = 8, 17, 18
+
+
+@functools.cache
+def version() -> tuple[int, ...] | None:
+    """The version that the installed jaxlib speaks, or None if it does not say."""
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
+    text = header.read_text("utf-8") if header.exists() else ""
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M..OR (\d+)", text))) or None
+
+
+def answer_metadata(code: Code, frame: Word) -> None:
+    """Returns from the handler if XLA has only called to ask for its version."""
+    extension = frame.field(_FRAME_EXTENSION).load()
+    major, minor = version() or ()
+    with (
+        code.when(extension.differs(0)),
+        code.when(extension.field(_EXTENSION_TYPE).load(I32).equals(_IS_METADATA)),
+    ):
+        metadata = extension.field(_EXTENSION_METADATA).load()
+        metadata.field(_METADATA_VERSION_SIZE).store(3 * 8)
+        metadata.field(_METADATA_VERSION_SIZE + 1).store(0)
+        metadata.field(_METADATA_VERSION).store(major, I32)
+        (metadata.field(_METADATA_VERSION) + 4).store(minor, I32)
+        metadata.field(_METADATA_TRAITS).store(0, I32)
+        code.finish()
+
+
+def call_api(code: Code, frame: Word, function: int, *arguments: Word) -> Word:
+    """Calls XLA with the context and `arguments`, and returns whether that failed."""
+    api = frame.field(_FRAME_API).load()
+
+    def call(function: int, *fields: Word) -> Word:
+        structure = code.stack(2 + len(fields))
+        for i, value in enumerate([8 * (2 + len(fields)), 0, *fields]):
+            structure.field(i).store(value)
+        return code.call(api.field(function).load(), structure)
+
+    error = call(function, frame.field(_FRAME_CONTEXT).load(), *arguments)
+    with code.when(error.differs(0)):
+        call(_API_DESTROY_ERROR, error)
+    return error.differs(0)
+
+
+class Buffer:
+    """An operand or result. Its leading sizes are read at run time, so kernels are shared."""
+
+    def __init__(self, code: Code, structure: Word, aval: Any) -> None:
+        self.code, self.shape, self.dtype = code, aval.shape, aval.dtype
+        self.arithmetic = Arithmetic(code, aval.dtype)
+        self.data = structure.field(_BUFFER_DATA).load()
+        self._dimensions = structure.field(_BUFFER_DIMENSIONS).load()
+
+    def length(self, axes: int = 1) -> Word:
+        sizes = (self._dimensions.field(axis).load() for axis in range(axes))
+        return math.prod(sizes, start=self.code.word(1))  # type: ignore[call-overload]
+
+    def __getitem__(self, i: Word | int) -> Word:
+        """An element of an integer array."""
+        return (self.data + i * self.dtype.itemsize).load(self.arithmetic.stored)
+
+    def __setitem__(self, i: Word | int, value: Word | int) -> None:
+        (self.data + i * self.dtype.itemsize).store(value, self.arithmetic.stored)
+
+
+def buffers(code: Code, frame: Word, operands: Any, results: Any) -> list[list[Buffer]]:
+    lists = [frame.field(field).load() for field in (_FRAME_OPERANDS, _FRAME_RESULTS)]
+    return [
+        [Buffer(code, pointers.field(i).load(), aval) for i, aval in enumerate(avals)]
+        for pointers, avals in zip(lists, (operands, results))
+    ]

@@ -1,0 +1,188 @@
+"""The kernels that run a step: on the listed rows, or on every element."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from optim_rules._backends.cpu.arithmetic import Arithmetic, Untranslatable
+from optim_rules._backends.cpu.code import Code, Word
+from optim_rules._backends.cpu.ffi import Buffer
+from optim_rules._backends.cpu.kernel import (
+    Kernel,
+    Reader,
+    Row,
+    row_of,
+    rows_a_chunk,
+    rows_ahead,
+    shared_inputs,
+)
+from optim_rules._backends.cpu.translate import (
+    BLOCK,
+    WHOLE,
+    Block,
+    Evaluation,
+    Input,
+    each_block,
+    width_of,
+)
+from optim_rules._backends.operations import Entries, Take
+from optim_rules._program.row_function import Program
+
+
+class EntryReader:
+    """Computes the rows of `Entries`, which are visited in `order`, or as they lie."""
+
+    def __init__(self, code: Code, entries: Entries, size: Word, order: Buffer | None) -> None:
+        self._code, self._function, self._order, self._last = (
+            code,
+            entries.function,
+            order,
+            size - 1,
+        )
+        self._readers = [Reader(source) for source in entries.sources]
+        self._scalars = shared_inputs(entries.function.scalars)
+        self._distance = rows_ahead(width_of(entries.function.program))
+
+    def entry(self, place: Word) -> tuple[Word, Word]:
+        """The entry at a place in the order, and one that comes soon after."""
+        ahead = (place + self._distance).at_most(self._last)
+        return (self._order[place], self._order[ahead]) if self._order else (place, ahead)
+
+    def at(self, place: Word) -> Evaluation:
+        entry = self.entry(place)
+        rows = [read(*entry) for read in self._readers]
+        return Evaluation(self._code, self._function.program, [*rows, *self._scalars])
+
+    def combine(self, number: int, kind: Any, op: str, span: Any, first: Any, block: Block) -> Any:
+        """Folds a block of one result, over a span of places, into `first`."""
+
+        def fold(place: Word, total: Any) -> list[Any]:
+            return [kind.apply(op, total, self.at(place).output(number, block))]
+
+        return kind.round(self._code.loop(*span, fold, first)[0])
+
+
+def store_rows(code: Code, evaluation: Evaluation, targets: Sequence[Row]) -> None:
+    """Stores each output. A block is computed in full first, since a target may be an input."""
+
+    def store(chosen: dict[int, Row], block: Block) -> None:
+        values = [evaluation.output(number, block) for number in chosen]
+        for row, value in zip(chosen.values(), values):
+            row.store(block, value)
+
+    if wide := {number: row for number, row in enumerate(targets) if row.width > 1}:
+        each_block(code, max(row.width for row in targets), functools.partial(store, wide))
+    store({number: row for number, row in enumerate(targets) if row.width == 1}, WHOLE)
+
+
+class RowStepping(Kernel):
+    """`StepRows`. An item is a group: its entries are summed in registers as its rows arrive."""
+
+    def __init__(self, code: Code, op: Any, results: Sequence[Buffer]) -> None:
+        super().__init__(code, op, results)
+        self.width = width_of(op.step.program, op.entries.function.program)
+        self.chunk = rows_a_chunk(self.width)
+        self.outputs, self.tables = results[: op.num_outputs], results[op.num_outputs :]
+
+    def overwritten(self) -> Sequence[Buffer]:
+        return self.op.tables
+
+    def start(self) -> Word:
+        groups = self.op.groups
+        if self.op.cleared and self.outputs:  # Padding belongs to no group.
+            padding = groups.bounds[groups.size[0]], groups.order.length()
+            self.code.loop(*padding, self._clear)
+        return groups.size[0]
+
+    def work(self, start: Word, stop: Word) -> None:
+        code, op, groups = self.code, self.op, self.op.groups
+        size = groups.order.length()
+        entries = EntryReader(code, op.entries, size, groups.order)
+        readers, scalars = [Reader(source) for source in op.sources], shared_inputs(op.step.scalars)
+
+        def group(k: Word) -> None:
+            low, high = groups.bounds[k], groups.bounds[k + 1]
+            row, soon = groups.rows[k], (k + rows_ahead(self.width)).at_most(size - 1)
+
+            def step(place: Word) -> None:
+                entry = groups.order[place]
+                ahead = groups.order[groups.bounds[soon].at_most(size - 1)]
+                tables = [row_of(table, row, groups.rows[soon], op.axes) for table in self.tables]
+                inputs = [
+                    *self._taken(entries, place, high),
+                    *(read(entry, ahead) for read in readers),
+                    *tables,
+                    *scalars,
+                ]
+                outputs = [row_of(output, entry) for output in self.outputs]
+                store_rows(code, Evaluation(code, op.step.program, inputs), [*outputs, *tables])
+
+            if op.take is Take.EACH:
+                code.loop(low, high, step)
+                return
+            step(low)
+            if op.cleared and self.outputs:
+                code.loop(low + 1, high, self._clear)
+
+        code.loop(start, stop, group)
+
+    def _taken(self, entries: EntryReader, place: Word, stop: Word) -> list[Input]:
+        first = entries.at(place)
+
+        def taken(number: int, dtype: Any, block: Block) -> Any:
+            value = first.output(number, block)
+            if self.op.take is not Take.SUM:
+                return value
+            kind = Arithmetic(self.code, dtype)
+            return entries.combine(number, kind, "add", (place + 1, stop), value, block)
+
+        results = self.op.entries.function.results
+        return [functools.partial(taken, number, row.dtype) for number, row in enumerate(results)]
+
+    def _clear(self, place: Word) -> None:
+        for output in self.outputs:
+            row, zero = row_of(output, self.op.groups.order[place]), output.arithmetic.constant(0)
+            each_block(self.code, row.width, functools.partial(row.store, value=zero))
+
+
+class ElementStepping(Kernel):
+    """`StepElements`. An item is an element."""
+
+    chunk = 2**15
+
+    def overwritten(self) -> Sequence[Buffer]:
+        return self.op.arrays
+
+    def start(self) -> Word:
+        return self.op.gradient.length(len(self.op.gradient.shape))
+
+    def work(self, start: Word, stop: Word) -> None:
+        code, step = self.code, self.op.step
+        scalars = shared_inputs(step.scalars)
+        if width_of(step.program) > 1:
+            raise Untranslatable("a step that is not elementwise")
+
+        def run(lanes: int, i: Word) -> None:
+            buffers = self.op.gradient, *self.results
+            rows = [Row(x, lanes, x.data + i * x.dtype.itemsize) for x in buffers]
+            program = widened(step.program, len(rows), lanes)
+            store_rows(code, Evaluation(code, program, [*rows, *scalars]), rows[1:])
+
+        whole = start + (stop - start) // BLOCK * BLOCK
+        code.loop(start, whole, functools.partial(run, BLOCK), step=BLOCK)
+        code.loop(whole, stop, functools.partial(run, 1))
+
+
+def widened(program: Program, num_rows: int, lanes: int) -> Program:
+    """An elementwise program on rows of one element, as one on rows of `lanes`."""
+    wide, instructions = set(range(num_rows)), []
+    for position, instruction in enumerate(program.instructions):
+        if position in wide or not wide.isdisjoint(instruction.operands):
+            wide.add(position)
+            aval = jax.core.ShapedArray((lanes,), instruction.aval.dtype)
+            instruction = dataclasses.replace(instruction, aval=aval)
+        instructions.append(instruction)
+    return program._replace(instructions=tuple(instructions))

@@ -1,0 +1,123 @@
+"""The operations in plain JAX: the path for every device, and the kernels' reference."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optim_rules._backends.operations import (
+    AddRows,
+    Entries,
+    GroupIds,
+    Groups,
+    Source,
+    StepElements,
+    StepRows,
+    Take,
+)
+from optim_rules._backends.xla import duplicates
+from optim_rules._backends.xla.movement import (
+    add_rows,
+    keep_rows,
+    read_rows,
+    replicate,
+    take_rows,
+    write_rows,
+)
+from optim_rules._compat import is_empty
+
+
+@functools.singledispatch
+def run(operation: Any) -> Any:
+    raise TypeError(f"{type(operation).__name__} is not an operation.")
+
+
+@run.register
+def _group_ids(op: GroupIds) -> Groups:
+    ids = replicate(op.ids)
+    size, listed = ids.shape[0], (ids >= 0) & (ids < op.num_rows)
+    ids, positions = jnp.where(listed, ids, op.num_rows), jnp.arange(size, dtype=np.int32)
+    first = jnp.where(listed, duplicates.first_entries(ids), size).astype(np.int32)
+    opens = first == positions
+    number = jnp.where(opens, jnp.cumsum(opens.astype(np.int32), dtype=np.int32) - 1, size)
+    lengths = jnp.zeros_like(first).at[first].add(1, mode="drop")
+    lengths = jnp.zeros_like(first).at[number].set(lengths, mode="drop")
+    return Groups(
+        ids,
+        first,
+        rows=jnp.full_like(ids, op.num_rows).at[number].set(ids, mode="drop"),
+        order=jnp.argsort(first, stable=True).astype(np.int32),
+        bounds=jnp.pad(jnp.cumsum(lengths, dtype=np.int32), (1, 0)),
+        size=opens.sum(dtype=np.int32),
+    )
+
+
+@run.register
+def _step_rows(op: StepRows) -> tuple[list[jax.Array], list[jax.Array]]:
+    ids, first = op.groups.ids, op.groups.first
+    if is_empty(ids):
+        outputs = op.step.results[: op.num_outputs]
+        return [jnp.zeros((0, *row.shape[1:]), row.dtype) for row in outputs], list(op.tables)
+    taken = compute(op.entries)
+    if op.take is Take.SUM:
+        taken = [duplicates.sum_to_first(ids, first, x) for x in taken]
+    fixed = [*taken, *map(_read, op.sources)]
+    rows = [read_rows(table, ids, op.axes) for table in op.tables]
+    if op.take is Take.EACH:
+        steps = first < first.shape[0]
+        rows, writes = _rows_before_each_entry(op, fixed, rows, steps)
+    else:
+        steps = writes = first == jnp.arange(first.shape[0], dtype=np.int32)
+    results = op.step.map(*fixed, *rows)
+    outputs = [keep_rows(steps, x) for x in results[: op.num_outputs]]
+    written = jnp.where(writes, ids, jnp.iinfo(ids.dtype).max)
+    new = results[op.num_outputs :]
+    return outputs, [write_rows(table, written, x, op.axes) for table, x in zip(op.tables, new)]
+
+
+@run.register
+def _add_rows(op: AddRows) -> tuple[list[jax.Array], list[jax.Array]]:
+    (table,), (row,), (ids, first, *_) = op.tables, op.entries.function.results, op.groups
+    if op.take is not Take.FIRST or table.dtype != row.dtype or table.dtype.itemsize < 4:
+        return _step_rows(op)
+    ids = jnp.where(
+        first == jnp.arange(first.shape[0], dtype=np.int32), ids, jnp.iinfo(ids.dtype).max
+    )
+    return [], [add_rows(table, ids, *compute(op.entries), op.axes)]
+
+
+def _rows_before_each_entry(
+    op: StepRows, fixed: list[jax.Array], rows: list[jax.Array], listed: jax.Array
+) -> tuple[list[jax.Array], jax.Array]:
+    """Runs each table's affine recurrence, which spares accelerators a loop over the entries."""
+    rows, last = list(rows), listed
+    for k, start in enumerate(rows):
+
+        def stepped(row: jax.Array, k: int = k) -> jax.Array:
+            return op.step.map(*fixed, *rows[:k], row, *rows[k + 1 :])[op.num_outputs + k]
+
+        add, keep = jax.jvp(stepped, (jnp.zeros_like(start),), (jnp.ones_like(start),))
+        rows[k], last = duplicates.before_each_entry(op.groups.ids, start, keep, add)
+    return rows, last & listed
+
+
+@run.register
+def _step_elements(op: StepElements) -> list[jax.Array]:
+    def step(*elements: jax.Array) -> list[jax.Array]:
+        return [x[0] for x in op.step(*elements)]
+
+    for _ in op.gradient.shape:  # Not by flattening, which would move a sharded array.
+        step = jax.vmap(step)
+    return step(op.gradient, *op.arrays)
+
+
+def compute(entries: Entries) -> list[jax.Array]:
+    return entries.function.map(*map(_read, entries.sources))
+
+
+def _read(source: Source) -> jax.Array:
+    if source.index is None:
+        return replicate(source.array)
+    return take_rows(source.array, source.index, source.axes)

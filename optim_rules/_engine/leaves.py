@@ -1,0 +1,116 @@
+"""One of our rules on one dense or row-sparse leaf."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optim_rules._backends.operations import Entries, Source, Take
+from optim_rules._backends.xla.movement import keep_rows
+from optim_rules._core.row import working_dtype
+from optim_rules._core.rule import Duplicates, Rule, Slots, Stages
+from optim_rules._engine.stepper import Stepper, TableStep, element, taken_rows
+from optim_rules._program.row_function import RowFunction, RowType, one_row, trace_rows
+from optim_rules._rows.row_sparse import Recipe, RowSparse, listing_of, recipe_of, with_values
+
+
+class Leaves:
+    """Steps the leaves of one update. Leaves of one type share a trace."""
+
+    def __init__(self, rule: Rule, count: jax.Array, stepper: Stepper) -> None:
+        self._rule, self._count, self._stepper = rule, count, stepper
+        self._function = functools.cache(self._trace)
+        self._jitted = functools.cache(lambda stages: jax.jit(self._bound(stages)))
+
+    def step(
+        self, path: str, stages: Stages, gradient: Any, param: Any, slots: Slots
+    ) -> tuple[Any, Slots]:
+        if not isinstance(gradient, RowSparse):
+            return self._dense(stages, gradient, param, slots)
+        if self._rule.reading.absent_rows_move is False or not _changes_idle_rows(stages):
+            return self._listed_rows(path, stages, gradient, param, slots)
+        return self._all_rows(stages, gradient, param, slots)
+
+    def _dense(self, stages: Stages, gradient: Any, param: Any, slots: Slots) -> tuple[Any, Slots]:
+        is_elementwise = not any(slot.per_row for slot in self._rule.slots.values())
+        if self._stepper.fused and is_elementwise and _on_one_device(gradient, param):
+            function = self._function(stages, 1, *map(element, (gradient, param, *slots.values())))
+            result, new = self._stepper.elements(function, gradient, param, [*slots.values()])
+            return result, dict(zip(slots, new))
+        is_traced = isinstance(gradient, jax.core.Tracer)
+        return (self._jitted if is_traced else self._bound)(stages)(gradient, param, slots)
+
+    def _listed_rows(
+        self, path: str, stages: Stages, gradient: RowSparse, param: Any, slots: Slots
+    ) -> tuple[Any, Slots]:
+        recipe, arrays = self._recipe(gradient), [*slots.values()]
+        taken, param_row = (
+            taken_rows(gradient, recipe),
+            one_row(gradient.values if param is None else param),
+        )
+        function = self._function(stages, len(taken), *taken, param_row, *map(one_row, arrays))
+        result, new = self._stepper.table(
+            TableStep(path, function, gradient, recipe, param, arrays, _changes_idle_rows(stages))
+        )
+        return result, dict(zip(slots, new))
+
+    def _all_rows(
+        self, stages: Stages, gradient: RowSparse, param: Any, slots: Slots
+    ) -> tuple[Any, Slots]:
+        """Spreads the gradient over the table, for a framework whose sparse step is dense."""
+        like, moves = next(iter(slots.values()), param), self._rule.reading.absent_rows_move
+
+        def spread(values: jax.Array) -> jax.Array:
+            return jnp.zeros_like(like, values.dtype) + with_values(gradient, values)
+
+        squares = None
+        if self._duplicates(gradient) is Duplicates.SQUARED_FIRST:
+            squares = spread(_square(gradient.values))
+        update, new = self._bound(stages)(spread(gradient.values), param, slots, squares)
+        if moves is True:
+            return update, new
+        moves |= spread(jnp.ones_like(gradient.values)) != 0
+        return keep_rows(moves, update), {k: jnp.where(moves, new[k], slots[k]) for k in slots}
+
+    def _duplicates(self, gradient: RowSparse) -> Duplicates:
+        return Duplicates.SUMMED if listing_of(gradient).summed else self._rule.reading.duplicates
+
+    def _recipe(self, gradient: RowSparse) -> Recipe:
+        match self._duplicates(gradient):
+            case Duplicates.IN_TURN:
+                return Recipe(Entries.stored(gradient.values), Take.EACH)
+            case Duplicates.SQUARED_FIRST:
+                return Recipe(Entries.of(_with_square, Source(gradient.values)), Take.SUM)
+        return recipe_of(gradient)
+
+    def _bound(self, stages: Stages) -> Callable[..., tuple[jax.Array, Slots]]:
+        return functools.partial(self._rule.row_step, stages, self._count)
+
+    def _trace(self, stages: Stages, num_taken: int, *rows: RowType) -> RowFunction:
+        def step(_: None, rows: tuple[jax.Array, ...]) -> list[jax.Array]:
+            (gradient, *squares), (param, *slots) = rows[:num_taken], rows[num_taken:]
+            named = dict(zip(self._rule.slots, slots))
+            update, new = self._bound(stages)(gradient, param, named, *squares)
+            return [update, *(new[name] for name in named)]
+
+        return trace_rows(step, None, rows)
+
+
+def _square(x: jax.Array) -> jax.Array:
+    x = x.astype(working_dtype(x.dtype))
+    return (x * x.conj()).real
+
+
+def _with_square(_: None, rows: list[jax.Array]) -> list[jax.Array]:
+    return [*rows, *map(_square, rows)]
+
+
+def _changes_idle_rows(stages: Stages) -> bool:
+    primitives = [stage.primitive for stage in stages]
+    return any(p.reads_param or any(slot.fade for slot in p.slots.values()) for p in primitives)
+
+
+def _on_one_device(*arrays: Any) -> bool:
+    return all(jax.typeof(x).sharding.mesh.size <= 1 for x in arrays)

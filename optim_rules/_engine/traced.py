@@ -1,0 +1,226 @@
+"""The row steps inside any Optax transformation, found by tracing its `update`.
+
+In the trace each table has a length that no other axis has, its mark, by which its rows are
+followed. What a table's outputs need of marked values is its row step. The rest runs as it is.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from optim_rules._compat import is_static
+from optim_rules._program.graph import (
+    ELEMENTWISE,
+    REDUCTIONS,
+    RESHAPES,
+    UNCHANGED,
+    Graph,
+    Node,
+    dependents,
+    evaluate,
+    ordered,
+)
+from optim_rules._program.row_function import RowFunction, RowType, extract
+from optim_rules._tree.paths import Tree, check_shape, flatten, shape_of
+
+# These hold gradients back for a later step, which may not list the same rows.
+_DEFERRING = optax.MultiStepsState, optax.ApplyEvery
+
+
+class NotByRow(Exception):
+    """A transformation cannot be run on some rows only. The message says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """The arguments of `update`, flattened. `tables` gives a row of each table, by position."""
+
+    tx: Any
+    structure: Any
+    gradients: Sequence[Any]
+    params: Sequence[Any] | None
+    state: Tree
+    extra: Mapping[str, Any]
+    tables: Mapping[int, RowType]
+
+    @functools.cached_property
+    def marks(self) -> dict[int, int]:
+        unused = 10_007 + max(size for x in self.gradients for size in shape_of(x))
+        return {i: unused + k for k, i in enumerate(self.tables)}
+
+    def find_slots(self, paths: Sequence[str]) -> dict[int, list[int]]:
+        """For each table, the positions in the flattened state of the leaves that follow it."""
+        leaves = [
+            jax.ShapeDtypeStruct((self.marks[i], *self.tables[i].shape[1:]), x.dtype)
+            if i in self.tables
+            else x
+            for i, x in enumerate(self.gradients)
+        ]
+        marked = jax.eval_shape(self.tx.init, self.structure.unflatten(leaves))
+        nodes = jax.tree.leaves(marked, lambda node: isinstance(node, _DEFERRING))
+        if any(isinstance(node, _DEFERRING) for node in nodes):
+            raise NotByRow("it holds gradients back for a later step")
+        expected, given = flatten(marked)[1], flatten(self.state)[1]
+        if len(expected) != len(given):
+            raise ValueError("The state is from another optimizer, or from other parameters.")
+        slots = {}
+        for i, mark in self.marks.items():
+            slots[i] = [k for k, slot in enumerate(expected) if shape_of(slot)[:1] == (mark,)]
+            for k in slots[i]:
+                shape = self.gradients[i].shape[:1] + expected[k].shape[1:]
+                check_shape(paths[i], "state's slot", given[k], "gradient", shape)
+        return slots
+
+
+class Traced:
+    """A call, traced with its tables at the given lengths, by default their marks.
+
+    Attributes:
+        inputs, outputs: nodes, keyed by "gradient", "param" or "state" and a leaf's position.
+        known: the value of each input that is not part of a table, and what follows from them.
+    """
+
+    def __init__(
+        self, call: Call, slots: Mapping[int, list[int]], lengths: Mapping[int, int] | None = None
+    ) -> None:
+        self.call, self.slots = call, slots
+        _, state, state_structure = flatten(call.state)
+        given = _keyed(gradient=call.gradients, param=call.params or (), state=state)
+        arguments = {key: x for key, x in given.items() if _is_array(x)}
+        for i, row in call.tables.items():
+            for key in self._keys(i):
+                shape = (lengths or call.marks)[i], *given[key].shape[1:]
+                arguments[key] = RowType(shape, given[key].dtype).sample(row.varying)
+
+        def update(*arrays: Any) -> list[Any]:
+            leaves = given | dict(zip(arguments, arrays))
+            updates, new_state = call.tx.update(
+                call.structure.unflatten(_column(leaves, "gradient")),
+                state_structure.unflatten(_column(leaves, "state")),
+                call.params and call.structure.unflatten(_column(leaves, "param")),
+                **call.extra,
+            )
+            _, new_leaves, self.state_structure = flatten(new_state)
+            results = _keyed(gradient=call.structure.flatten_up_to(updates), state=new_leaves)
+            self._results = {key: None if _is_array(x) else x for key, x in results.items()}
+            self.outputs: dict[Any, Any] = dict.fromkeys(
+                k for k in results if _is_array(results[k])
+            )
+            return [results[key] for key in self.outputs]
+
+        graph = Graph(jax.make_jaxpr(update)(*arguments.values()))
+        self.inputs = dict(zip(arguments, graph.inputs))
+        self.outputs = dict(zip(self.outputs, graph.outputs))
+        self.effects, self.nodes = graph.effects, ordered([*graph.outputs, *graph.effects])
+        of_tables = {key for i in call.tables for key in self._keys(i)}
+        self.known = {node: given[key] for key, node in self.inputs.items() if key not in of_tables}
+
+    def arithmetic(self) -> list[tuple[str, str]]:
+        """The operations and their constants, without shapes."""
+        return [
+            (node.op, str(node.params["value"]) if node.op == "literal" else "")
+            for node in self.nodes
+            if node.op not in RESHAPES | UNCHANGED
+        ]
+
+    def check_by_row(self) -> None:
+        marks = set(self.call.marks.values())
+        for node in self.nodes:
+            shapes = [x.shape for x in (node, *node.operands)]
+            found = {(axis, size) for s in shapes for axis, size in enumerate(s) if size in marks}
+            rows_lead = node.shape and found == {(0, node.shape[0])}
+            if found and not (
+                rows_lead and node.op in ELEMENTWISE | RESHAPES | REDUCTIONS | {"input"}
+            ):
+                raise NotByRow(f"it applies `{node.op}` to a table, which is not elementwise")
+        stepped = {key for i in self.call.tables for key in self._keys(i)}
+        if any(marks & set(node.shape) for key, node in self.outputs.items() if key not in stepped):
+            raise NotByRow("its state changes shape")
+
+    def check_lengths(self, *alternatives: Mapping[int, int]) -> None:
+        for lengths in alternatives:
+            is_known = all(map(is_static, lengths.values()))
+            if (
+                is_known
+                and Traced(self.call, self.slots, lengths).arithmetic() != self.arithmetic()
+            ):
+                raise NotByRow("it depends on the number of rows")
+
+    def row_nodes(self, i: int) -> tuple[list[Node], list[Node]]:
+        """On one row of a table: `(gradient, parameter, *slots)`, and `(update, *slots)`."""
+        keys = [("gradient", i), *(("state", k) for k in self.slots[i])]
+        gradient, *slots = (self.inputs[key] for key in keys)
+        inputs = [gradient, self.inputs.get(("param", i)) or Node("input", gradient.aval), *slots]
+        nodes = _on_one_row([*inputs, *(self.outputs[key] for key in keys)], self.call.marks[i])
+        return nodes[: len(inputs)], nodes[len(inputs) :]
+
+    def row_function(self, i: int) -> RowFunction:
+        inputs, outputs = self.row_nodes(i)
+        marked = dependents(ordered(outputs, lambda node: node not in self.known), inputs)
+        program, scalars = extract(inputs, outputs, marked)
+        return RowFunction(program, tuple(map(jnp.asarray, evaluate(scalars, self.known))))
+
+    def finish(self, stepped: Mapping[int, tuple[Any, Sequence[Any]]]) -> tuple[Tree, Tree]:
+        """From each table's update and new slots, all the updates and the new state."""
+        results = {}
+        for i, (update, slots) in stepped.items():
+            results["gradient", i] = update
+            results |= {("state", k): slot for k, slot in zip(self.slots[i], slots)}
+        rest = {key: node for key, node in self.outputs.items() if key not in results}
+        values = evaluate([*rest.values(), *self.effects], self.known)
+        results = self._results | results | dict(zip(rest, map(jnp.asarray, values)))
+        return (
+            self.call.structure.unflatten(_column(results, "gradient")),
+            self.state_structure.unflatten(_column(results, "state")),
+        )
+
+    def _keys(self, i: int) -> list[tuple[str, int]]:
+        params = [("param", i)] if self.call.params else []
+        return [("gradient", i), *params, *(("state", k) for k in self.slots[i])]
+
+
+def _keyed(**columns: Sequence[Any]) -> dict[tuple[str, int], Any]:
+    return {(kind, i): x for kind, column in columns.items() for i, x in enumerate(column)}
+
+
+def _column(keyed: Mapping[tuple[str, int], Any], kind: str) -> list[Any]:
+    return [x for key, x in keyed.items() if key[0] == kind]
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def _on_one_row(nodes: Sequence[Node], mark: int) -> list[Node]:
+    """The same computation, with 1 in place of the mark."""
+    new: dict[Node, Node] = {}
+    for node in ordered(nodes, lambda node: mark in node.shape):
+        if mark not in node.shape:
+            new[node] = node
+            continue
+        shape, operands = (1, *node.shape[1:]), tuple(new[x] for x in node.operands)
+        params, compute = node.params, node.compute
+        if node.op == "broadcast_in_dim":
+            params = dict(shape=shape, broadcast_dimensions=params["broadcast_dimensions"])
+            compute = functools.partial(lax.broadcast_in_dim, **params)
+        elif node.op == "reshape":
+            params = dict(new_sizes=shape, dimensions=params["dimensions"])
+            compute = functools.partial(lax.reshape, **params)
+        elif node.op == "custom" and _has_shapes_inside(node):
+            new[node] = operands[-1]
+            continue
+        new[node] = Node(node.op, node.aval.update(shape=shape), operands, params, compute)
+    return [new[node] for node in nodes]
+
+
+def _has_shapes_inside(call: Node) -> bool:
+    *arguments, body = call.operands
+    inside = ordered([body], lambda node: node not in arguments)
+    return any(node.op in RESHAPES and node not in arguments for node in inside)

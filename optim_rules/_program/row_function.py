@@ -1,0 +1,139 @@
+"""A pure function of one row of each of several arrays, and of scalars that all rows share."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optim_rules._compat import vary, varying_axes
+from optim_rules._program.graph import (
+    ELEMENTWISE,
+    Graph,
+    Node,
+    dependents,
+    evaluate,
+    ordered,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Instruction:
+    """A `Node` whose operands are positions in its program. Equal ones compute the same."""
+
+    op: str
+    aval: Any
+    operands: tuple[int, ...] = ()
+    params: tuple[tuple[str, Any], ...] = ()
+    compute: Any = dataclasses.field(default=None, compare=False, repr=False)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.aval.shape)
+
+
+class Program(NamedTuple):
+    """Straight-line code. It starts with its inputs: the rows, and then the scalars."""
+
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[int, ...]
+
+    def __repr__(self) -> str:
+        return f"<{len(self.instructions)} instructions>"
+
+    def run(self, *inputs: Any) -> list[Any]:
+        values = list(inputs)
+        for instruction in self.instructions[len(inputs) :]:
+            values.append(instruction.compute(*(values[i] for i in instruction.operands)))
+        return [values[i] for i in self.outputs]
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["scalars"], meta_fields=["program"]
+)
+@dataclasses.dataclass(frozen=True)
+class RowFunction:
+    """A program, with the values that do not depend on the row computed once, beforehand.
+
+    A row keeps a leading axis of length 1, so code written for whole tables runs on it unchanged.
+    """
+
+    program: Program
+    scalars: tuple[Any, ...]
+
+    @property
+    def results(self) -> list[Any]:
+        """The type of each result."""
+        return [self.program.instructions[i].aval for i in self.program.outputs]
+
+    def __call__(self, *rows: jax.Array) -> list[jax.Array]:
+        """On one row of each input."""
+        avals = [instruction.aval for instruction in self.program.instructions]
+        fitted = [vary(x.reshape(a.shape), varying_axes(a)) for x, a in zip(rows, avals)]
+        results = self.program.run(*fitted, *self.scalars)
+        return [jnp.asarray(x, aval.dtype) for x, aval in zip(results, self.results)]
+
+    def map(self, *arrays: jax.Array) -> list[jax.Array]:
+        """On every row."""
+        return jax.vmap(lambda *rows: [x[0] for x in self(*rows)])(*arrays)
+
+
+def trace_rows(function: Callable[..., Any], shared: Any, rows: Any) -> RowFunction:
+    """Traces `function(shared, rows)`, where `rows` is a tree of `one_row`s."""
+    axes = frozenset().union(*(row.varying for row in jax.tree.leaves(rows)))
+    samples = jax.tree.map(lambda row: row.sample(axes), rows)
+    graph = Graph(jax.make_jaxpr(function)(shared, samples))
+    known = dict(zip(graph.inputs, jax.tree.leaves(shared)))
+    inputs = graph.inputs[len(known) :]
+    program, scalars = extract(inputs, graph.outputs, dependents(ordered(graph.outputs), inputs))
+    return RowFunction(program, tuple(map(jnp.asarray, evaluate(scalars, known))))
+
+
+@dataclasses.dataclass(frozen=True)
+class RowType:
+    """The shape, with its leading 1, and the dtype of a row, and where it may vary."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    varying: frozenset[Any] = frozenset()
+
+    def sample(self, axes: frozenset[Any]) -> Any:
+        if axes:
+            return vary(jnp.zeros(self.shape, self.dtype), axes)
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
+
+
+def one_row(x: Any, axes: int = 1) -> RowType:
+    """The type of a row of `x`, whose first `axes` axes number its rows."""
+    return RowType((1, *x.shape[axes:]), np.dtype(x.dtype), varying_axes(x))
+
+
+def extract(
+    inputs: Sequence[Node], outputs: Sequence[Node], by_row: Collection[Node]
+) -> tuple[Program, list[Node]]:
+    """The program from `inputs` to `outputs`, and the nodes that are its scalars."""
+
+    def is_inside(node: Node) -> bool:
+        is_spread = node.size != 1 and (node.op in ELEMENTWISE or node.op == "broadcast_in_dim")
+        is_cast = node.op == "convert_element_type" and node.operands[0].op == "literal"
+        return node in by_row or is_spread or is_cast or (node.op == "literal" and not node.shape)
+
+    nodes = [node for node in ordered(outputs, is_inside) if node not in inputs]
+    scalars = [node for node in nodes if not is_inside(node)]
+    places = {node: i for i, node in enumerate([*inputs, *scalars])}
+    instructions = [Instruction("input", node.aval) for node in places]
+    for node in filter(is_inside, nodes):
+        places[node] = len(instructions)
+        operands = tuple(places[x] for x in node.operands)
+        instructions.append(Instruction(node.op, node.aval, operands, _key(node), node.compute))
+    return Program(tuple(instructions), tuple(places[node] for node in outputs)), scalars
+
+
+def _key(node: Node) -> tuple[tuple[str, Any], ...]:
+    if node.op == "literal":  # As bytes, 0 differs from -0 and NaN equals itself.
+        return (("bytes", np.asarray(node.params["value"]).astype(node.aval.dtype).tobytes()),)
+    return tuple(sorted(node.params.items()))

@@ -1,0 +1,66 @@
+"""Gathering, scattering and summing rows by id, for people who build their own steps."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from optim_rules._backends.xla.movement import take_rows, write_rows
+from optim_rules._rows.ids import checked_ids
+from optim_rules._rows.row_sparse import RowSparse, listing_of
+
+
+def gather_rows(table: ArrayLike, indices: ArrayLike) -> jax.Array:
+    """Returns `table[indices]`, with zeros for padding.
+
+    Ids follow the rules of `RowSparse.from_rows`.
+
+    Examples:
+        >>> gather_rows(jnp.array([10.0, 11.0, 12.0]), jnp.array([2, -1, 0])).tolist()
+        [12.0, 0.0, 10.0]
+    """
+    table = jnp.asarray(table)
+    return take_rows(table, checked_ids(indices, len(table)))
+
+
+def scatter_rows(table: ArrayLike, indices: ArrayLike, rows: ArrayLike) -> jax.Array:
+    """Returns the table with the listed rows replaced. Ids other than padding must be distinct.
+
+    Examples:
+        >>> scatter_rows(jnp.zeros(3), jnp.array([2, -1]), jnp.array([5.0, 6.0])).tolist()
+        [0.0, 0.0, 5.0]
+    """
+    table, rows = jnp.asarray(table), jnp.asarray(rows)
+    ids = checked_ids(indices, len(table))
+    if rows.shape != ids.shape + table.shape[1:]:
+        raise ValueError(
+            f"rows has shape {rows.shape}, but indices of shape {ids.shape} into a table of "
+            f"shape {table.shape} need {ids.shape + table.shape[1:]}."
+        )
+    if not isinstance(indices, jax.core.Tracer):
+        listed, counts = np.unique(np.asarray(indices), return_counts=True)
+        repeated = listed[(counts > 1) & (listed != -1) & (listed != len(table))]
+        if repeated.size:
+            raise ValueError(
+                f"indices lists row {repeated[0]} more than once; sum duplicates with "
+                "segment_sum_rows first."
+            )
+    return write_rows(table, ids, rows)
+
+
+def segment_sum_rows(
+    indices: ArrayLike, values: ArrayLike, num_rows: int
+) -> tuple[jax.Array, jax.Array]:
+    """Sums the rows that share an id.
+
+    Returns `(unique_indices, summed_values)`, as long as the input. Ids come in order of first
+    appearance, followed by padding: `num_rows` and zeros.
+
+    Examples:
+        >>> ids, sums = segment_sum_rows(jnp.array([3, 1, 3]), jnp.array([1.0, 2.0, 4.0]), 5)
+        >>> ids.tolist(), sums.tolist()
+        ([3, 1, 5], [5.0, 2.0, 0.0])
+    """
+    sums = RowSparse.from_rows(indices, values, num_rows)
+    groups = listing_of(sums).groups
+    return groups.rows, take_rows(sums.values, take_rows(groups.order + 1, groups.bounds[:-1]) - 1)

@@ -1,0 +1,92 @@
+"""Checking ids, and bringing them into the form that the back ends take."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import checkify
+from jax.typing import ArrayLike
+
+from optim_rules._backends.dispatch import run
+from optim_rules._backends.operations import GroupIds, Groups
+from optim_rules._backends.xla.movement import replicate
+
+
+def check_indices(indices: ArrayLike, num_rows: int) -> None:
+    """Under `checkify.checkify`, reports an id that is neither in the table nor padding.
+
+    Elsewhere it does nothing, but it makes each call of a jitted step slower to dispatch.
+
+    Examples:
+        >>> step = checkify.checkify(jax.jit(lambda ids: check_indices(ids, 10)))
+        >>> step(jnp.array([3, -1, 12]))[0].get()
+        'id 12 is outside a table of 10 rows (`check` failed)'
+    """
+    ids = widen_ids(jnp.asarray(indices), num_rows)
+    stray = jnp.where((ids > num_rows) | ((ids < 0) & (ids + 1 != 0)), ids, 0)
+    low, high = stray.min(initial=0), stray.max(initial=0)
+    message = f"id {{}} is outside a table of {num_rows} rows"
+    checkify.debug_check(low == high, message, jnp.where(low < 0, low, high))
+
+
+def checked_ids(indices: Any, num_rows: int) -> jax.Array:
+    """Validates a user's ids, and gives them `id_dtype`. Padding is any id outside the table."""
+    if isinstance(indices, list | tuple) and not indices:
+        indices = np.zeros(0, np.int32)
+    if not isinstance(indices, jax.Array):
+        traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(indices))
+        # NumPy keeps 64-bit ids whole until they have been checked.
+        indices = jnp.asarray(indices) if traced else np.asarray(indices)
+    if not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise TypeError(f"indices must have an integer dtype, got {indices.dtype}.")
+    dtype = id_dtype(num_rows)
+    if not isinstance(indices, jax.core.Tracer) and getattr(indices, "is_fully_addressable", True):
+        concrete = np.asarray(indices)
+        outside = concrete[(concrete < -1) | (concrete > num_rows)]
+        if outside.size:
+            raise ValueError(
+                f"indices holds {outside[0]}, outside a table of {num_rows} rows. Ids must be in "
+                f"[0, {num_rows}), or -1 or {num_rows} for padding."
+            )
+        indices = indices.astype(dtype)
+    ids = widen_ids(jnp.asarray(indices), num_rows)
+    if ids.dtype == dtype:
+        return ids
+    return jnp.where((ids >= 0) & (ids < num_rows), ids, num_rows).astype(dtype)
+
+
+def widen_ids(ids: jax.Array, num_rows: int) -> jax.Array:
+    """Gives ids a dtype that can hold `num_rows`."""
+    dtype = np.dtype(id_dtype(num_rows))
+    return ids.astype(dtype) if ids.dtype.itemsize < dtype.itemsize else ids
+
+
+def id_dtype(num_rows: int) -> type[np.signedinteger]:
+    if not isinstance(num_rows, int | np.integer):
+        raise TypeError(f"num_rows must be a Python integer, static under jit; got {num_rows!r}.")
+    if num_rows < 1:
+        raise ValueError(f"num_rows must be at least 1, got {num_rows}.")
+    if num_rows <= np.iinfo(np.int32).max:
+        return np.int32
+    if jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
+        raise ValueError(
+            f"A table of {num_rows} rows needs 64-bit ids, which JAX would truncate; "
+            "set jax_enable_x64."
+        )
+    return np.int64
+
+
+def flatten_entries(ids: jax.Array, values: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """Reshapes ids to a vector, and values to one row for each."""
+    values = jnp.asarray(values)
+    if values.shape[: ids.ndim] != ids.shape:
+        raise ValueError(
+            f"values has shape {values.shape}, but must hold one row for each of the indices, "
+            f"whose shape is {ids.shape}."
+        )
+    return replicate(ids).ravel(), replicate(values).reshape(ids.size, *values.shape[ids.ndim :])
+
+
+def group(ids: jax.Array, num_rows: int) -> Groups:
+    return run(GroupIds(ids, np.asarray(num_rows, ids.dtype)))
