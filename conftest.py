@@ -31,3 +31,9 @@ def _doctest_names(doctest_namespace):
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture(params=["auto", "xla"], ids=["kernels", "xla"])
+def backend(request, monkeypatch):
+    """Runs a test on both paths."""
+    monkeypatch.setenv("OPTIM_RULES_BACKEND", request.param)

@@ -71,7 +71,7 @@ class LazyUpdate(Update):
         if kind not in self._checked:
             traced.check_lengths(whole, listed)
             self._checked.add(kind)
-        return traced
+        return traced.keeping_derivatives()
 
 
 def _refusal(reason: str) -> ValueError:

@@ -91,3 +91,21 @@ def assert_costs_rows(step, params, state, *batch, rows):
     assert not re.findall(rf"\[{rows}[,\]]\S* copy\(", compiled.as_text())
     held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((params, state)))
     assert compiled.memory_analysis().alias_size_in_bytes >= held - 64
+
+
+def kernels_in(function, *arguments):
+    """The kinds of generated kernel that a function lowers to."""
+    text = jax.jit(lambda *a: function(*a)).lower(*arguments).as_text()
+    return set(re.findall(r"custom_call @optim_rules_(\w+)_[0-9a-f]+\b", text))
+
+
+def on_both_paths(function, *arguments):
+    """The result with every operation as a kernel, and that with none."""
+    results = []
+    for backend in ("auto", "xla"):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("OPTIM_RULES_BACKEND", backend)
+            lowered = jax.jit(lambda *a: function(*a)).lower(*arguments)
+            assert ("@_through_xla" in lowered.as_text()) == (backend == "xla")
+            results.append(lowered.compile()(*arguments))
+    return results

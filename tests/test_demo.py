@@ -20,7 +20,8 @@ def test_the_demo_learns(monkeypatch, capsys):
     assert before == pytest.approx(math.log(6) + 5 * math.log(1.2), abs=0.001)
     assert after < before - 0.01
     assert all(
-        part in output for part in ("Device:", "step   150/150", "neighbours", "dense Optax")
+        part in output
+        for part in ("Device:", "Path: ", "step   150/150", "neighbours", "dense Optax")
     )
 
 

@@ -86,7 +86,7 @@ def test_unlisted_rows_keep_their_parameters_and_slots(name):
 
 
 @pytest.mark.parametrize("name", LAZY)
-def test_a_donated_lazy_step_has_no_table_sized_scratch_or_copy(name):
+def test_a_donated_lazy_step_has_no_table_sized_scratch_or_copy(name, backend):
     tx, rows = make(name), 100_003
 
     def step(params, state, ids, values):

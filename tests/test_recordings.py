@@ -55,7 +55,7 @@ def test_there_are_397_targets():
 
 
 @pytest.mark.parametrize("case", TARGETS, ids=lambda case: case["id"])
-def test_recording(case):
+def test_recording(case, backend):
     def check(got, recorded):
         recorded = np.reshape(recorded, got.shape)
         np.testing.assert_allclose(got, recorded, case["rtol"], case["atol"], equal_nan=False)

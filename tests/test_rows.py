@@ -10,7 +10,7 @@ from jax.experimental import checkify
 
 import optim_rules as rules
 from optim_rules import sparse
-from optim_rules._rows import segments
+from optim_rules._backends.xla import duplicates
 from optim_rules.sparse import RowSparse
 
 
@@ -30,7 +30,7 @@ def draw(seed):
 
 
 @pytest.mark.parametrize("seed", range(15))
-def test_sums_and_updates_equal_numpy(seed):
+def test_sums_and_updates_equal_numpy(seed, backend):
     ids, values, num_rows, dense, distinct = draw(seed)
 
     @jax.jit
@@ -60,24 +60,54 @@ def test_each_platform_path_equals_a_loop(path, seed):
     table = rng.random((50, 2), "float32")
     state, expected, sums = table.copy(), [], np.zeros_like(add)
     for i, row in enumerate(ids):
-        state[row] = keep[i] * state[row] + add[i]
         expected.append(state[row].copy())
-        sums[ids.tolist().index(row)] += add[i] if row else 0
-    total, in_turn = {
-        "cpu": (segments._sum_by_hashing, segments._accumulate_by_looping),
-        "accelerator": (segments._sum_by_sorting, segments._accumulate_by_scanning),
+        state[row] = keep[i] * state[row] + add[i]
+        sums[ids.tolist().index(row)] += add[i]
+    find, total, in_turn = {
+        "cpu": ("_first_by_hashing", "_sum_by_scattering", "_before_by_looping"),
+        "accelerator": ("_first_by_sorting", "_sum_by_sorting", "_before_by_scanning"),
     }[path]
 
-    got, last = jax.jit(in_turn)(ids, table[ids], keep, add)
+    got, last = jax.jit(getattr(duplicates, in_turn))(ids, table[ids], keep, add)
     np.testing.assert_allclose(got, expected, 1e-5)
     assert last.tolist() == [row not in ids[i + 1 :] for i, row in enumerate(ids)]
-    first, got = jax.jit(total)(ids, add, ids != 0)
-    np.testing.assert_allclose(got, sums, 1e-5)
-    assert first.tolist() == [row != 0 and row not in ids[:i] for i, row in enumerate(ids)]
+    first = np.asarray(jax.jit(getattr(duplicates, find))(ids))
+    assert first.tolist() == [ids.tolist().index(row) for row in ids]
+    got = jax.jit(getattr(duplicates, total))(ids, first, add)
+    np.testing.assert_allclose(got[first], sums[first], 1e-5)
+
+
+def test_64_bit_ids_with_related_halves_take_few_rounds_of_hashing(x64, monkeypatch):
+    rounds = []
+
+    def counted(condition, body, carry):
+        while condition(carry):
+            rounds.append(1)
+            assert len(rounds) < 10
+            carry = body(carry)
+        return carry
+
+    monkeypatch.setattr(jax.lax, "while_loop", counted)
+    a = jnp.arange(65_536)
+    assert (
+        duplicates._first_by_hashing(a << 32 | a + 1) == jnp.arange(65_536, dtype="int32")
+    ).all()
+    assert rounds
+
+
+def test_index_checks_raise_no_alarm(backend):
+    tx, table = rules.adam(0.1), {"t": jnp.ones((50, 2))}
+
+    def step(params, ids):
+        grads = sparse.grad(lambda p: p["t"][ids].sum(), "t")(params)
+        return optax.apply_updates(params, tx.update(grads, tx.init(params))[0])
+
+    error, new = jax.jit(checkify.checkify(step, checkify.index_checks))(table, jnp.array([1, 1]))
+    assert error.get() is None and new["t"][1, 0] == pytest.approx(0.9)
 
 
 @pytest.mark.parametrize("stride", [0, 1, 2**10, 2**15, 46_368])
-def test_40960_ids_in_patterns_that_trouble_a_hash(stride):
+def test_40960_ids_in_patterns_that_trouble_a_hash(stride, backend):
     ids = np.arange(40_960) // 2 * stride
     unique, sums = sparse.segment_sum_rows(ids, jnp.ones(40_960), 2**31 - 1)
     expected, counts = np.unique(ids, return_counts=True)
@@ -90,13 +120,13 @@ def test_unsummed_entries_keep_their_order():
     assert (rows.indices.tolist(), rows.values.tolist()) == ([2, 0, 3, 2], [1, 2, 0, 4])
 
 
-def test_sixteen_bit_duplicates_are_summed_in_float32():
+def test_sixteen_bit_duplicates_are_summed_in_float32(backend):
     rows = RowSparse.from_rows(np.zeros(1024, int), jnp.ones(1024, jnp.bfloat16), 1)
     assert rows.todense().tolist() == [1024]
 
 
 @pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint8"])
-def test_ids_outside_the_table_are_dropped_under_jit(x64, dtype):
+def test_ids_outside_the_table_are_dropped_under_jit(x64, dtype, backend):
     stray = dict(int32=-2, uint32=2**32 - 1, int64=2**32 + 1, uint8=255)[dtype]
     ids, values = jnp.array([stray, 7, 2], dtype), jnp.array([1.0, 2.0, 3.0])
 
@@ -134,7 +164,7 @@ def test_ids_are_right_in_a_table_of_more_than_2_to_the_31_elements():
     assert rows[:, -1].tolist() == [2, 0, 1]
 
 
-def test_more_than_2_to_the_31_rows_use_64_bit_ids(x64):
+def test_more_than_2_to_the_31_rows_use_64_bit_ids(x64, backend):
     ids = jnp.array([2**32 + 1, 1, 2**32 + 1])
     unique, sums = sparse.segment_sum_rows(ids, jnp.ones(3), 2**33)
     assert (unique.tolist(), sums.tolist()) == ([2**32 + 1, 1, 2**33], [2, 1, 0])

@@ -61,7 +61,9 @@ def test_a_resumed_run_equals_an_unbroken_one(library, devices, tmp_path):
         )
         restored = jax.tree.map(lambda x, like: jax.device_put(x, like.sharding), restored, target)
     assert len(restored[0]["embed"].devices()) == devices
-    assert_close(advance(restored, BATCHES[2:]), advance(stopped, BATCHES[2:]), 0, 0)
+    moved = jax.tree.map(lambda x, like: jax.device_put(x, like.sharding), stopped, target)
+    assert_close(advance(restored, BATCHES[2:]), advance(moved, BATCHES[2:]), 0, 0)
+    assert_close(advance(restored, BATCHES[2:]), advance(stopped, BATCHES[2:]), 1e-6, 1e-7)
 
 
 def test_released_states_open_whole_and_carry_on():

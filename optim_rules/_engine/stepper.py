@@ -60,10 +60,11 @@ class Stepper:
         )
         sources = *step.sources, Source(jnp.asarray(param), groups.ids)
         leading = [*taken_rows(step.gradient, step.recipe), *(source.row for source in sources)]
-        function = trace_rows(
-            _apply if self.fused else _update, step.function, (leading, [*map(one_row, step.slots)])
-        )
-        if self.fused:
+        each = take is Take.EACH
+        fused = self.fused and not each  # A row's updates are summed first, and rounded once.
+        rows = leading, [*map(one_row, step.slots)]
+        function = trace_rows(_apply if fused else _update, step.function, rows)
+        if fused:
             tables = param, *step.slots
             _, (param, *slots) = run(
                 StepRows(function, groups, entries, step.sources, tables, take)
@@ -74,7 +75,6 @@ class Stepper:
         cleared = not isinstance(values, jax.core.Tracer)
         op = StepRows(function, groups, entries, sources, tuple(step.slots), take, cleared=cleared)
         (rows,), slots = run(op)
-        each = take is Take.EACH
         stepped = groups.ids < listing.num_rows if each else opens_group(groups)
         lazily = listing.stepped_lazily or step.skips_idle_rows
         recipe = Recipe(Entries.stored(rows), Take.SUM if each else Take.FIRST)

@@ -153,6 +153,14 @@ class Traced:
             ):
                 raise NotByRow("it depends on the number of rows")
 
+    def keeping_derivatives(self) -> "Traced":
+        """A call with a custom derivative has its shapes built in, so it needs a trace on one row."""
+        marks = set(self.call.marks.values())
+        if not any(node.op == "custom" and marks & set(node.shape) for node in self.nodes):
+            return self
+        short = Traced(self.call, self.slots, dict.fromkeys(self.call.tables, 1))
+        return short if short.arithmetic() == self.arithmetic() else self
+
     def row_nodes(self, i: int) -> tuple[list[Node], list[Node]]:
         """On one row of a table: `(gradient, parameter, *slots)`, and `(update, *slots)`."""
         keys = [("gradient", i), *(("state", k) for k in self.slots[i])]
@@ -213,14 +221,8 @@ def _on_one_row(nodes: Sequence[Node], mark: int) -> list[Node]:
         elif node.op == "reshape":
             params = dict(new_sizes=shape, dimensions=params["dimensions"])
             compute = functools.partial(lax.reshape, **params)
-        elif node.op == "custom" and _has_shapes_inside(node):
+        elif node.op == "custom":
             new[node] = operands[-1]
             continue
         new[node] = Node(node.op, node.aval.update(shape=shape), operands, params, compute)
     return [new[node] for node in nodes]
-
-
-def _has_shapes_inside(call: Node) -> bool:
-    *arguments, body = call.operands
-    inside = ordered([body], lambda node: node not in arguments)
-    return any(node.op in RESHAPES and node not in arguments for node in inside)

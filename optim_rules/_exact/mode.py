@@ -246,7 +246,7 @@ def _read(table: _Table, ids: jax.Array, like: Any) -> _Table:
     return _Table(param, slots, stamps, table.now)
 
 
-@jax.jit(static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
 @jax.numpy_dtype_promotion("standard")
 def _flush(plan: Idle, table: _Table) -> tuple[jax.Array, Slots]:
     def advance(table: _Table) -> tuple[jax.Array, Slots]:

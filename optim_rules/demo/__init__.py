@@ -48,8 +48,7 @@ def make_step(tx: optax.GradientTransformation, value_and_grad: Callable[..., An
     @jax.jit(donate_argnums=(0, 1))  # Donation lets the rows be updated in place.
     def step(params: Params, state: Any, batch: Batch) -> tuple[Params, Any, jax.Array]:
         loss, grads = value_and_grad(params, batch)
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, loss
+        return *rules.apply_gradients(tx, grads, state, params), loss
 
     return step
 
@@ -60,6 +59,10 @@ def train(
     """Returns the trained parameters and the median time of a step, in ms."""
     step, state = make_step(tx, value_and_grad), tx.init(params)
     rng, times = np.random.default_rng(1), []
+    lowered = step.lower(params, state, corpus.batch(rng, BATCH_SIZE))
+    if steps >= 10:
+        on_kernels = "optim_rules_step_rows" in lowered.as_text()
+        print(f"Path: {'generated CPU kernels' if on_kernels else 'XLA'}")
     for i in range(1, steps + 1):
         batch, started = corpus.batch(rng, BATCH_SIZE), time.perf_counter()
         params, state, loss = jax.block_until_ready(step(params, state, batch))

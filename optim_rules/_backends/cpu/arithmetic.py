@@ -106,7 +106,8 @@ class Arithmetic:
         if to.held == I1:
             return self.compare("!=", x, self.like(0, x))
         if self.kind == "f" and to.kind != "f":
-            name = f"llvm.fpto{'s' if to.kind == 'i' else 'u'}i.sat.{_suffix(target)}.{_suffix(x.type)}"
+            cast = "fptosi" if to.kind == "i" else "fptoui"
+            name = f"llvm.{cast}.sat.{_suffix(target)}.{_suffix(x.type)}"
             return self.code.intrinsic(name, target, x)
         if self.held == to.held:
             return x

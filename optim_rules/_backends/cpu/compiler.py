@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from llvmlite import binding, ir
 
-from optim_rules._backends.cpu import ffi, threads
+from optim_rules._backends.cpu import ffi, pages, threads
 from optim_rules._backends.cpu.code import I64, Code, Word
 
 HANDLER = "handler"
@@ -55,8 +55,10 @@ def _load_runtime() -> Any:
     binding.initialize_native_asmprinter()
     module = ir.Module()
     threads.define(module)
+    pages.define(module)
     engine, drawn = _compile(str(module)), ctypes.c_uint64(secrets.randbits(64))
-    binding.add_symbol(threads.SHARE, engine.get_function_address(threads.SHARE))
+    for name in (threads.SHARE, pages.ADVISE):
+        binding.add_symbol(name, engine.get_function_address(name))
     binding.add_symbol(_SEED, ctypes.addressof(drawn))
     return engine, drawn
 

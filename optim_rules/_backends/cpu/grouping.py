@@ -16,7 +16,7 @@ class Grouping(Kernel):
 
     @staticmethod
     def scratch(op: Any) -> list[Any]:
-        return [jax.ShapeDtypeStruct((1 << (4 * op.ids.size).bit_length(),), np.int32)]
+        return [jax.ShapeDtypeStruct((1 << (2 * op.ids.size).bit_length(),), np.int32)]
 
     def work(self, start: Word, stop: Word) -> None:
         self.groups, self.table = Groups(*self.results[:-1]), self.results[-1]

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from optim_rules._backends.cpu import pages
 from optim_rules._backends.cpu.arithmetic import Arithmetic, Untranslatable
 from optim_rules._backends.cpu.code import Code, Word
 from optim_rules._backends.cpu.ffi import Buffer
@@ -79,7 +80,10 @@ def store_rows(code: Code, evaluation: Evaluation, targets: Sequence[Row]) -> No
 
 
 class RowStepping(Kernel):
-    """`StepRows`. An item is a group: its entries are summed in registers as its rows arrive."""
+    """`StepRows`. A group's entries are summed in registers while its rows arrive.
+
+    An item is a place in the groups' order, and a group goes with its first place.
+    """
 
     def __init__(self, code: Code, op: Any, results: Sequence[Buffer]) -> None:
         super().__init__(code, op, results)
@@ -92,10 +96,13 @@ class RowStepping(Kernel):
 
     def start(self) -> Word:
         groups = self.op.groups
+        listed = groups.bounds[groups.size[0]]
         if self.op.cleared and self.outputs:  # Padding belongs to no group.
-            padding = groups.bounds[groups.size[0]], groups.order.length()
-            self.code.loop(*padding, self._clear)
-        return groups.size[0]
+            self.code.loop(listed, groups.order.length(), self._clear)
+        for table in self.tables if pages.are_on_request() else ():
+            size = table.length(len(table.shape)) * table.dtype.itemsize
+            self.code.call(pages.ADVISE, table.data, size)
+        return listed
 
     def work(self, start: Word, stop: Word) -> None:
         code, op, groups = self.code, self.op, self.op.groups
@@ -127,7 +134,18 @@ class RowStepping(Kernel):
             if op.cleared and self.outputs:
                 code.loop(low + 1, high, self._clear)
 
-        code.loop(start, stop, group)
+        code.loop(self._group_from(start), self._group_from(stop), group)
+
+    def _group_from(self, place: Word) -> Word:
+        """The first group that starts at `place` or later, by bisection."""
+
+        def halve(low: Word, high: Word) -> list[Word]:
+            middle = (low + high) >> 1
+            before = self.op.groups.bounds[middle] < place
+            return [before.choose(middle + 1, low), before.choose(high, middle)]
+
+        ends = self.code.word(0), self.op.groups.size[0]
+        return self.code.while_loop(lambda low, high: low < high, halve, *ends)[0]
 
     def _taken(self, entries: EntryReader, place: Word, stop: Word) -> list[Input]:
         first = entries.at(place)
