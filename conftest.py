@@ -9,6 +9,8 @@ import pytest
 # The tests are nearly all compilation. This skips LLVM's optimizer; XLA's own passes still run.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
+if not hasattr(jax, "enable_x64"):  # JAX 0.7
+    jax.enable_x64 = jax.experimental.enable_x64
 gc.set_threshold(100_000)  # Tracing makes many objects and little garbage.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")

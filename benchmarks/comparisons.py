@@ -30,9 +30,16 @@ NAMES = dict(
     adam="Adam",
     adamw="AdamW",
 )
+LOOKUPS = {
+    "single ids": {},
+    "single ids, uniform": dict(spread="uniform"),
+    "bags of 20": dict(ids=40_960, bag=20),
+    "26 tables, bags of 4": dict(rows=100_000, width=32, tables=26, bag=4),
+}
+RECOMMENDER = Work("adam", "recommender", rows=100_000, width=32, tables=26)
 SPREADS = "skewed", "uniform"
 DENSE_RULES = "momentum", "rmsprop", "centered_momentum", "adadelta", "adagrad", "adam"
-DENSE_PEERS = dict(optax="ours", tensorflow="as_tensorflow", pytorch="as_pytorch")
+DENSE_PEERS = dict(optax="ours", pytorch="as_pytorch_fused", tensorflow="as_tensorflow_fused")
 
 
 def against(peer, ours, rules, kind="update", spreads=SPREADS, agree_for=3):
@@ -68,14 +75,18 @@ SECTIONS = {
         *against("pytorch", "as_pytorch", ["adam", "adagrad"]),
     ],
     "train": [
-        *against("fbgemm", "as_pytorch", ["adagrad", "rowwise_adagrad"], "train"),
-        Comparison(
-            "Recommender, Adam",
-            "ours",
-            Work("adam", "recommender", rows=100_000, width=32, tables=26),
-            "optax",
-            1,
+        *(
+            Comparison(
+                f"{NAMES[rule]}, {label}",
+                "as_pytorch_fused",
+                Work(rule, "train", **shape),
+                "fbgemm",
+            )
+            for label, shape in LOOKUPS.items()
+            for rule in ("adagrad", "rowwise_adagrad")
         ),
+        Comparison("Recommender, Adam", "ours_fused", RECOMMENDER, "optax", 1),
+        Comparison("Recommender, Adam", "ours_fused", RECOMMENDER, "layers_fused", 0),
     ],
     "exact": [
         *against(

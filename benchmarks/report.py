@@ -16,6 +16,7 @@ PEERS = dict(
     tensorflow="TensorFlow",
     pytorch="PyTorch",
     fbgemm="FBGEMM",
+    layers_fused="its dense layers alone",
     ours="ours",
     in_turn="ours",
 )

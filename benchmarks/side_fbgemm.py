@@ -16,18 +16,20 @@ PLATFORM = "cpu"
 
 def build(side, work):
     bags = SplitTableBatchedEmbeddingBagsCodegen(
-        [(work.rows, work.width, EmbeddingLocation.HOST, ComputeDevice.CPU)],
+        [(work.rows, work.width, EmbeddingLocation.HOST, ComputeDevice.CPU)] * work.tables,
         optimizer=EmbOptimType[f"EXACT_{work.rule.upper()}"],
         learning_rate=RATE,
         eps=EPSILON,
         stochastic_rounding=False,
     )
-    (table,) = bags.split_embedding_weights()
-    table.copy_(torch.tensor(work.table()))
-    gradient, batches = torch.tensor(work.gradient()), torch.tensor(work.batches()[:, 0]).long()
-    offsets = torch.arange(work.ids + 1)
+    tables = bags.split_embedding_weights()
+    for table in tables:
+        table.copy_(torch.tensor(work.table()))
+    gradient = torch.tensor(work.gradient()).repeat(1, work.tables)
+    batches = torch.tensor(work.batches()).long().flatten(1)
+    offsets = torch.arange(0, work.tables * work.ids + 1, work.bag)
 
     def advance(i):
         bags(batches[i % len(batches)], offsets).backward(gradient)
 
-    return Runner(advance, lambda ids: table[ids].numpy(), {})
+    return Runner(advance, lambda ids: tables[0][ids].numpy(), {})

@@ -54,7 +54,9 @@ def recommender_loss(params, ids, features):
     """Pooled embeddings and dense features through a two-layer network, to a click."""
     features = features[: len(features) // 4]  # Four ids a table for each example.
     dense = features[:, :13]
-    pooled = [t[i.reshape(len(dense), -1)].mean(1) for t, i in zip(params["tables"], ids)]
+    pooled = params["tables"]
+    if ids is not None:
+        pooled = [t[i.reshape(len(dense), -1)].mean(1) for t, i in zip(pooled, ids)]
     x = jnp.concatenate([*pooled, dense], axis=1)
     for kernel in params["layers"][:-1]:
         x = jax.nn.relu(x @ kernel)
@@ -64,13 +66,15 @@ def recommender_loss(params, ids, features):
 
 def lookup_loss(params, ids, gradient):
     """Returns the rows, as a peer's forward pass does, and gives them a known gradient."""
-    rows = [table[i] for table, i in zip(params["tables"], ids)]
+    bags = [i.reshape(len(gradient), -1) for i in ids]
+    rows = [table[i].sum(1) for table, i in zip(params["tables"], bags)]
     return sum(jnp.vdot(r, gradient) for r in rows), rows
 
 
 def build(side, work):
     """Sides: optax, optax_given (a ready dense gradient), ours, exact, in_turn and as_<peer>.
 
+    The side "layers" is the recommender given its pooled rows, and returning their gradient.
     With the suffix _fused, the step is `apply_gradients`.
     """
     side, fused = side.removesuffix("_fused"), side.endswith("_fused")
@@ -91,7 +95,13 @@ def build(side, work):
         shapes = itertools.pairwise(sizes)
         params["layers"] = [jax.random.normal(jax.random.key(0), s) / s[0] ** 0.5 for s in shapes]
 
+    if side == "layers":
+        params["tables"] = [table[: work.ids // 4] for table in params["tables"]]
+
     def gradient(params, state, ids, given):
+        if side == "layers":
+            grads, _ = jax.grad(recommender_loss, has_aux=True)(params, None, given)
+            return grads | {"tables": [None] * work.tables}, grads["tables"]
         if isinstance(given, list):
             return {"tables": given}, None
         if work.kind == "update":

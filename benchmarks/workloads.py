@@ -29,6 +29,7 @@ class Work:
         kind: "update" is a step from ids and their gradient rows; "train" also looks the rows up
             and differentiates; "dense" is a step on dense leaves; "recommender" is a whole model.
         tables: the number of tables, or of dense leaves.
+        bag: how many of the ids are pooled into each row that "train" looks up.
         spread: "skewed", "uniform" or "equal".
         cycle: the number of batches, and so the longest gap that exact mode meets.
     """
@@ -39,6 +40,7 @@ class Work:
     width: int = 64
     ids: int = 8192
     tables: int = 1
+    bag: int = 1
     spread: str = "skewed"
     cycle: int = 16
 
@@ -47,7 +49,7 @@ class Work:
         return np.resize(block, (self.rows, self.width))
 
     def gradient(self) -> np.ndarray:
-        shape = self.rows if self.kind == "dense" else self.ids, self.width
+        shape = self.rows if self.kind == "dense" else self.ids // self.bag, self.width
         return np.resize(np.random.default_rng(1).standard_normal(2**19, np.float32), shape)
 
     def batches(self) -> np.ndarray:

@@ -50,3 +50,8 @@ def is_static(size: Any) -> bool:
 
 def is_empty(x: Any) -> bool:
     return any(is_static(size) and size == 0 for size in x.shape)
+
+
+def on_one_device(*arrays: Any) -> bool:
+    """Whether no mesh shows in their types. A jit's `in_shardings` may still divide them."""
+    return all(jax.typeof(x).sharding.mesh.size <= 1 for x in arrays)

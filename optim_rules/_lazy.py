@@ -6,10 +6,10 @@ from typing import Any
 
 import optax
 
+from optim_rules._compat import varying_axes
 from optim_rules._engine.stepper import Stepper, TableStep, Update
 from optim_rules._engine.traced import Call, NotByRow, Traced
-from optim_rules._program.row_function import one_row
-from optim_rules._rows.row_sparse import RowSparse, recipe_of
+from optim_rules._rows.row_sparse import RowSparse, listing_of, recipe_of, relisted
 from optim_rules._tree.paths import Tree, check_shape, flatten, leaves_like, shape_of
 
 
@@ -48,17 +48,19 @@ class LazyUpdate(Update):
             params = leaves_like(gradients, "the gradients", params, "the parameters")
             for i, rows in tables.items():
                 check_shape(paths[i], "gradient", rows, "parameter", shape_of(params[i]))
-        rows_of = {i: one_row(g.values) for i, g in tables.items()}
+        varying = {i: varying_axes(g.values) for i, g in tables.items()}
         try:
             traced = self._trace(
-                Call(self.tx, structure, leaves, params, state, extra, rows_of), paths
+                Call(self.tx, structure, leaves, params, state, extra, varying), paths
             )
         except NotByRow as reason:
             raise _refusal(str(reason)) from None
         stored, stepped = flatten(state)[1], {}
         for i, g in tables.items():
+            g = g if traced.is_elementwise(i) else relisted(g, 1)
             slots, param = [stored[k] for k in traced.slots[i]], params and params[i]
-            step = TableStep(paths[i], traced.row_function(i), g, recipe_of(g), param, slots, True)
+            function = traced.row_function(i, listing_of(g).axes)
+            step = TableStep(paths[i], function, g, recipe_of(g), param, slots, True)
             stepped[i] = stepper.table(step)
         return traced.finish(stepped)
 

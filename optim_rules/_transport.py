@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -19,7 +20,7 @@ from optim_rules._tree.paths import Tree, check_shape, flatten, leaves_like, sha
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["indices", "values", "ones"],
-    meta_fields=["num_rows", "summed", "caught_up"],
+    meta_fields=["extent", "summed", "caught_up"],
 )
 @dataclasses.dataclass(frozen=True)
 class Packed:
@@ -28,7 +29,7 @@ class Packed:
     indices: jax.Array
     values: jax.Array
     ones: jax.Array
-    num_rows: int
+    extent: tuple[int, ...]
     summed: bool
     caught_up: bool
 
@@ -49,7 +50,7 @@ def pack(tree: Tree) -> Tree:
     def one(rows: RowSparse) -> Packed:
         listing = listing_of(rows)
         arrays = listing.ids, rows.values, jnp.ones_like(listing.ids)
-        return Packed(*arrays, listing.num_rows, listing.summed, listing.caught_up)
+        return Packed(*arrays, listing.extent, listing.summed, listing.caught_up)
 
     return _map_instances(RowSparse, one, tree)
 
@@ -59,12 +60,12 @@ def unpack(tree: Tree) -> Tree:
 
     def one(packed: Packed) -> RowSparse:
         intact = jnp.all(packed.ones == 1)
-        ids = checked_ids(jnp.where(intact, packed.indices, 0), packed.num_rows)
+        ids = checked_ids(jnp.where(intact, packed.indices, 0), math.prod(packed.extent))
         ids, values = flatten_entries(ids, jnp.where(intact, packed.values, jnp.nan))
         return from_entries(
             ids,
             Entries.stored(values),
-            packed.num_rows,
+            packed.extent,
             summed=packed.summed,
             caught_up=packed.caught_up,
         )
@@ -136,7 +137,7 @@ def psum(tree: Tree, axis_name: Hashable) -> Tree:
             x = from_entries(
                 gather_entries(listing.ids, axis),
                 Entries.stored(gather_entries(x.values, axis)),
-                listing.num_rows,
+                listing.extent,
                 summed=listing.summed,
                 caught_up=listing.caught_up,
                 local_axes=listing.local_axes - {axis},

@@ -84,11 +84,11 @@ def assert_close(got, expected, rtol=1e-5, atol=1e-6):
         np.testing.assert_allclose(a, b, rtol, atol, equal_nan=False)
 
 
-def assert_costs_rows(step, params, state, *batch, rows):
+def assert_costs_rows(step, params, state, *batch, rows, scratch=None):
     """The donated step has no scratch as big as one number a row, and copies no table or slot."""
     compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, *batch).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 4 * rows
-    assert not re.findall(rf"\[{rows}[,\]]\S* copy\(", compiled.as_text())
+    assert compiled.memory_analysis().temp_size_in_bytes < (scratch or 4 * rows)
+    assert not re.findall(rf"[\[,]{rows}[,\]]\S* copy\(", compiled.as_text())
     held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((params, state)))
     assert compiled.memory_analysis().alias_size_in_bytes >= held - 64
 

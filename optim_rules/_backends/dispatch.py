@@ -24,7 +24,9 @@ def run(operation: Any) -> Any:
         raise ValueError(f'{SWITCH} must be "auto" or "xla", got {backend!r}.')
     operands, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, operation))
     results = operation_p.bind(*operands, structure=structure, backend=backend)
-    return _trace(structure, map(jax.typeof, operands)).out_tree.unflatten(results)
+    return jax.tree.structure(_trace(structure, map(jax.typeof, operands)).out_info).unflatten(
+        results
+    )
 
 
 @jax.jit

@@ -136,3 +136,43 @@ class StepElements:
     step: RowFunction
     gradient: Any
     arrays: tuple[Any, ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MapRows:
+    """Returns the entries' rows."""
+
+    entries: Entries
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Bags:
+    """Consecutive entries that are pooled, and how their rows count.
+
+    Attributes:
+        bounds: bag k is the entries from `bounds[k]` up to `bounds[k + 1]`.
+        owners: each entry's bag.
+        weights: each entry's factor, if any.
+        winners: for a maximum, which entry each element of each bag comes from.
+        size: that of every bag, if they are equal.
+        casts: dtypes that a row passes through first.
+    """
+
+    bounds: Any
+    owners: Any
+    weights: Any = None
+    winners: Any = None
+    size: int | None = dataclasses.field(default=None, metadata=_STATIC)
+    casts: tuple[Any, ...] = dataclasses.field(default=(), metadata=_STATIC)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PoolRows:
+    """Returns the sum, or the maximum, of the entries' rows in each bag."""
+
+    entries: Entries
+    bags: Bags
+    maximum: bool = dataclasses.field(default=False, metadata=_STATIC)

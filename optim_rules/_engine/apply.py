@@ -10,7 +10,7 @@ from jax import lax
 from optim_rules._backends.xla.movement import read_rows, write_rows
 from optim_rules._core.row import working_dtype
 from optim_rules._engine.stepper import Applied, Stepper, Update
-from optim_rules._rows.row_sparse import RowSparse, summed
+from optim_rules._rows.row_sparse import RowSparse, listing_of, summed
 from optim_rules._tree.paths import Tree, check_shape, flatten, leaves_like, shape_of
 
 
@@ -90,9 +90,9 @@ def _add(param: jax.Array, update: Any, key: jax.Array | None, index: int) -> ja
     key = jax.random.fold_in(key, index)
     if not isinstance(update, RowSparse):
         return _add_stochastically(param, update, key)
-    update = summed(update)
-    rows = _add_stochastically(read_rows(param, update.indices), update.values, key)
-    return write_rows(param, update.indices, rows)
+    update, axes = summed(update), listing_of(update).axes
+    rows = _add_stochastically(read_rows(param, update.indices, axes), update.values, key)
+    return write_rows(param, update.indices, rows, axes)
 
 
 def _add_stochastically(param: jax.Array, update: jax.Array, key: jax.Array) -> jax.Array:

@@ -9,11 +9,19 @@ import jax.numpy as jnp
 
 from optim_rules._backends.operations import Entries, Source, Take
 from optim_rules._backends.xla.movement import keep_rows
+from optim_rules._compat import on_one_device
 from optim_rules._core.row import working_dtype
 from optim_rules._core.rule import Duplicates, Rule, Slots, Stages
 from optim_rules._engine.stepper import Stepper, TableStep, element, taken_rows
 from optim_rules._program.row_function import RowFunction, RowType, one_row, trace_rows
-from optim_rules._rows.row_sparse import Recipe, RowSparse, listing_of, recipe_of, with_values
+from optim_rules._rows.row_sparse import (
+    Recipe,
+    RowSparse,
+    listing_of,
+    recipe_of,
+    relisted,
+    with_values,
+)
 
 
 class Leaves:
@@ -35,7 +43,7 @@ class Leaves:
 
     def _dense(self, stages: Stages, gradient: Any, param: Any, slots: Slots) -> tuple[Any, Slots]:
         is_elementwise = not any(slot.per_row for slot in self._rule.slots.values())
-        if self._stepper.fused and is_elementwise and _on_one_device(gradient, param):
+        if self._stepper.fused and is_elementwise and on_one_device(gradient, param):
             function = self._function(stages, 1, *map(element, (gradient, param, *slots.values())))
             result, new = self._stepper.elements(function, gradient, param, [*slots.values()])
             return result, dict(zip(slots, new))
@@ -45,12 +53,12 @@ class Leaves:
     def _listed_rows(
         self, path: str, stages: Stages, gradient: RowSparse, param: Any, slots: Slots
     ) -> tuple[Any, Slots]:
-        recipe, arrays = self._recipe(gradient), [*slots.values()]
-        taken, param_row = (
-            taken_rows(gradient, recipe),
-            one_row(gradient.values if param is None else param),
-        )
-        function = self._function(stages, len(taken), *taken, param_row, *map(one_row, arrays))
+        if any(slot.per_row for slot in self._rule.slots.values()):
+            gradient = relisted(gradient, 1)
+        recipe, arrays, axes = self._recipe(gradient), [*slots.values()], listing_of(gradient).axes
+        taken, stored = taken_rows(gradient, recipe), [one_row(x, axes) for x in arrays]
+        param_row = one_row(gradient.values) if param is None else one_row(param, axes)
+        function = self._function(stages, len(taken), *taken, param_row, *stored)
         result, new = self._stepper.table(
             TableStep(path, function, gradient, recipe, param, arrays, _changes_idle_rows(stages))
         )
@@ -110,7 +118,3 @@ def _with_square(_: None, rows: list[jax.Array]) -> list[jax.Array]:
 def _changes_idle_rows(stages: Stages) -> bool:
     primitives = [stage.primitive for stage in stages]
     return any(p.reads_param or any(slot.fade for slot in p.slots.values()) for p in primitives)
-
-
-def _on_one_device(*arrays: Any) -> bool:
-    return all(jax.typeof(x).sharding.mesh.size <= 1 for x in arrays)

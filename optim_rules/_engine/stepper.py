@@ -52,28 +52,25 @@ class Stepper:
     def table(self, step: TableStep) -> tuple[RowSparse | Applied, list[jax.Array]]:
         """Returns the update and the new slots."""
         listing, (entries, take) = listing_of(step.gradient), step.recipe
-        groups, values = listing.groups, step.gradient.values
-        param = (
-            jnp.zeros_like(values, shape=(1, *values.shape[1:]))
-            if step.param is None
-            else step.param
-        )
-        sources = *step.sources, Source(jnp.asarray(param), groups.ids)
+        groups, axes, values = listing.groups, listing.axes, step.gradient.values
+        unread = jnp.zeros_like(values, shape=(1,) * axes + values.shape[1:])
+        param = unread if step.param is None else jnp.asarray(step.param)
+        sources = *step.sources, Source(param, groups.ids, axes)
         leading = [*taken_rows(step.gradient, step.recipe), *(source.row for source in sources)]
         each = take is Take.EACH
         fused = self.fused and not each  # A row's updates are summed first, and rounded once.
-        rows = leading, [*map(one_row, step.slots)]
+        rows = leading, [one_row(slot, axes) for slot in step.slots]
         function = trace_rows(_apply if fused else _update, step.function, rows)
         if fused:
             tables = param, *step.slots
             _, (param, *slots) = run(
-                StepRows(function, groups, entries, step.sources, tables, take)
+                StepRows(function, groups, entries, step.sources, tables, take, axes)
             )
             return Applied(param), slots
 
         # Under jit, an update that is only added needs no zeros between its rows.
         cleared = not isinstance(values, jax.core.Tracer)
-        op = StepRows(function, groups, entries, sources, tuple(step.slots), take, cleared=cleared)
+        op = StepRows(function, groups, entries, sources, tuple(step.slots), take, axes, cleared)
         (rows,), slots = run(op)
         stepped = groups.ids < listing.num_rows if each else opens_group(groups)
         lazily = listing.stepped_lazily or step.skips_idle_rows

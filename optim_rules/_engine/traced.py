@@ -28,6 +28,7 @@ from optim_rules._program.graph import (
     ordered,
 )
 from optim_rules._program.row_function import RowFunction, RowType, extract
+from optim_rules._rows.row_sparse import listing_of
 from optim_rules._tree.paths import Tree, check_shape, flatten, shape_of
 
 # These hold gradients back for a later step, which may not list the same rows.
@@ -40,7 +41,7 @@ class NotByRow(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """The arguments of `update`, flattened. `tables` gives a row of each table, by position."""
+    """The arguments of `update`, flattened. `tables` gives, by position, where each may vary."""
 
     tx: Any
     structure: Any
@@ -48,7 +49,7 @@ class Call:
     params: Sequence[Any] | None
     state: Tree
     extra: Mapping[str, Any]
-    tables: Mapping[int, RowType]
+    tables: Mapping[int, frozenset[Any]]
 
     @functools.cached_property
     def marks(self) -> dict[int, int]:
@@ -58,9 +59,7 @@ class Call:
     def find_slots(self, paths: Sequence[str]) -> dict[int, list[int]]:
         """For each table, the positions in the flattened state of the leaves that follow it."""
         leaves = [
-            jax.ShapeDtypeStruct((self.marks[i], *self.tables[i].shape[1:]), x.dtype)
-            if i in self.tables
-            else x
+            jax.ShapeDtypeStruct((self.marks[i], *x.shape[1:]), x.dtype) if i in self.tables else x
             for i, x in enumerate(self.gradients)
         ]
         marked = jax.eval_shape(self.tx.init, self.structure.unflatten(leaves))
@@ -94,10 +93,10 @@ class Traced:
         _, state, state_structure = flatten(call.state)
         given = _keyed(gradient=call.gradients, param=call.params or (), state=state)
         arguments = {key: x for key, x in given.items() if _is_array(x)}
-        for i, row in call.tables.items():
+        for i, varying in call.tables.items():
             for key in self._keys(i):
                 shape = (lengths or call.marks)[i], *given[key].shape[1:]
-                arguments[key] = RowType(shape, given[key].dtype).sample(row.varying)
+                arguments[key] = RowType(shape, given[key].dtype).sample(varying)
 
         def update(*arrays: Any) -> list[Any]:
             leaves = given | dict(zip(arguments, arrays))
@@ -158,19 +157,30 @@ class Traced:
         marks = set(self.call.marks.values())
         if not any(node.op == "custom" and marks & set(node.shape) for node in self.nodes):
             return self
+        if any(listing_of(self.call.gradients[i]).axes > 1 for i in self.call.tables):
+            return self
         short = Traced(self.call, self.slots, dict.fromkeys(self.call.tables, 1))
         return short if short.arithmetic() == self.arithmetic() else self
 
-    def row_nodes(self, i: int) -> tuple[list[Node], list[Node]]:
+    def is_elementwise(self, i: int) -> bool:
+        """Whether a table's step treats all its elements alike, so that a row may be any part."""
+        mark, row = self.call.marks[i], self.call.gradients[i].shape[1:]
+        marked = [node for node in self.nodes if mark in node.shape]
+        operands = (x for node in marked for x in node.operands if mark not in x.shape)
+        return all(node.shape[1:] == row for node in marked) and all(x.size == 1 for x in operands)
+
+    def row_nodes(self, i: int, axes: int) -> tuple[list[Node], list[Node]]:
         """On one row of a table: `(gradient, parameter, *slots)`, and `(update, *slots)`."""
         keys = [("gradient", i), *(("state", k) for k in self.slots[i])]
         gradient, *slots = (self.inputs[key] for key in keys)
         inputs = [gradient, self.inputs.get(("param", i)) or Node("input", gradient.aval), *slots]
-        nodes = _on_one_row([*inputs, *(self.outputs[key] for key in keys)], self.call.marks[i])
+        nodes = _on_one_row(
+            [*inputs, *(self.outputs[key] for key in keys)], self.call.marks[i], axes
+        )
         return nodes[: len(inputs)], nodes[len(inputs) :]
 
-    def row_function(self, i: int) -> RowFunction:
-        inputs, outputs = self.row_nodes(i)
+    def row_function(self, i: int, axes: int) -> RowFunction:
+        inputs, outputs = self.row_nodes(i, axes)
         marked = dependents(ordered(outputs, lambda node: node not in self.known), inputs)
         program, scalars = extract(inputs, outputs, marked)
         return RowFunction(program, tuple(map(jnp.asarray, evaluate(scalars, self.known))))
@@ -206,14 +216,14 @@ def _is_array(x: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
-def _on_one_row(nodes: Sequence[Node], mark: int) -> list[Node]:
-    """The same computation, with 1 in place of the mark."""
+def _on_one_row(nodes: Sequence[Node], mark: int, axes: int) -> list[Node]:
+    """The same computation, with 1 for the first `axes` axes of what is marked."""
     new: dict[Node, Node] = {}
     for node in ordered(nodes, lambda node: mark in node.shape):
         if mark not in node.shape:
             new[node] = node
             continue
-        shape, operands = (1, *node.shape[1:]), tuple(new[x] for x in node.operands)
+        shape, operands = (1,) * axes + node.shape[axes:], tuple(new[x] for x in node.operands)
         params, compute = node.params, node.compute
         if node.op == "broadcast_in_dim":
             params = dict(shape=shape, broadcast_dimensions=params["broadcast_dimensions"])

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_rules._backends.operations import Source
-from optim_rules._backends.xla.movement import explicit_sharding, read_rows, replicate
+from optim_rules._backends.xla.movement import explicit_sharding, read_rows
 from optim_rules._core.primitive import Primitive
 from optim_rules._core.row import working_dtype
 from optim_rules._core.rule import Duplicates, Rule, Slots, Stages
@@ -173,10 +173,13 @@ def catch_up(tx: optax.GradientTransformation, state: Tree) -> Read:
     own = _own_state(tx, state)
 
     @jax.numpy_dtype_promotion("standard")
-    def drift(plan: Idle, table: _Table, ids: jax.Array) -> jax.Array:
-        rows = _read(table, replicate(ids).ravel(), table.param)
-        return plan.advance(rows.slots, rows.param, rows.stamps, rows.now)[0].reshape(
-            ids.shape + table.param.shape[1:]
+    def drift(plan: Idle, table: _Table, ids: jax.Array, axes: int) -> Source:
+        rows = _read(table, ids, table.param)
+        current = rows.param + plan.advance(rows.slots, rows.param, rows.stamps, rows.now)[0]
+        listed = (ids >= 0) & (ids < len(table.param))
+        return Source(
+            current.astype(table.param.dtype),
+            jnp.where(listed, jnp.arange(ids.shape[0], dtype="int32"), -1),
         )
 
     return lambda params: {

@@ -9,17 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optim_rules._backends.operations import Entries
-from optim_rules._compat import varying_axes
-from optim_rules._grad.interpreter import Interpreter, Site, Source, Table, is_site
-from optim_rules._rows.ids import flatten_entries, id_dtype
-from optim_rules._rows.row_sparse import RowSparse, from_entries
-from optim_rules._rows.scope import gather_entries
+from optim_rules._grad.assembly import assemble
+from optim_rules._grad.interpreter import Interpreter
+from optim_rules._grad.taps import Current, Reader, Selected, Site, Table, is_site
 from optim_rules._tree.paths import Tree, flatten
 from optim_rules._tree.selection import Tables, select
 
-# From the parameters to, for each table's path, a function from ids to what those rows are owed.
-Read: TypeAlias = Callable[[Tree], Mapping[str, Callable[[jax.Array], jax.Array]]]
+# From the parameters to, for each table's path, what reads its rows.
+Read: TypeAlias = Callable[[Tree], Mapping[str, Current]]
 
 
 def value_and_grad(
@@ -135,39 +132,33 @@ def _differentiate(
     paths, leaves, structure = flatten(params)
     trained = _trainable(params, leaves)
     chosen = select(tables, paths, [trained.get(i) for i in range(len(leaves))])
-    drifts = read(params) if read else {}
-    sources = [Source(paths[i], trained[i], drifts.get(paths[i])) for i in chosen]
+    current = read(params) if read else {}
+    reader = Reader([Selected(paths[i], trained[i], current.get(paths[i])) for i in chosen])
     dense = {i: leaf for i, leaf in trained.items() if i not in chosen}
 
     def with_leaves(arrays: list[jax.Array], dense: dict[int, jax.Array]) -> Any:
         given = dense | dict(zip(chosen, arrays))
         return fun(structure.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves)))
 
-    jaxpr, rebuild = _trace(with_leaves, [source.array for source in sources], dense)
-    interpreter = Interpreter(sources)
+    jaxpr, rebuild = _trace(with_leaves, [trained[i] for i in chosen], dense)
+    interpreter = Interpreter(reader, pools=sum_duplicates)
 
     def tapped(dense: dict[int, jax.Array], taps: Any) -> tuple[jax.Array, Any]:
-        handles: list[Any] = [Table(k) for k in range(len(sources))]
+        handles: list[Any] = [Table(k) for k in range(len(chosen))]
         whole = {}
-        for k, source in enumerate(sources):
-            if len(source.array) == 1:
-                handles[k], whole[k] = interpreter.tap_whole(k, taps and taps[0][k])
-        outputs, sites = interpreter.run(
-            jaxpr, [*handles, *jax.tree.leaves(dense)], taps and taps[1]
-        )
-        outputs = [interpreter.array(x) if isinstance(x, Table) else x for x in outputs]
+        for k, i in enumerate(chosen):
+            if len(trained[i]) == 1:
+                handles[k], whole[k] = reader.only_row(k, taps and taps[0][k])
+        inputs = [*handles, *jax.tree.leaves(dense)]
+        outputs, sites = interpreter.run(jaxpr, inputs, taps and taps[1])
+        outputs = [reader.whole(x) if isinstance(x, Table) else x for x in outputs]
         return outputs[0], (outputs, (whole, sites))
 
-    def zero_tap(site: Site) -> jax.Array:
-        table = sources[site.source].array
-        return site.full(0, table.shape[1:], table.dtype)
-
-    taps = jax.tree.map(zero_tap, jax.eval_shape(tapped, dense, None)[1][1], is_leaf=is_site)
+    taps = jax.tree.map(Site.zero_tap, jax.eval_shape(tapped, dense, None)[1][1], is_leaf=is_site)
     (grads, rows), (outputs, sites) = jax.grad(tapped, (0, 1), has_aux=True)(dense, taps)
     found = list(zip(jax.tree.leaves(sites, is_site), jax.tree.leaves(rows)))
-    for k, (i, source) in enumerate(zip(chosen, sources)):
-        entries = [(site.ids, values) for site, values in found if site.source == k]
-        grads[i] = _assemble(source, entries, sum_duplicates)
+    for k, (i, table) in enumerate(zip(chosen, reader.tables)):
+        grads[i] = assemble(table, [pair for pair in found if pair[0].number == k], sum_duplicates)
     return *rebuild(outputs), structure.unflatten(grads.get(i) for i in range(len(leaves)))
 
 
@@ -206,25 +197,3 @@ def _trace(fun: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[list[Any
         return seen["structure"].unflatten(next(arrays) if x is None else x for x in seen["static"])
 
     return jax.make_jaxpr(flat)(*args), rebuild
-
-
-def _assemble(
-    source: Source, entries: list[tuple[jax.Array, jax.Array]], sum_duplicates: bool
-) -> RowSparse:
-    table = source.array
-    nothing = jnp.zeros(0, id_dtype(len(table))), jnp.zeros((0, *table.shape[1:]), table.dtype)
-    parts = []
-    for entry in entries:
-        ids, values = flatten_entries(*entry)
-        # Under shard_map, jax.grad sums over the axes along which a parameter is replicated.
-        for axis in sorted(varying_axes(values) - varying_axes(table), key=str):
-            ids, values = gather_entries(ids, axis), gather_entries(values, axis)
-        parts.append((ids, values))
-    ids, values = (jnp.concatenate(part) for part in zip(*parts or [nothing]))
-    return from_entries(
-        ids,
-        Entries.stored(values),
-        len(table),
-        summed=sum_duplicates,
-        caught_up=source.drift is not None,
-    )

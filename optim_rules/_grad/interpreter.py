@@ -4,11 +4,12 @@ The gradient by the taps is the gradient of the rows that were read. A first, ab
 the lookups; taps and lookups are nested dicts, keyed by the position of their equation.
 """
 
+import collections
 import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,64 +18,12 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from optim_rules._backends.xla.movement import to_mesh
-from optim_rules._compat import bind, never, open_jaxpr, vary, varying_axes
-from optim_rules._grad.lookups import Lookup, as_lookup, read_once
-from optim_rules._rows.ids import id_dtype
-
-# These change where a table lies or what it is called, and none of its values.
-_PLACEMENTS = {
-    "copy",
-    "device_put",
-    "layout_constraint",
-    "name",
-    "pvary",
-    "reshard",
-    "sharding_constraint",
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class Source:
-    """A selected table. `drift` gives what exact mode still owes the rows with some ids."""
-
-    path: str
-    array: jax.Array
-    drift: Callable[[jax.Array], jax.Array] | None
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Table:
-    """Stands for a source. Being static, it passes through control flow unchanged.
-
-    Attributes:
-        deferred: casts and placements. A cast is applied to the rows, not the table.
-        frozen: it is behind `stop_gradient`.
-    """
-
-    source: int
-    deferred: tuple[JaxprEqn, ...] = ()
-    frozen: bool = False
-
-
-@functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["ids"], meta_fields=["source", "varying"]
-)
-@dataclasses.dataclass(frozen=True)
-class Site:
-    """A lookup that was found, and the manual axes along which its result varies."""
-
-    ids: jax.Array
-    source: int
-    varying: frozenset[Hashable]
-
-    def full(self, value: Any, row_shape: tuple[int, ...], dtype: Any) -> jax.Array:
-        return vary(jnp.full(self.ids.shape + row_shape, value, dtype), self.varying)
-
-
-def is_site(x: Any) -> bool:
-    return isinstance(x, Site)
+from optim_rules._backends.dispatch import operation_p
+from optim_rules._backends.operations import PoolRows
+from optim_rules._compat import bind, on_one_device, open_jaxpr
+from optim_rules._grad.lookups import as_lookup
+from optim_rules._grad.pending import Pending
+from optim_rules._grad.taps import PLACEMENTS, Reader, Site, Table, is_site
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,54 +31,71 @@ class Interpreter:
     """Evaluates jaxprs whose inputs include `Table`s.
 
     Attributes:
-        mesh: the mesh in force outside the loss.
+        pools: lookups may be put off and pooled, which loses the order of their entries.
         caller: the user's call into the library function that is being run, to blame in errors.
     """
 
-    sources: Sequence[Source]
-    mesh: Any = dataclasses.field(default_factory=jax.sharding.get_abstract_mesh)
+    reader: Reader
+    pools: bool
     caller: JaxprEqn | None = None
 
-    def run(self, closed: Any, args: Sequence[Any], taps: Any) -> tuple[list[Any], dict[int, Any]]:
-        """Returns the outputs and the sites. `taps` is None in the first run."""
+    def run(
+        self, closed: Any, args: Sequence[Any], taps: Any, *, inline: bool = False
+    ) -> tuple[list[Any], dict[Any, Any]]:
+        """Returns the outputs and the sites. `taps` is None in the first run.
+
+        Outputs may be `Pending` if the call is `inline`.
+        """
         jaxpr, consts = open_jaxpr(closed)
-        env = dict(zip(jaxpr.constvars, consts)) | dict(zip(jaxpr.invars, args))
+        every_use = [*(v for eqn in jaxpr.eqns for v in eqn.invars), *jaxpr.outvars]
+        uses = collections.Counter(v for v in every_use if not isinstance(v, Literal))
+        env, sites = dict(zip(jaxpr.constvars, consts)), {}
+
+        def tapped(function: Any, *key: int) -> Any:
+            result, sites[key] = function(taps and taps[key])
+            return result
+
+        def settled(values: Sequence[Any], *key: int) -> list[Any]:
+            return [
+                tapped(x.settle, *key, k) if _is_pending(x) else x for k, x in enumerate(values)
+            ]
 
         def read(variables: Sequence[Any]) -> list[Any]:
             return [v.val if isinstance(v, Literal) else env[v] for v in variables]
 
-        sites = {}
+        def write(variables: Sequence[Any], values: Sequence[Any], i: int) -> None:
+            for k, (v, x) in enumerate(zip(variables, values)):
+                env[v] = tapped(x.settle, i, 2, k) if _is_pending(x) and uses[v] != 1 else x
+
+        def step(i: int, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+            pending = [x for x in inputs if _is_pending(x)]
+            has_table = any(isinstance(x, Table) for x in inputs)
+            if eqn.primitive.name == "jit" and (pending or has_table):
+                return tapped(functools.partial(self._call, eqn, inputs), i, 1)
+            if len(pending) == 1 and not has_table and (result := pending[0].through(eqn, inputs)):
+                return [result if _is_pending(result) else tapped(result, i, 1)]
+            inputs = settled(inputs, i, 0)
+            if has_table:
+                return tapped(functools.partial(self._with_table, eqn, inputs), i, 1)
+            return bind(eqn, inputs)
+
+        write(jaxpr.invars, args, -1)
         for i, eqn in enumerate(jaxpr.eqns):
-            inputs, info = read(eqn.invars), eqn.source_info
+            info = eqn.source_info
             names = source_info_util.current_name_stack() + info.name_stack
             with source_info_util.user_context(info.traceback, name_stack=names), eqn.ctx.manager:
-                if any(isinstance(x, Table) for x in inputs):
-                    outputs, sites[i] = self._with_table(eqn, inputs, taps and taps[i])
-                else:
-                    outputs = bind(eqn, inputs)
-            env.update(zip(eqn.outvars, outputs))
-        return read(jaxpr.outvars), sites
+                write(eqn.outvars, step(i, eqn, read(eqn.invars)), i)
+        outputs = read(jaxpr.outvars)
+        return outputs if inline else settled(outputs, len(jaxpr.eqns), 0), sites
 
-    def array(self, table: Table, *, cast: bool = True) -> jax.Array:
-        array = self.sources[table.source].array
-        for eqn in table.deferred:
-            if cast or eqn.primitive.name in _PLACEMENTS:
-                with eqn.ctx.manager:
-                    (array,) = bind(eqn, [array])
-        return array
-
-    def tap_whole(self, source: int, tap: Any) -> tuple[jax.Array, Site]:
-        """Any use of a table with one row is a lookup of that row."""
-        array, ids = self.sources[source].array, jnp.zeros(1, id_dtype(1))
-        return self._tap(Table(source), Lookup(ids, ids, lambda rows: rows), array, tap)
+    def _call(self, eqn: JaxprEqn, inputs: list[Any], taps: Any) -> tuple[list[Any], Any]:
+        inner = eqn.params["jaxpr"]
+        origin = open_jaxpr(inner)[0].debug_info.func_src_info.partition(" at ")[2]
+        caller = (self.caller or eqn) if _is_library(origin) else None
+        return dataclasses.replace(self, caller=caller).run(inner, inputs, taps, inline=True)
 
     def _with_table(self, eqn: JaxprEqn, inputs: list[Any], taps: Any) -> tuple[list[Any], Any]:
         name, options = eqn.primitive.name, eqn.params
-        if name == "jit":
-            inner = options["jaxpr"]
-            origin = open_jaxpr(inner)[0].debug_info.func_src_info.partition(" at ")[2]
-            caller = (self.caller or eqn) if _is_library(origin) else None
-            return dataclasses.replace(self, caller=caller).run(inner, inputs, taps)
         if name in ("remat2", "checkpoint"):
             run = functools.partial(self.run, options["jaxpr"])
             prevent_cse = bool(options["prevent_cse"])
@@ -141,53 +107,35 @@ class Interpreter:
         if name == "cond":
             return self._cond(eqn, inputs, taps)
 
-        table, *operands = inputs
-        if not isinstance(table, Table) or any(isinstance(x, Table) for x in operands):
-            raise self._misuse(eqn, inputs)
-        source = self.sources[table.source]
-        is_cast = name == "convert_element_type" and jnp.issubdtype(
-            options["new_dtype"], jnp.inexact
-        )
-        if is_cast or (name in _PLACEMENTS and not operands):
-            return [dataclasses.replace(table, deferred=(*table.deferred, eqn))], None
-        if name == "stop_gradient":
-            if source.drift is None:
-                return bind(eqn, [self.array(table)]), None
-            return [dataclasses.replace(table, frozen=True)], None
-        lookup = as_lookup(eqn, source.array.shape, operands)
-        if lookup is None:
-            raise self._misuse(eqn, inputs)
-        array = self.array(table, cast=False)
-        if name == "gather" and lookup.ids.size != 1:
-            (rows,) = bind(eqn, [array, *operands])
-        else:
-            rows = read_once(eqn, lookup, array)
-        rows, site = self._tap(table, lookup, rows, taps)
-        for cast in table.deferred:
-            if cast.primitive.name not in _PLACEMENTS:
-                rows = rows.astype(cast.params["new_dtype"])
-        return [rows], None if table.frozen else site
-
-    def _tap(
-        self, table: Table, lookup: Lookup, rows: jax.Array, tap: Any
-    ) -> tuple[jax.Array, Site]:
-        drift, varying = self.sources[table.source].drift, varying_axes(rows)
-        # JAX indexes on an Explicit mesh by switching to an Auto one, so values cross between them.
-        here = jax.sharding.get_abstract_mesh()
-        if drift is not None:
-            with jax.sharding.use_abstract_mesh(self.mesh):
-                owed = drift(to_mesh(lookup.read_ids, self.mesh))
-            owed = lookup.place(to_mesh(owed, here))
-            rows = (rows.astype(owed.dtype) + owed).astype(rows.dtype)
-        ids = vary(lookup.ids, varying)
-        if rows.size:
-            # If the gradient does not depend on the rows, as with a linear loss, XLA may order
-            # the table's update before this lookup, and copies the table to allow that.
-            sharded = any(jax.typeof(rows).sharding.spec)
-            ids += never(rows if sharded else rows[(0,) * rows.ndim]).any().astype(ids.dtype)
-        if tap is not None:
-            rows += lookup.place(to_mesh(tap, here))
-        return rows, Site(to_mesh(ids, self.mesh), table.source, varying)
+        tables = [x for x in inputs if isinstance(x, Table)]
+        table, operands = tables[0], inputs[1:]
+        selected = self.reader.tables[table.number]
+        if eqn.primitive is operation_p:
+            op = options["structure"].unflatten(inputs)
+            if isinstance(op, PoolRows) and tables == [op.entries.sources[0].array]:
+                pooled, site = self.reader.bag(table, op, taps)
+                return [pooled.astype(eqn.outvars[0].aval.dtype)], site
+        elif len(tables) == 1 and inputs[0] is table:
+            is_cast = name == "convert_element_type" and jnp.issubdtype(
+                options["new_dtype"], jnp.inexact
+            )
+            if is_cast or (name in PLACEMENTS and not operands):
+                return [dataclasses.replace(table, deferred=(*table.deferred, eqn))], None
+            if name == "stop_gradient" and selected.current is None:
+                return bind(eqn, [self.reader.whole(table)]), None
+            if name == "stop_gradient":
+                return [dataclasses.replace(table, frozen=True)], None
+            if lookup := as_lookup(eqn, selected.array.shape, operands):
+                settle = functools.partial(self.reader.rows, table, lookup, eqn, operands)
+                if self.pools and lookup.place is None and on_one_device(selected.array):
+                    return [Pending(self.reader, table, lookup, settle)], None
+                rows, site = settle(taps)
+                return [rows], site
+        if not all(table.frozen for table in tables):
+            raise self._misuse(eqn, [table for table in tables if not table.frozen])
+        return bind(
+            eqn, [self.reader.whole(x) if isinstance(x, Table) else x for x in inputs]
+        ), None
 
     def _scan(self, eqn: JaxprEqn, inputs: list[Any], taps: Any) -> tuple[list[Any], Any]:
         body = eqn.params["jaxpr"]
@@ -214,23 +162,20 @@ class Interpreter:
 
         options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
         carry, (ys, sites) = lax.scan(step, start, (xs, taps), **options)
-        return [*carry, *ys], sites
+        return [*carry, *ys], jax.tree.map(Site.repeated, sites, is_leaf=is_site)
 
     def _cond(self, eqn: JaxprEqn, inputs: list[Any], taps: Any) -> tuple[list[Any], Any]:
         index, *operands = inputs
         branches = eqn.params["branches"]
-        found = [jax.eval_shape(functools.partial(self.run, b, operands, None)) for b in branches]
+        inside = dataclasses.replace(self, reader=dataclasses.replace(self.reader, in_branch=True))
+        found = [jax.eval_shape(functools.partial(inside.run, b, operands, None)) for b in branches]
         if len({jax.tree.structure(outputs) for outputs, _ in found}) > 1:
             raise self._misuse(eqn, inputs)
 
-        def padding(site: Site) -> Site:
-            ids = site.full(len(self.sources[site.source].array), (), site.ids.dtype)
-            return dataclasses.replace(site, ids=ids)
-
         def take(taken: int) -> tuple[list[Any], Any]:
             # Every branch must return every branch's sites: those not taken list no rows.
-            sites = jax.tree.map(padding, [sites for _, sites in found], is_leaf=is_site)
-            outputs, sites[taken] = self.run(branches[taken], operands, taps and taps[taken])
+            sites = jax.tree.map(Site.skipped, [sites for _, sites in found], is_leaf=is_site)
+            outputs, sites[taken] = inside.run(branches[taken], operands, taps and taps[taken])
             return outputs, sites
 
         thunks = [functools.partial(take, i) for i in range(len(branches))]
@@ -239,18 +184,18 @@ class Interpreter:
         return lax.switch(index, thunks)
 
     def _misuse(self, eqn: JaxprEqn, inputs: Sequence[Any]) -> ValueError:
-        source = self.sources[next(x for x in inputs if isinstance(x, Table)).source]
-        way_out = (
-            "In exact mode rows are current only when looked up; use sparse.flush outside the loss."
-            if source.drift
-            else "If no gradient is wanted there, wrap it in jax.lax.stop_gradient."
-        )
+        table = self.reader.tables[next(x for x in inputs if isinstance(x, Table)).number]
         return ValueError(
-            f"The table {source.path!r} is used by `{eqn.primitive.name}` at "
+            f"The table {table.path!r} is used by `{eqn.primitive.name}` at "
             f"{_user_line(self.caller or eqn)}, which is not a lookup of rows, so its gradient is "
             "not sparse. For tied weights, leave it out of `tables` and train it densely. Apply "
-            f"an L2 term or a scale to the looked-up rows, or use weight decay. {way_out}"
+            "an L2 term or a scale to the looked-up rows, or use weight decay. If no gradient is "
+            "wanted there, wrap it in jax.lax.stop_gradient."
         )
+
+
+def _is_pending(x: Any) -> bool:
+    return isinstance(x, Pending)
 
 
 def _is_library(file: str) -> bool:

@@ -1,14 +1,15 @@
 """Recognizing the operations that read rows of a table."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from optim_rules._backends.xla.movement import read_rows, replicate
+from optim_rules._backends.xla.movement import replicate
 from optim_rules._rows.ids import id_dtype, widen_ids
 
 
@@ -17,11 +18,16 @@ class Lookup(NamedTuple):
 
     Attributes:
         ids: where `jax.grad` sends each row's gradient. It drops some that the forward pass clamps.
+        place: None if the result is the rows as they are.
+        axes: the ids run through this many leading axes: 2 for a stacked table.
+        fill: what stands for a row outside the table, if the lookup does not clamp.
     """
 
     read_ids: jax.Array
     ids: jax.Array
-    place: Callable[[jax.Array], jax.Array]
+    place: Callable[[jax.Array], jax.Array] | None = None
+    axes: int = 1
+    fill: Any = 0
 
 
 def as_lookup(
@@ -31,11 +37,14 @@ def as_lookup(
     name, options = eqn.primitive.name, eqn.params
     if name == "gather":
         return _gather(eqn, shape, replicate(jnp.asarray(operands[0])))
-    if name == "dynamic_slice" and options["slice_sizes"][0] < shape[0]:
-        size = options["slice_sizes"][0]
-        ids = _window(jnp.asarray(operands[0]), size, shape[0])
-        starts = [jnp.zeros_like(operands[0]), *operands[1:]]
-        return Lookup(ids, ids, lambda rows: eqn.primitive.bind(rows, *starts, **options))
+    if name == "dynamic_slice":
+        sizes, starts = options["slice_sizes"], [*map(jnp.asarray, operands)]
+        axes = 2 if len(shape) > 2 and sizes[1] == 1 < shape[1] else 1
+        if sizes[:axes] != shape[:axes]:
+            dtype = id_dtype(math.prod(shape[:axes]))
+            ids = _flat([_window(starts[a], sizes[a], shape[a], dtype) for a in range(axes)], shape)
+            starts[:axes] = map(jnp.zeros_like, starts[:axes])
+            return Lookup(ids, ids, lambda rows: eqn.primitive.bind(rows, *starts, **options), axes)
     if name == "slice":
         starts, limits = options["start_indices"], options["limit_indices"]
         rows_at, *columns = map(slice, starts, limits, options["strides"] or (1,) * len(shape))
@@ -46,54 +55,69 @@ def as_lookup(
     return None
 
 
-def read_once(eqn: JaxprEqn, lookup: Lookup, table: jax.Array) -> jax.Array:
-    """The result of a slice or a one-row gather, computed by a gather of one more row.
-
-    XLA repeats a slice inside each of its users, where nothing orders it before the table's
-    update, and then copies the table. It does a gather once.
-    """
-    ids = lookup.read_ids
-    rows = read_rows(table, jnp.append(ids, jnp.zeros(1, ids.dtype)))[:-1]
-    rows = lookup.place(rows.reshape(ids.shape + table.shape[1:]))
-    if eqn.params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP:
-        return jnp.where(
-            ids.max() < len(table), rows, jnp.asarray(eqn.params["fill_value"], rows.dtype)
-        )
-    return rows
+def _window(start: jax.Array, size: int, length: int, dtype: Any) -> jax.Array:
+    """The `size` positions from each start, clamped into an axis as XLA does."""
+    start = jnp.clip(widen_ids(start, length), 0, length - size).astype(dtype)
+    return start[..., None] + lax.broadcasted_iota(dtype, (*start.shape, size), start.ndim)
 
 
-def _window(start: jax.Array, size: int, num_rows: int) -> jax.Array:
-    """The ids of `size` rows from each start, clamped into the table as XLA does."""
-    start = jnp.clip(widen_ids(start, num_rows), 0, num_rows - size).astype(id_dtype(num_rows))
-    return start[..., None] + lax.broadcasted_iota(start.dtype, (*start.shape, size), start.ndim)
+def _flat(windows: Sequence[jax.Array], shape: tuple[int, ...]) -> jax.Array:
+    """From a window along each leading axis, the ids of the rows that they span."""
+    if len(windows) == 1:
+        return windows[0]
+    return windows[0][..., :, None] * shape[1] + windows[1][..., None, :]
 
 
 def _gather(eqn: JaxprEqn, shape: tuple[int, ...], indices: jax.Array) -> Lookup | None:
     numbers, sizes, mode = (eqn.params[key] for key in ("dimension_numbers", "slice_sizes", "mode"))
-    if 0 not in numbers.start_index_map or numbers.operand_batching_dims or sizes[0] == shape[0]:
+    mapped, batch = numbers.start_index_map, indices.shape[:-1]
+    paired = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims))
+    axes = 2 if len(shape) > 2 and sizes[1] < shape[1] and 1 in (*mapped, *paired) else 1
+    if min(mapped, default=axes) >= axes or max(paired, default=0) >= axes:
         return None
-    indices = widen_ids(indices, shape[0])
-    component = numbers.start_index_map.index(0)
-    read_ids = ids = _window(indices[..., component], sizes[0], shape[0])
+    if sizes[:axes] == shape[:axes]:
+        return None
+    num_rows = math.prod(shape[:axes])
+    indices, dtype = widen_ids(indices, num_rows), id_dtype(num_rows)
+
+    def start(axis: int) -> jax.Array:
+        if axis in paired:
+            return lax.broadcasted_iota(indices.dtype, batch, paired[axis])
+        return (
+            indices[..., mapped.index(axis)] if axis in mapped else jnp.zeros(batch, indices.dtype)
+        )
+
+    read_ids = ids = _flat(
+        [_window(start(a), sizes[a], shape[a], dtype) for a in range(axes)], shape
+    )
     if mode != lax.GatherScatterMode.CLIP:
         inside = jnp.ones_like(indices[..., 0], bool)
-        for i, axis in enumerate(numbers.start_index_map):
-            inside &= (indices[..., i] >= 0) & (indices[..., i] <= shape[axis] - sizes[axis])
-        ids = jnp.where(inside[..., None], ids, shape[0])
-    if mode == lax.GatherScatterMode.FILL_OR_DROP:
-        read_ids = ids
+        for axis in mapped:
+            inside &= (start(axis) >= 0) & (start(axis) <= shape[axis] - sizes[axis])
+        ids = jnp.where(inside.reshape(batch + (1,) * axes), ids, num_rows)
+    fills = mode == lax.GatherScatterMode.FILL_OR_DROP
+    read_ids, fill = (ids, eqn.params["fill_value"]) if fills else (read_ids, 0)
 
-    batch, out_shape = indices.shape[:-1], eqn.outvars[0].aval.shape  # type: ignore[attr-defined]
-    rows_last = numbers.offset_dims == tuple(range(len(batch), len(out_shape)))
-    if sizes[1:] == shape[1:] and rows_last:
-        return Lookup(read_ids, ids, lambda rows: rows.reshape(out_shape))
+    dropped = {*numbers.collapsed_slice_dims, *paired}
+
+    def arrange(slices: jax.Array, rank: int) -> jax.Array:
+        """From a slice for each index, of which `rank` axes are given, to the result's axes."""
+        kept = [sizes[axis] for axis in range(rank) if axis not in dropped]
+        sources = range(len(batch), len(batch) + len(kept))
+        return jnp.moveaxis(
+            slices.reshape(*batch, *kept), sources, numbers.offset_dims[: len(kept)]
+        )
+
+    rank, row_rank = eqn.outvars[0].aval.ndim, len(shape) - axes  # type: ignore[attr-defined]
+    rows_last = set(range(rank - row_rank, rank)) <= set(numbers.offset_dims)
+    if sizes[axes:] == shape[axes:] and rows_last and max(dropped, default=0) < axes:
+        return Lookup(arrange(read_ids, axes), arrange(ids, axes), None, axes, fill)
 
     def place(rows: jax.Array) -> jax.Array:
-        # The same gather, from a small table that has a window for each lookup.
-        starts = jnp.arange(0, ids.size, sizes[0], indices.dtype).reshape(batch)
-        local = indices.at[..., component].set(starts)
-        return lax.gather(rows.reshape(ids.size, *shape[1:]), local, numbers, sizes, mode="clip")
+        starts = [start(a).ravel() * int(a >= axes) for a in range(len(shape))]
+        cut = jax.vmap(lambda x, at: lax.dynamic_slice(x, at, sizes, allow_negative_indices=False))
+        return arrange(
+            cut(rows.reshape(math.prod(batch), *rows.shape[len(batch) :]), starts), len(shape)
+        )
 
-    return Lookup(
-        read_ids, ids, place if ids.size else lambda rows: jnp.zeros(out_shape, rows.dtype)
-    )
+    return Lookup(read_ids, ids, place, axes, fill)

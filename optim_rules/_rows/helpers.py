@@ -10,17 +10,19 @@ from optim_rules._rows.ids import checked_ids
 from optim_rules._rows.row_sparse import RowSparse, listing_of
 
 
-def gather_rows(table: ArrayLike, indices: ArrayLike) -> jax.Array:
-    """Returns `table[indices]`, with zeros for padding.
+def gather_rows(
+    table: ArrayLike, indices: ArrayLike, *, padding_idx: int | None = None
+) -> jax.Array:
+    """Returns `table[indices]`, with zeros for padding, which lists no row in a sparse gradient.
 
-    Ids follow the rules of `RowSparse.from_rows`.
+    Ids follow the rules of `RowSparse.from_rows`, so -1 is padding. So is `padding_idx`, if given.
 
     Examples:
         >>> gather_rows(jnp.array([10.0, 11.0, 12.0]), jnp.array([2, -1, 0])).tolist()
         [12.0, 0.0, 10.0]
     """
     table = jnp.asarray(table)
-    return take_rows(table, checked_ids(indices, len(table)))
+    return take_rows(table, checked_ids(indices, len(table), padding_idx=padding_idx))
 
 
 def scatter_rows(table: ArrayLike, indices: ArrayLike, rows: ArrayLike) -> jax.Array:

@@ -30,23 +30,37 @@ def check_indices(indices: ArrayLike, num_rows: int) -> None:
     checkify.debug_check(low == high, message, jnp.where(low < 0, low, high))
 
 
-def checked_ids(indices: Any, num_rows: int) -> jax.Array:
+def as_array(integers: Any) -> Any:
+    """A JAX array, or a NumPy one, which keeps 64-bit values whole until they have been checked."""
+    if isinstance(integers, list | tuple) and not integers:
+        return np.zeros(0, np.int32)
+    if isinstance(integers, jax.Array):
+        return integers
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(integers))
+    return jnp.asarray(integers) if traced else np.asarray(integers)
+
+
+def checked_ids(
+    indices: Any, num_rows: int, name: str = "indices", padding_idx: int | None = None
+) -> jax.Array:
     """Validates a user's ids, and gives them `id_dtype`. Padding is any id outside the table."""
-    if isinstance(indices, list | tuple) and not indices:
-        indices = np.zeros(0, np.int32)
-    if not isinstance(indices, jax.Array):
-        traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(indices))
-        # NumPy keeps 64-bit ids whole until they have been checked.
-        indices = jnp.asarray(indices) if traced else np.asarray(indices)
+    if padding_idx is not None:
+        if not isinstance(padding_idx, int | np.integer) or not -num_rows <= padding_idx < num_rows:
+            raise ValueError(
+                f"padding_idx must be a row of a table of {num_rows}, got {padding_idx!r}."
+            )
+        ids = checked_ids(indices, num_rows, name)
+        return jnp.where(ids == int(padding_idx) % num_rows, -1, ids)
+    indices = as_array(indices)
     if not jnp.issubdtype(indices.dtype, jnp.integer):
-        raise TypeError(f"indices must have an integer dtype, got {indices.dtype}.")
+        raise TypeError(f"{name} must have an integer dtype, got {indices.dtype}.")
     dtype = id_dtype(num_rows)
     if not isinstance(indices, jax.core.Tracer) and getattr(indices, "is_fully_addressable", True):
         concrete = np.asarray(indices)
         outside = concrete[(concrete < -1) | (concrete > num_rows)]
         if outside.size:
             raise ValueError(
-                f"indices holds {outside[0]}, outside a table of {num_rows} rows. Ids must be in "
+                f"{name} holds {outside[0]}, outside a table of {num_rows} rows. Ids must be in "
                 f"[0, {num_rows}), or -1 or {num_rows} for padding."
             )
         indices = indices.astype(dtype)
@@ -86,6 +100,16 @@ def flatten_entries(ids: jax.Array, values: ArrayLike) -> tuple[jax.Array, jax.A
             f"whose shape is {ids.shape}."
         )
     return replicate(ids).ravel(), replicate(values).reshape(ids.size, *values.shape[ids.ndim :])
+
+
+def split_fields(ids: jax.Array, rows: jax.Array, fields: int) -> tuple[jax.Array, jax.Array]:
+    """Lists whole fields of a stacked table, (field, id, ...), by their rows."""
+    size = rows.shape[1]
+    ids = jnp.where((ids >= 0) & (ids < fields), ids, fields).astype(id_dtype(fields * size))
+    ids = jnp.where(
+        ids[:, None] < fields, ids[:, None] * size + jnp.arange(size, dtype=ids.dtype)[None], -1
+    )
+    return ids.ravel(), rows.reshape(ids.size, *rows.shape[2:])
 
 
 def group(ids: jax.Array, num_rows: int) -> Groups:

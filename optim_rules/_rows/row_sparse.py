@@ -5,6 +5,7 @@ ids for numbers. The ids ride in the node's static data, compared by identity.
 """
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from optim_rules._backends.xla import compute
 from optim_rules._backends.xla.movement import keep_rows
 from optim_rules._program.row_function import RowType, one_row, trace_rows
 from optim_rules._rows import scope
-from optim_rules._rows.ids import checked_ids, flatten_entries, group
+from optim_rules._rows.ids import checked_ids, flatten_entries, group, split_fields
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,6 +30,7 @@ class Listing:
 
     Attributes:
         ids: those of `groups`; if `summed`, with padding in place of every repeat.
+        extent: the leading axes of the table that the ids run through: two if it is stacked.
         caught_up: the gradient was taken at rows read through `catch_up`.
         local_axes: axes of the mesh along which the ids may differ.
         stepped_lazily: a lazy rule has skipped the absent rows.
@@ -36,11 +38,19 @@ class Listing:
 
     ids: jax.Array
     groups: Groups
-    num_rows: int
+    extent: tuple[int, ...]
     summed: bool
     caught_up: bool
     local_axes: frozenset[Hashable]
     stepped_lazily: bool = False
+
+    @property
+    def num_rows(self) -> int:
+        return math.prod(self.extent)
+
+    @property
+    def axes(self) -> int:
+        return len(self.extent)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Listing) and self.ids is other.ids
@@ -71,7 +81,8 @@ class RowSparse:
     `table + sparse` adds the rows to a dense array. `sparse + sparse` lists the rows of both.
 
     Attributes:
-        indices: a vector of ids. Padding is `num_rows`, and may stand anywhere.
+        indices: a vector of ids. Padding is `num_rows`, and may stand anywhere. For a stacked
+            table that was read by field and id, an id is `field * shape[1] + id`.
         values: one row for each id; zeros for padding.
     """
 
@@ -109,7 +120,7 @@ class RowSparse:
             [2.0, 0.0, 5.0, 0.0]
         """
         ids, values = flatten_entries(checked_ids(indices, num_rows), values)
-        return from_entries(ids, Entries.stored(values), int(num_rows), summed=sum_duplicates)
+        return from_entries(ids, Entries.stored(values), (int(num_rows),), summed=sum_duplicates)
 
     @property
     def indices(self) -> jax.Array:
@@ -118,7 +129,7 @@ class RowSparse:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the table."""
-        return (self._listing.num_rows, *self.values.shape[1:])
+        return (*self._listing.extent, *self.values.shape[1:])
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -135,18 +146,22 @@ class RowSparse:
                 f"{np.shape(other)}: the shapes must be equal."
             )
         if isinstance(other, RowSparse):
-            a, b = self._listing, other._listing
+            axes = max(self._listing.axes, other._listing.axes)
+            (a, x), (b, y) = (
+                (r._listing, r.values) for r in (relisted(self, axes), relisted(other, axes))
+            )
             return from_entries(
-                jnp.concatenate([self.indices, other.indices]),
-                Entries.stored(jnp.concatenate([self.values, other.values])),
-                a.num_rows,
+                jnp.concatenate([a.ids, b.ids]),
+                Entries.stored(jnp.concatenate([x, y])),
+                a.extent,
                 summed=a.summed and b.summed,
                 caught_up=a.caught_up and b.caught_up,
                 local_axes=a.local_axes | b.local_axes,
             )
         table, (entries, take) = jnp.asarray(other), recipe_of(self)
-        step = trace_rows(_added, None, (one_row(self.values), one_row(table)))
-        return run(AddRows(step, listing_of(self).groups, entries, (), (table,), take))[1][0]
+        groups, axes = listing_of(self).groups, self._listing.axes
+        step = trace_rows(_added, None, (one_row(self.values), one_row(table, axes)))
+        return run(AddRows(step, groups, entries, (), (table,), take, axes))[1][0]
 
     __radd__ = __add__
 
@@ -174,16 +189,23 @@ class RowSparse:
 def from_entries(
     ids: jax.Array,
     entries: Entries,
-    num_rows: int,
+    extent: tuple[int, ...],
     *,
     summed: bool,
     caught_up: bool = False,
     local_axes: frozenset[Hashable] | None = None,
+    after: jax.Array | None = None,
 ) -> RowSparse:
-    """Builds a leaf from a vector of ids, of which any outside the table is padding."""
+    """Builds a leaf from a vector of ids, of which any outside the table is padding.
+
+    Whatever writes the rows waits for `after`, a False. Grouping the ids does not.
+    """
+    num_rows = math.prod(extent)
     groups = group(ids, num_rows)
+    if after is not None:
+        groups = groups._replace(ids=groups.ids + after.astype(ids.dtype))
     local_axes = scope.axes_that_may_vary(ids) if local_axes is None else local_axes
-    listing = Listing(scope.traceable(groups.ids), groups, num_rows, False, caught_up, local_axes)
+    listing = Listing(scope.traceable(groups.ids), groups, extent, False, caught_up, local_axes)
     recipe = Recipe(entries, Take.SUM)
     if summed:
         return _sum(listing, recipe)
@@ -204,6 +226,26 @@ def recipe_of(rows: RowSparse) -> Recipe:
 def summed(rows: RowSparse) -> RowSparse:
     """Sums duplicates into their first entries, so that the result lines up with `rows`."""
     return rows if rows._listing.summed else _sum(listing_of(rows), recipe_of(rows))
+
+
+def relisted(rows: RowSparse, axes: int) -> RowSparse:
+    """A stacked table's gradient, by whole fields if `axes` is 1, and by their rows if it is 2."""
+    listing, shape = listing_of(rows), rows.shape
+    if listing.axes == axes:
+        return rows
+    if axes == 2:
+        ids, values = split_fields(listing.ids, rows.values, shape[0])
+    elif listing.ids.size < shape[0]:
+        ids, places = jnp.divmod(listing.ids, shape[1])
+        values = keep_rows(jax.nn.one_hot(places, shape[1], dtype=bool), rows.values[:, None])
+    else:
+        fields = listing.ids // shape[1]
+        ids = jnp.full(shape[0], -1, fields.dtype).at[fields].set(fields, mode="drop")
+        values = rows.todense()
+    options = dict(
+        summed=listing.summed, caught_up=listing.caught_up, local_axes=listing.local_axes
+    )
+    return from_entries(ids, Entries.stored(values), shape[:axes], **options)
 
 
 def with_values(rows: RowSparse, values: jax.Array) -> RowSparse:

@@ -1,6 +1,7 @@
 """Row-sparse gradients, and training at the cost of the rows touched."""
 
 from optim_rules._exact.mode import catch_up, exact, flush
+from optim_rules._grad.bags import embedding_bag
 from optim_rules._grad.gradients import grad, value_and_grad
 from optim_rules._lazy import lazy
 from optim_rules._rows.helpers import gather_rows, scatter_rows, segment_sum_rows
@@ -15,6 +16,7 @@ __all__ = [
     "add",
     "catch_up",
     "check_indices",
+    "embedding_bag",
     "exact",
     "flush",
     "gather_rows",

@@ -13,6 +13,7 @@ from optim_rules._backends.cpu.arithmetic import Untranslatable
 from optim_rules._backends.cpu.code import Code
 from optim_rules._backends.cpu.grouping import Grouping
 from optim_rules._backends.cpu.kernel import Kernel
+from optim_rules._backends.cpu.reading import Mapping, Pooling
 from optim_rules._backends.cpu.stepping import ElementStepping, RowStepping
 
 _KERNELS: dict[type, tuple[str, type[Kernel]]] = {
@@ -20,6 +21,8 @@ _KERNELS: dict[type, tuple[str, type[Kernel]]] = {
     operations.StepRows: ("step_rows", RowStepping),
     operations.AddRows: ("add_rows", RowStepping),
     operations.StepElements: ("step_elements", ElementStepping),
+    operations.MapRows: ("map_rows", Mapping),
+    operations.PoolRows: ("pool_rows", Pooling),
 }
 
 

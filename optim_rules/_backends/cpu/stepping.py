@@ -11,72 +11,27 @@ from optim_rules._backends.cpu import pages
 from optim_rules._backends.cpu.arithmetic import Arithmetic, Untranslatable
 from optim_rules._backends.cpu.code import Code, Word
 from optim_rules._backends.cpu.ffi import Buffer
-from optim_rules._backends.cpu.kernel import (
-    Kernel,
+from optim_rules._backends.cpu.kernel import Kernel
+from optim_rules._backends.cpu.rows import (
+    EntryReader,
     Reader,
     Row,
     row_of,
     rows_a_chunk,
     rows_ahead,
     shared_inputs,
+    store_rows,
 )
 from optim_rules._backends.cpu.translate import (
     BLOCK,
-    WHOLE,
     Block,
     Evaluation,
     Input,
     each_block,
     width_of,
 )
-from optim_rules._backends.operations import Entries, Take
+from optim_rules._backends.operations import Take
 from optim_rules._program.row_function import Program
-
-
-class EntryReader:
-    """Computes the rows of `Entries`, which are visited in `order`, or as they lie."""
-
-    def __init__(self, code: Code, entries: Entries, size: Word, order: Buffer | None) -> None:
-        self._code, self._function, self._order, self._last = (
-            code,
-            entries.function,
-            order,
-            size - 1,
-        )
-        self._readers = [Reader(source) for source in entries.sources]
-        self._scalars = shared_inputs(entries.function.scalars)
-        self._distance = rows_ahead(width_of(entries.function.program))
-
-    def entry(self, place: Word) -> tuple[Word, Word]:
-        """The entry at a place in the order, and one that comes soon after."""
-        ahead = (place + self._distance).at_most(self._last)
-        return (self._order[place], self._order[ahead]) if self._order else (place, ahead)
-
-    def at(self, place: Word) -> Evaluation:
-        entry = self.entry(place)
-        rows = [read(*entry) for read in self._readers]
-        return Evaluation(self._code, self._function.program, [*rows, *self._scalars])
-
-    def combine(self, number: int, kind: Any, op: str, span: Any, first: Any, block: Block) -> Any:
-        """Folds a block of one result, over a span of places, into `first`."""
-
-        def fold(place: Word, total: Any) -> list[Any]:
-            return [kind.apply(op, total, self.at(place).output(number, block))]
-
-        return kind.round(self._code.loop(*span, fold, first)[0])
-
-
-def store_rows(code: Code, evaluation: Evaluation, targets: Sequence[Row]) -> None:
-    """Stores each output. A block is computed in full first, since a target may be an input."""
-
-    def store(chosen: dict[int, Row], block: Block) -> None:
-        values = [evaluation.output(number, block) for number in chosen]
-        for row, value in zip(chosen.values(), values):
-            row.store(block, value)
-
-    if wide := {number: row for number, row in enumerate(targets) if row.width > 1}:
-        each_block(code, max(row.width for row in targets), functools.partial(store, wide))
-    store({number: row for number, row in enumerate(targets) if row.width == 1}, WHOLE)
 
 
 class RowStepping(Kernel):

@@ -12,6 +12,8 @@ from optim_rules._backends.operations import (
     Entries,
     GroupIds,
     Groups,
+    MapRows,
+    PoolRows,
     Source,
     StepElements,
     StepRows,
@@ -111,6 +113,21 @@ def _step_elements(op: StepElements) -> list[jax.Array]:
     for _ in op.gradient.shape:  # Not by flattening, which would move a sharded array.
         step = jax.vmap(step)
     return step(op.gradient, *op.arrays)
+
+
+@run.register
+def _map_rows(op: MapRows) -> list[jax.Array]:
+    return compute(op.entries)
+
+
+@run.register
+def _pool_rows(op: PoolRows) -> jax.Array:
+    (rows,), bags, count = compute(op.entries), op.bags, op.bags.bounds.shape[0] - 1
+    if bags.size is None:
+        reduce = jax.ops.segment_max if op.maximum else jax.ops.segment_sum
+        return reduce(rows, bags.owners, count, indices_are_sorted=True)
+    rows = rows.reshape(count, bags.size, *rows.shape[1:])
+    return rows.max(1, initial=-jnp.inf) if op.maximum else rows.sum(1)
 
 
 def compute(entries: Entries) -> list[jax.Array]:

@@ -1,0 +1,146 @@
+"""Loading and storing rows inside a kernel."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from optim_rules._backends.cpu.code import Code, Word
+from optim_rules._backends.cpu.ffi import Buffer
+from optim_rules._backends.cpu.translate import (
+    WHOLE,
+    Block,
+    Evaluation,
+    Input,
+    each_block,
+    width_of,
+)
+from optim_rules._backends.operations import Entries, Source
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """A row in memory.
+
+    Attributes:
+        ahead: a row that will be wanted soon. Each load prefetches the same block of it.
+        present: if given and false, the row reads as zeros.
+    """
+
+    buffer: Buffer
+    width: int
+    address: Word
+    ahead: Word | None = None
+    present: Word | None = None
+
+    def __call__(self, block: Block) -> Any:
+        kind, size = self.buffer.arithmetic, self.buffer.dtype.itemsize
+        if self.ahead is not None:
+            kind.code.prefetch(self.ahead + block.start * size, block.lanes * size)
+        value = kind.load(self.address + block.start * size, block.lanes)
+        if self.present is None:
+            return value
+        return kind.builder.select(self.present.value, value, kind.like(0, value))
+
+    def store(self, block: Block, value: Any) -> None:
+        kind = self.buffer.arithmetic
+        kind.store(
+            self.address + block.start * kind.dtype.itemsize, kind.spread(value, block.lanes)
+        )
+
+
+def row_of(buffer: Buffer, number: Word, ahead: Word | None = None, axes: int = 1) -> Row:
+    width = math.prod(buffer.shape[axes:])
+
+    def address(number: Word) -> Word:
+        return buffer.data + number * (width * buffer.dtype.itemsize)
+
+    return Row(buffer, width, address(number), ahead and address(ahead))
+
+
+class Reader:
+    """Finds each entry's row of a source. No index takes it outside the array."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._length = source, source.array.length(source.axes)
+
+    def __call__(self, entry: Word, ahead: Word) -> Row:
+        array, index, axes = self._source.array, self._source.index, self._source.axes
+        if index is None:
+            return row_of(array, entry, ahead)
+        number = index[entry]
+        present = number.within(self._length)
+        # A prefetch of any address is harmless.
+        row = row_of(array, present.choose(number, 0), index[ahead], axes)
+        return dataclasses.replace(row, present=present)
+
+
+def shared_inputs(scalars: Sequence[Buffer]) -> list[Input]:
+    """A function's scalars, loaded once. One of a row's size is the same for every row."""
+
+    def shared(buffer: Buffer) -> Input:
+        row = Row(buffer, math.prod(buffer.shape), buffer.data)
+        if row.width > 1:
+            return row
+        value = row(WHOLE)
+        return lambda _: value
+
+    return [shared(buffer) for buffer in scalars]
+
+
+def rows_ahead(width: int) -> int:
+    """How far ahead to prefetch, so that a few dozen cache lines are on their way."""
+    return min(max(512 // width, 2), 32)
+
+
+def rows_a_chunk(width: int) -> int:
+    return min(max(16_384 // width, 8), 1024)
+
+
+class EntryReader:
+    """Computes the rows of `Entries`, which are visited in `order`, or as they lie."""
+
+    def __init__(
+        self, code: Code, entries: Entries, size: Word, order: Buffer | None = None
+    ) -> None:
+        self._code, self._function, self._order, self._last = (
+            code,
+            entries.function,
+            order,
+            size - 1,
+        )
+        self._readers = [Reader(source) for source in entries.sources]
+        self._scalars = shared_inputs(entries.function.scalars)
+        self._distance = rows_ahead(width_of(entries.function.program))
+
+    def entry(self, place: Word) -> tuple[Word, Word]:
+        """The entry at a place in the order, and one that comes soon after."""
+        ahead = (place + self._distance).at_most(self._last)
+        return (self._order[place], self._order[ahead]) if self._order else (place, ahead)
+
+    def at(self, place: Word) -> Evaluation:
+        entry = self.entry(place)
+        rows = [read(*entry) for read in self._readers]
+        return Evaluation(self._code, self._function.program, [*rows, *self._scalars])
+
+    def combine(self, number: int, kind: Any, op: str, span: Any, first: Any, block: Block) -> Any:
+        """Folds a block of one result, over a span of places, into `first`."""
+
+        def fold(place: Word, total: Any) -> list[Any]:
+            return [kind.apply(op, total, self.at(place).output(number, block))]
+
+        return kind.round(self._code.loop(*span, fold, first)[0])
+
+
+def store_rows(code: Code, evaluation: Evaluation, targets: Sequence[Row]) -> None:
+    """Stores each output. A block is computed in full first, since a target may be an input."""
+
+    def store(chosen: dict[int, Row], block: Block) -> None:
+        values = [evaluation.output(number, block) for number in chosen]
+        for row, value in zip(chosen.values(), values):
+            row.store(block, value)
+
+    if wide := {number: row for number, row in enumerate(targets) if row.width > 1}:
+        each_block(code, max(row.width for row in targets), functools.partial(store, wide))
+    store({number: row for number, row in enumerate(targets) if row.width == 1}, WHOLE)

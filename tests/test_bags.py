@@ -1,0 +1,269 @@
+"""Pooled lookups, padding and stacked tables, against plain JAX on dense gradients."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import assert_close, assert_costs_rows, densify, kernels_in, normal
+
+import optim_rules as rules
+from optim_rules import sparse
+from optim_rules.dialects import caffe2, pytorch
+
+IDS = jnp.array([[3, 1, 3, 8], [-1, 0, -1, 6], [-1, -1, -1, -1]])
+FLAT, OFFSETS = IDS.ravel()[:8], np.array([0, 4, 8])
+
+
+@pytest.fixture(autouse=True)
+def _rank_promotion_as_models_use_it():
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+def by_hand(table, weights, mode):
+    bags = []
+    for ids, factors in zip(IDS.tolist(), weights):
+        rows = [table[i] * w for i, w in zip(ids, factors) if i >= 0] or [0 * table[0]]
+        bags.append(getattr(jnp.stack(rows), mode)(0))
+    return jnp.stack(bags)
+
+
+def scored(pooled):
+    return jnp.sin(pooled + jnp.arange(pooled.size).reshape(pooled.shape)).sum()
+
+
+def sparsely(loss, tables="t"):
+    return jax.jit(lambda *args: densify(sparse.value_and_grad(loss, tables)(*args)))
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize(
+    ("ragged", "weighted", "row"), [(False, True, (5,)), (True, True, (70,)), (False, False, ())]
+)
+def test_embedding_bag_and_its_gradients(mode, ragged, weighted, row, backend):
+    params = {"t": normal(0, 9, *row), "w": normal(1, 3, 4) if weighted else jnp.ones((3, 4))}
+
+    def loss(p, offsets):
+        weights = jnp.where(IDS < 0, jnp.nan, p["w"])
+        ids, weights = (FLAT, weights.ravel()[:8]) if ragged else (IDS, weights)
+        options = dict(weights=weights if weighted else None, offsets=offsets if ragged else None)
+        return scored(sparse.embedding_bag(p["t"], ids, mode=mode, **options))
+
+    expected = jax.jit(jax.value_and_grad(lambda p: scored(by_hand(p["t"], p["w"], mode))))(params)
+    expected[1]["w"] *= weighted
+    assert_close(sparsely(loss)(params, OFFSETS), expected, atol=1e-5)
+    assert_close(jax.jit(jax.value_and_grad(loss))(params, OFFSETS), expected, atol=1e-5)
+
+
+POOLED = {
+    "sum": lambda t, i, w: t[i].sum(1),
+    "mean of take": lambda t, i, w: jnp.take(t, i, axis=0).mean(-2),
+    "first axis": lambda t, i, w: t[i].sum(0),
+    "weights": lambda t, i, w: (w[..., None] * t[i] * (i >= 0)[..., None] * 2).mean(1),
+    "einsum": lambda t, i, w: jnp.einsum("lb,bld->bd", w.T, t[i]),
+    "matmul": lambda t, i, w: w[0] @ t[i],
+    "reshaped": lambda t, i, w: t[i.ravel()].reshape(*i.shape, -1).sum(1),
+    "vmap": lambda t, i, w: jax.vmap(lambda i, w: (t[i] * w[:, None]).sum(0))(i, w),
+    "filled": lambda t, i, w: (t.at[i + 4].get(mode="fill", fill_value=2) * w[..., None]).sum(1),
+    "clamped": lambda t, i, w: t[i * 4].sum(1),
+    "twice, and plainly": lambda t, i, w: t[i].sum(1) * t[i[:, 0]] + t[i // 2].mean(1),
+    "scan": lambda t, i, w: jax.lax.map(lambda x: x[1] @ t[x[0]], (i, w)),
+    "scan of max": lambda t, i, w: jax.lax.map(lambda i: sparse.embedding_bag(t, i, mode="max"), i),
+    "cond": lambda t, i, w: jax.lax.cond(
+        w[0, 0] > 0, lambda: t[i].sum(1), lambda: t[i + 1].mean(1)
+    ),
+    "bag": lambda t, i, w: sparse.embedding_bag(t, i, weights=w, mode="mean"),
+    "max bag": lambda t, i, w: sparse.embedding_bag(t, i, mode="max"),
+}
+NOT_POOLED = {
+    "weights in a cond": lambda t, i, w: jax.lax.cond(
+        w[0, 0] > 0, lambda: w[0] @ t[i], lambda: t[i[:, 0]]
+    ),
+    "used twice": lambda t, i, w: (lambda rows: rows.sum(1) * rows[:, 0])(t[i]),
+    "weights by column": lambda t, i, w: (t[i] * w[..., None] * jnp.arange(t.shape[1])).sum(1),
+    "product of rows": lambda t, i, w: (t[i] * t[i // 2]).sum(1),
+    "over the width": lambda t, i, w: (t[i] * w[..., None]).sum((1, 2)),
+    "vmapped bag": lambda t, i, w: jax.vmap(lambda i: sparse.embedding_bag(t, i))(i),
+}
+
+
+@pytest.mark.parametrize("kind", POOLED | NOT_POOLED)
+def test_a_model_that_pools_by_itself(kind):
+    def loss(p, ids):
+        return scored((POOLED | NOT_POOLED)[kind](p["t"], ids, p["w"]))
+
+    params = {"t": normal(0, 9, 5), "w": normal(1, 3, 4)}
+    assert_close(
+        sparsely(loss)(params, IDS), jax.jit(jax.value_and_grad(loss))(params, IDS), atol=1e-5
+    )
+    tx, shapes = rules.adagrad(0.1), {"t": (100_003, 256), "w": (4, 64)}
+    params = {k: jax.ShapeDtypeStruct(shape, "float32") for k, shape in shapes.items()}
+    ids = jnp.zeros((64, 4) if kind == "first axis" else (4, 64), int)
+
+    def step(params, state, ids):
+        return rules.apply_gradients(tx, sparse.grad(loss, "t")(params, ids), state, params)
+
+    # An array with a row for each id has 2**18 bytes.
+    scratch = 2**16 if kind in POOLED and jax.default_backend() == "cpu" else 2**21
+    assert_costs_rows(
+        step, params, jax.eval_shape(tx.init, params), ids, rows=100_003, scratch=scratch
+    )
+
+
+def test_a_narrow_table_is_pooled_in_float32():
+    table, ids = {"t": jnp.ones((3, 2), "bfloat16")}, jnp.ones((1, 1024), int)
+    for pool in (lambda t: t[ids].sum(1), lambda t: sparse.embedding_bag(t, ids)):
+        value, grads = sparsely(lambda p, pool=pool: pool(p["t"]).sum())(table)
+        assert value == 2048 and grads["t"][1].tolist() == [1024] * 2 and value.dtype == "bfloat16"
+
+
+def test_second_derivatives_through_weighted_pooling():
+    def loss(p):
+        return scored((p["t"][IDS] * normal(1, 3, 4, 1)).sum(1))
+
+    params = {"t": normal(0, 9, 2)}
+    got = jax.jvp(lambda p: densify(sparse.grad(loss, "t")(p)), [params], [params])
+    assert_close(got, jax.jvp(jax.grad(loss), [params], [params]), atol=1e-5)
+
+
+def test_a_maximum_goes_to_the_first_of_equals_and_keeps_nan(backend):
+    table = jnp.array([[-1.0, -1.0], [-1.0, jnp.nan]])
+    bag = lambda t: sparse.embedding_bag(t, jnp.array([-1, 0, 1]), mode="max")  # noqa: E731
+    np.testing.assert_array_equal(bag(table), [-1, np.nan])
+    assert sparsely(lambda p: bag(p["t"])[0])({"t": table})[1]["t"].tolist() == [[1, 0], [0, 0]]
+
+
+PADDED = {
+    "gather_rows": lambda t, i: sparse.gather_rows(t, i),
+    "gather_rows, padding_idx": lambda t, i: sparse.gather_rows(
+        t, jnp.where(i < 0, 2, 0), padding_idx=2
+    ),
+    **{
+        mode: lambda t, i, mode=mode: sparse.embedding_bag(t, i, mode=mode)
+        for mode in ("sum", "mean", "max")
+    },
+    "padding_idx": lambda t, i: sparse.embedding_bag(t, jnp.where(i < 0, 2, 0), padding_idx=-1),
+}
+
+
+@pytest.mark.parametrize("kind", PADDED)
+def test_padding_lists_no_row(kind):
+    tx, params = pytorch.sparse_adam(lr=1), {"t": jnp.zeros(3)}
+    state = tx.init(params)
+    for lookup, ids in ((sparse.gather_rows, [2, -1]), (PADDED[kind], [0, -1])):
+        grads = sparse.grad(lambda p, f, i: f(p["t"], i).sum(), "t")(params, lookup, jnp.array(ids))
+        params, state = rules.apply_gradients(tx, grads, state, params)
+    assert params["t"][2] == pytest.approx(-1) and params["t"][0] < 0
+
+
+def test_stray_ids_and_offsets_under_jit(backend):
+    bag = jax.jit(lambda ids, offsets: sparse.embedding_bag(jnp.ones(3), ids, offsets=offsets))
+    ids = jnp.array([-(2**31), 1, 2**31 - 1, 4])
+    assert bag(ids, jnp.array([0, 2])).tolist() == [1, 0]
+    for offsets in ([0, 2**30], [3, 1], [-(2**30), 1]):
+        assert np.isnan(bag(ids, jnp.array(offsets))).all()
+
+
+def test_no_ids():
+    table, none = jnp.ones((3, 2)), jnp.zeros((2, 0), int)
+    for mode in ("sum", "mean", "max"):
+        assert sparse.embedding_bag(table, none, mode=mode).tolist() == [[0, 0]] * 2
+        assert sparse.embedding_bag(table, [], offsets=[0], mode=mode).tolist() == [[0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (dict(ids=[[0.0]]), "^ids must have an integer dtype"),
+        (dict(ids=[[7]]), "^ids holds 7"),
+        (dict(ids=1), "^ids must be"),
+        (dict(offsets=[0]), "^ids must be.*offsets"),
+        *(
+            (dict(ids=[0, 1], offsets=x), "^offsets must start at 0")
+            for x in ([0, 2, 1], [1], [0, 3], [])
+        ),
+        *((dict(ids=[0, 1], offsets=x), "^offsets must be a vector") for x in ([0.0], [[0]])),
+        (dict(weights=[1.0, 1.0]), r"^weights must .*\(1, 2\)"),
+        (dict(mode="avg"), "^mode must be"),
+        (dict(padding_idx=3), "^padding_idx must be"),
+        (dict(table=jnp.arange(3)), "^table must"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        sparse.embedding_bag(**dict(table=jnp.ones((3, 2)), ids=[[0, 1]]) | arguments)
+
+
+STACKED = {
+    "two indices": lambda t, i: t[jnp.arange(4), i],
+    "take_along_axis": lambda t, i: jnp.take_along_axis(t, i.T[..., None], axis=1),
+    "vmap": lambda t, i: jax.vmap(lambda field, ids: field[ids], (0, 1))(t, i),
+    "every field": lambda t, i: t[:, i[0]],
+    "one field": lambda t, i: t[2, i],
+    "one row": lambda t, i: t[i[0, 1], i[1, 3]],
+    "columns": lambda t, i: t[jnp.arange(4), i, 1],
+    "pooled": lambda t, i: t[jnp.arange(4), i].sum(0),
+    "strays": lambda t, i: t.at[i, i + 5].get(mode="fill", fill_value=0.5) + t[i, i + 5],
+}
+
+
+@pytest.mark.parametrize("kind", STACKED)
+def test_a_stacked_table_costs_the_rows_read(kind):
+    def loss(p, ids):
+        return scored(STACKED[kind](p["t"], ids))
+
+    def step(params, state, ids):
+        updates, state = tx.update(sparse.grad(loss, "t")(params, ids), state, params)
+        return optax.apply_updates(params, updates), state
+
+    params, tx = {"t": normal(0, 4, 9, 2)}, rules.sgd(0.1, 0.9)
+    expected = jax.jit(jax.value_and_grad(loss))(params, IDS)
+    assert_close(sparsely(loss)(params, IDS), expected, atol=1e-5)
+    moving = jax.tree.map(jnp.ones_like, tx.init(params))
+    moved = jax.jit(step)(params, moving, IDS)[0]["t"] != params["t"]
+    assert (moved.any(-1) == expected[1]["t"].any(-1)).all()
+    big = {"t": jax.ShapeDtypeStruct((4, 50_000, 8), "float32")}
+    assert_costs_rows(step, big, jax.eval_shape(tx.init, big), IDS, rows=50_000)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        rules.adagrad(0.1),
+        caffe2.rowwise_adagrad(0.1),
+        rules.dialects.keras.adam(0.1),
+        sparse.lazy(optax.adagrad(0.1)),
+        sparse.lazy(optax.centralize()),
+    ],
+)
+@pytest.mark.parametrize("ids", [IDS, IDS[:1, :1]], ids=["many", "few"])
+def test_rules_on_a_stacked_table_equal_dense_training(tx, ids, backend):
+    def step(params, gradient):
+        grads = gradient(lambda p: scored(p["t"][ids % 4, ids]))(params)
+        return rules.apply_gradients(tx, grads, tx.init(params), params)
+
+    params = {"t": normal(0, 4, 9, 2)}
+    got = jax.jit(
+        lambda p: step(p, lambda f: lambda p: sparse.unpack(sparse.pack(sparse.grad(f, "t")(p))))
+    )
+    assert_close(got(params), jax.jit(lambda p: step(p, jax.grad))(params), atol=1e-5)
+
+
+def test_whole_fields_and_single_rows_of_one_table():
+    losses = [lambda p: scored(p["t"][IDS[0] % 4]), lambda p: scored(p["t"][1, IDS])]
+    params, both = {"t": normal(0, 4, 9, 2)}, lambda p: sum(loss(p) for loss in losses)
+    expected = jax.grad(both)(params)
+    assert_close(sparsely(both)(params)[1], expected, atol=1e-5)
+    added = jax.jit(lambda p: densify(sparse.add(*(sparse.grad(f, "t")(p) for f in losses))))
+    assert_close(added(params), expected, atol=1e-5)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="kernels are for CPUs")
+def test_lookups_and_bags_run_as_kernels():
+    def gradient(params):
+        return densify(
+            sparse.grad(lambda p: scored(p["t"][IDS].sum(1) * p["t"][IDS[:, 0]]), "t")(params)
+        )
+
+    assert {"pool_rows", "map_rows"} <= kernels_in(gradient, {"t": normal(0, 9, 2)})
