@@ -55,3 +55,9 @@ def is_empty(x: Any) -> bool:
 def on_one_device(*arrays: Any) -> bool:
     """Whether no mesh shows in their types. A jit's `in_shardings` may still divide them."""
     return all(jax.typeof(x).sharding.mesh.size <= 1 for x in arrays)
+
+
+def producer(x: Any) -> str | None:
+    """The primitive or jitted function that a traced value came from, where JAX still knows it."""
+    eqn = getattr(getattr(x, "val", x), "parent", None)
+    return eqn and eqn.params.get("name", eqn.primitive.name)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import optax
 
 from optim_rules._compat import varying_axes
@@ -11,6 +12,8 @@ from optim_rules._engine.stepper import Stepper, TableStep, Update
 from optim_rules._engine.traced import Call, NotByRow, Traced
 from optim_rules._rows.row_sparse import RowSparse, listing_of, recipe_of, relisted
 from optim_rules._tree.paths import Tree, check_shape, flatten, leaves_like, shape_of
+
+_DEFERS = "it holds gradients back for a later step, which may not list the same rows"
 
 
 def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -26,7 +29,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
         [0.0, 0.0, -0.5]
     """
     if isinstance(tx, optax.MultiSteps):
-        raise _refusal("it holds gradients back for a later step")
+        raise _refusal(_DEFERS)
     inner = optax.with_extra_args_support(tx)
     return optax.GradientTransformationExtraArgs(inner.init, LazyUpdate(inner))
 
@@ -40,45 +43,56 @@ class LazyUpdate(Update):
     def run(
         self, gradients: Tree, state: Tree, params: Tree, extra: Mapping[str, Any], stepper: Stepper
     ) -> tuple[Tree, Tree]:
-        paths, leaves, structure = flatten(gradients)
+        paths, leaves, _ = flatten(gradients)
         tables = {i: g for i, g in enumerate(leaves) if isinstance(g, RowSparse)}
         if not tables:
             return self.tx.update(gradients, state, params, **extra)
-        if params is not None:
-            params = leaves_like(gradients, "the gradients", params, "the parameters")
-            for i, rows in tables.items():
-                check_shape(paths[i], "gradient", rows, "parameter", shape_of(params[i]))
-        varying = {i: varying_axes(g.values) for i, g in tables.items()}
+        listed = {i: g.values.shape[0] for i, g in tables.items()}
+        kind = *paths, *listed.items(), *map(shape_of, leaves)
         try:
-            traced = self._trace(
-                Call(self.tx, structure, leaves, params, state, extra, varying), paths
-            )
+            if any(map(_defers, jax.tree.leaves(state, _defers))):
+                raise NotByRow(_DEFERS)
+            traced = self.trace(gradients, state, params, extra)
+            if kind not in self._checked:
+                traced.check_lengths({i: g.shape[0] for i, g in tables.items()}, listed)
+                self._checked.add(kind)
         except NotByRow as reason:
             raise _refusal(str(reason)) from None
-        stored, stepped = flatten(state)[1], {}
-        for i, g in tables.items():
-            g = g if traced.is_elementwise(i) else relisted(g, 1)
-            slots, param = [stored[k] for k in traced.slots[i]], params and params[i]
-            function = traced.row_function(i, listing_of(g).axes)
-            step = TableStep(paths[i], function, g, recipe_of(g), param, slots, True)
-            stepped[i] = stepper.table(step)
-        return traced.finish(stepped)
+        return self.step(traced.keeping_derivatives(), paths, stepper)
 
-    def _trace(self, call: Call, paths: list[str]) -> Traced:
+    def trace(self, gradients: Tree, state: Tree, params: Tree, extra: Mapping[str, Any]) -> Traced:
+        paths, leaves, structure = flatten(gradients)
+        tables = {
+            i: varying_axes(g.values) for i, g in enumerate(leaves) if isinstance(g, RowSparse)
+        }
+        if params is not None:
+            params = leaves_like(gradients, "the gradients", params, "the parameters")
+            for i in tables:
+                check_shape(paths[i], "gradient", leaves[i], "parameter", shape_of(params[i]))
+        call = Call(self.tx, structure, leaves, params, state, extra, tables)
         traced = Traced(call, call.find_slots(paths))
         traced.check_by_row()
-        whole = {i: call.gradients[i].shape[0] for i in call.tables}
-        listed = {i: call.gradients[i].values.shape[0] for i in call.tables}
-        kind = call.structure, *listed.items(), *map(shape_of, call.gradients)
-        if kind not in self._checked:
-            traced.check_lengths(whole, listed)
-            self._checked.add(kind)
-        return traced.keeping_derivatives()
+        traced.compute_totals()
+        return traced
+
+    def step(self, traced: Traced, paths: list[str], stepper: Stepper) -> tuple[Tree, Tree]:
+        call, stored, stepped = traced.call, flatten(traced.call.state)[1], {}
+        for i in call.tables:
+            g = call.gradients[i] if traced.is_elementwise(i) else relisted(call.gradients[i], 1)
+            slots, param = [stored[k] for k in traced.slots[i]], call.params and call.params[i]
+            function = traced.row_function(i, listing_of(g).axes)
+            stepped[i] = stepper.table(
+                TableStep(paths[i], function, g, recipe_of(g), param, slots, True)
+            )
+        return traced.finish(stepped)
+
+
+def _defers(state: Any) -> bool:
+    return isinstance(state, optax.MultiStepsState | optax.ApplyEvery)
 
 
 def _refusal(reason: str) -> ValueError:
     return ValueError(
-        f"sparse.lazy cannot run this transformation on the listed rows only: {reason}. Put "
-        "clip_by_global_norm and apply_if_finite outside sparse.lazy, accumulate with "
-        "sparse.accumulate, or give the tables another rule with optax.partition."
+        f"sparse.lazy cannot run this transformation on the listed rows only: {reason}. Accumulate "
+        "with sparse.accumulate, or give the tables another rule with optax.partition."
     )

@@ -1,5 +1,6 @@
 """The optimizer state. Its tree is a file format: see docs/architecture.md before changing it."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,23 +25,92 @@ class RuleState(NamedTuple):
     slots: dict[str, dict[str, Tree]]
 
 
+class Signature:
+    """Which `sparse.exact` last had a state, and what its rows' idle steps are. It is not saved."""
+
+    def __init__(self, owner: Any = None, fingerprint: Any = None) -> None:
+        self.owner: Any = weakref.ref(owner) if owner else lambda: None
+        self.fingerprint = fingerprint
+
+
+class _SignedKey(str):
+    """A dict's key is the one place in a released tree that can carry more than it shows."""
+
+    signature: Signature
+
+    def __reduce__(self) -> Any:
+        return str, (str(self),)
+
+
 class ExactState(NamedTuple):
-    """The state of `sparse.exact`.
+    """The state of `sparse.exact` around one of our rules that needs no history.
 
     Attributes:
-        stamps: like the parameters. For a table, the number of updates that each row has been
+        stamps: like the parameters. For a table, the number of steps that each row has been
             brought through; None for other leaves.
     """
 
     inner: RuleState
     stamps: Tree
 
+    @property
+    def now(self) -> jax.Array:
+        return jax.tree.leaves(self.inner.count)[0]
+
+    @property
+    def history(self) -> None:
+        return None
+
+    @property
+    def signature(self) -> Signature:
+        return _signature(self.inner.slots)
+
+
+class ClockedState(NamedTuple):
+    """The state of `sparse.exact` around anything else.
+
+    Attributes:
+        stamps: as in `ExactState`.
+        clock: `{"now": the number of steps made}`.
+        history: like the parameters. For a table whose steps are replayed, a ring with a row of
+            scalars for each recent step; None for other leaves.
+    """
+
+    inner: Tree
+    stamps: Tree
+    clock: dict[str, jax.Array]
+    history: Tree
+
+    @property
+    def now(self) -> jax.Array:
+        return jax.tree.leaves(self.clock)[0]
+
+    @property
+    def signature(self) -> Signature:
+        return _signature(self.clock)
+
+
+def signed(state: ExactState | ClockedState, signature: Signature) -> Any:
+    def sign(entries: dict[str, Any]) -> dict[str, Any]:
+        ((name, value),) = entries.items()
+        key = _SignedKey(name)
+        key.signature = signature
+        return {key: value}
+
+    if isinstance(state, ClockedState):
+        return state._replace(clock=sign(state.clock))
+    return state._replace(inner=state.inner._replace(slots=sign(state.inner.slots)))
+
+
+def _signature(entries: dict[str, Any]) -> Signature:
+    return getattr(next(iter(entries)), "signature", Signature())
+
 
 def is_ours(node: Any) -> bool:
-    return isinstance(node, RuleState | ExactState)
+    return isinstance(node, RuleState | ExactState | ClockedState)
 
 
-def find_states(state: Tree) -> list[RuleState | ExactState]:
+def find_states(state: Tree) -> list[RuleState | ExactState | ClockedState]:
     """Our states anywhere inside that of a chain or a wrapper."""
     return [node for node in jax.tree.leaves(state, is_ours) if is_ours(node)]
 
@@ -49,12 +119,12 @@ def map_states(function: Callable[[Any], Any], state: Tree) -> Tree:
     return jax.tree.map(lambda x: function(x) if is_ours(x) else x, state, is_leaf=is_ours)
 
 
-def filled(param: Any, value: Any, dtype: Any, *, per_row: bool = False) -> jax.Array:
-    """A new array shaped and sharded like `param`, or like its first column."""
-    if per_row and jnp.ndim(param) > 1:
+def filled(param: Any, value: Any, dtype: Any, *, axes: int | None = None) -> jax.Array:
+    """A new array shaped and sharded like `param`, or like its first `axes` axes."""
+    if axes and jnp.ndim(param) > axes:
         if isinstance(param, jax.ShapeDtypeStruct):
-            return jnp.full(param.shape[:1], value, dtype)
-        param = jnp.any(param, axis=tuple(range(1, param.ndim)))
+            return jnp.full(param.shape[:axes], value, dtype)
+        param = jnp.any(param, axis=tuple(range(axes, param.ndim)))
     new = jnp.full_like(param, value, dtype)
     if isinstance(param, jax.core.Tracer):
         # Under jit, an Auto mesh shards a result like `param` only if it depends on `param`.

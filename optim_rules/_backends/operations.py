@@ -60,6 +60,7 @@ class Groups(NamedTuple):
     Attributes:
         ids: each entry's row. Padding is the number of rows.
         first: for each entry, the first with its id. For padding, the number of entries.
+        number: each entry's group. For padding, the number of entries.
         rows: each group's row, followed by padding.
         order: the entries, group after group, and then the padding.
         bounds: group k is `order[bounds[k]:bounds[k + 1]]`.
@@ -68,6 +69,7 @@ class Groups(NamedTuple):
 
     ids: Any
     first: Any
+    number: Any
     rows: Any
     order: Any
     bounds: Any

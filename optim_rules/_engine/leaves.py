@@ -13,6 +13,8 @@ from optim_rules._compat import on_one_device
 from optim_rules._core.row import working_dtype
 from optim_rules._core.rule import Duplicates, Rule, Slots, Stages
 from optim_rules._engine.stepper import Stepper, TableStep, element, taken_rows
+from optim_rules._program.folding import constant, fold, number_of
+from optim_rules._program.graph import Graph
 from optim_rules._program.row_function import RowFunction, RowType, one_row, trace_rows
 from optim_rules._rows.row_sparse import (
     Recipe,
@@ -30,6 +32,7 @@ class Leaves:
     def __init__(self, rule: Rule, count: jax.Array, stepper: Stepper) -> None:
         self._rule, self._count, self._stepper = rule, count, stepper
         self._function = functools.cache(self._trace)
+        self._changes_idle_rows = functools.cache(self._probe)
         self._jitted = functools.cache(lambda stages: jax.jit(self._bound(stages)))
 
     def step(
@@ -37,7 +40,7 @@ class Leaves:
     ) -> tuple[Any, Slots]:
         if not isinstance(gradient, RowSparse):
             return self._dense(stages, gradient, param, slots)
-        if self._rule.reading.absent_rows_move is False or not _changes_idle_rows(stages):
+        if self._rule.reading.absent_rows_move is False or not self._changes_idle_rows(stages):
             return self._listed_rows(path, stages, gradient, param, slots)
         return self._all_rows(stages, gradient, param, slots)
 
@@ -60,7 +63,9 @@ class Leaves:
         param_row = one_row(gradient.values) if param is None else one_row(param, axes)
         function = self._function(stages, len(taken), *taken, param_row, *stored)
         result, new = self._stepper.table(
-            TableStep(path, function, gradient, recipe, param, arrays, _changes_idle_rows(stages))
+            TableStep(
+                path, function, gradient, recipe, param, arrays, self._changes_idle_rows(stages)
+            )
         )
         return result, dict(zip(slots, new))
 
@@ -96,6 +101,16 @@ class Leaves:
     def _bound(self, stages: Stages) -> Callable[..., tuple[jax.Array, Slots]]:
         return functools.partial(self._rule.row_step, stages, self._count)
 
+    def _probe(self, stages: Stages) -> bool:
+        """Whether a step with a zero gradient changes a row or its slots."""
+        row = jax.ShapeDtypeStruct((1,), jnp.float32)
+        graph = Graph(
+            jax.make_jaxpr(self._bound(stages))(row, row, dict.fromkeys(self._rule.slots, row))
+        )
+        gradient, _, *slots = graph.inputs
+        update, *new = fold(graph.outputs, {gradient: constant(gradient.aval, 0)})
+        return number_of(update) != 0 or new != slots
+
     def _trace(self, stages: Stages, num_taken: int, *rows: RowType) -> RowFunction:
         def step(_: None, rows: tuple[jax.Array, ...]) -> list[jax.Array]:
             (gradient, *squares), (param, *slots) = rows[:num_taken], rows[num_taken:]
@@ -113,8 +128,3 @@ def _square(x: jax.Array) -> jax.Array:
 
 def _with_square(_: None, rows: list[jax.Array]) -> list[jax.Array]:
     return [*rows, *map(_square, rows)]
-
-
-def _changes_idle_rows(stages: Stages) -> bool:
-    primitives = [stage.primitive for stage in stages]
-    return any(p.reads_param or any(slot.fade for slot in p.slots.values()) for p in primitives)

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from optim_rules._engine.tree import RuleUpdate
-from optim_rules._state import ExactState, RuleState, find_states, is_ours, map_states
+from optim_rules._state import ClockedState, ExactState, RuleState, find_states, is_ours, map_states
 from optim_rules._tree.paths import Tree, by_path, replace_by_path
 
 
@@ -26,10 +26,10 @@ def export_slots(tx: optax.GradientTransformation, state: Tree) -> dict[str, Tre
         {'rms': {'w': Array([1., 1.], dtype=float32)}}
     """
     slots: dict[str, Tree] = {}
-    for node in _require_states(state):
-        if isinstance(node, ExactState):
+    for node in find_states(state):
+        if not isinstance(node, RuleState):
             _check_flushed(node)
-            node = node.inner
+    for node in _rule_states(state):
         if isinstance(tx.update, RuleUpdate) and (name := tx.update.rule.name) not in node.slots:
             raise ValueError(f"The state is that of {list(node.slots)}, but tx is {name}.")
         for name, tree in _named_slots(node).items():
@@ -68,8 +68,7 @@ def import_slots(
     ):
         raise ValueError(f"step must be the number of updates already made, got {step!r}.")
     fresh = tx.init(params)
-    inner = [s.inner if isinstance(s, ExactState) else s for s in _require_states(fresh)]
-    known = sorted({name for node in inner for name in _named_slots(node)})
+    known = sorted({name for node in _rule_states(fresh) for name in _named_slots(node)})
     if unknown := sorted(set(slots) - set(known)):
         raise ValueError(
             f"Unknown slots {unknown}: this optimizer has {known}. Check that its arguments, such "
@@ -85,11 +84,13 @@ def import_slots(
     export_slots(tx, fresh)  # Raises if one name would go to two stages.
 
     def fill(node: Any) -> Any:
-        if isinstance(node, ExactState):
-            return ExactState(fill(node.inner), jax.tree.map(lambda x: x + int(step), node.stamps))
-        (rule_name,) = node.slots
-        filled = {name: _fill(name, tree, given) for name, tree in _named_slots(node).items()}
-        return RuleState(node.count + int(step), {rule_name: filled})
+        if isinstance(node, RuleState):
+            ((rule_name, slots),) = node.slots.items()
+            filled = {name: _fill(name, tree, given) for name, tree in slots.items()}
+            return RuleState(node.count + int(step), {rule_name: filled})
+        times = {k: getattr(node, k) for k in ("stamps", "clock") if k in node._fields}
+        times = jax.tree.map(lambda x: x + int(step), times)
+        return node._replace(inner=_set_counts(map_states(fill, node.inner), int(step)), **times)
 
     return _set_counts(map_states(fill, fresh), int(step))
 
@@ -131,8 +132,9 @@ def _set_counts(state: Tree, step: int) -> Tree:
     return jax.tree.map(visit, state, is_leaf=has_count)
 
 
-def _require_states(state: Tree) -> list[RuleState | ExactState]:
-    if states := find_states(state):
+def _rule_states(state: Tree) -> list[RuleState]:
+    nodes = jax.tree.leaves(state, lambda node: isinstance(node, RuleState))
+    if states := [node for node in nodes if isinstance(node, RuleState)]:
         return states
     raise TypeError("There is no optim_rules optimizer in this transformation or state.")
 
@@ -152,12 +154,11 @@ def _merge(name: str, a: Tree, b: Tree) -> Tree:
     return jax.tree.map(lambda x, y: y if x is None else x, a, b, is_leaf=lambda x: x is None)
 
 
-def _check_flushed(state: ExactState) -> None:
-    (count,) = jax.tree.leaves(state.inner.count)
+def _check_flushed(state: ExactState | ClockedState) -> None:
     for path, stamps in by_path(state.stamps).items():
         if isinstance(stamps, jax.core.Tracer):
             raise TypeError("Export exact mode's slots outside jit, after sparse.flush.")
-        if (stamps != count).any():
+        if (stamps != state.now).any():
             raise ValueError(
                 f"Rows of {path!r} have steps to catch up on: call sparse.flush first."
             )

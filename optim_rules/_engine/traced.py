@@ -12,10 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import lax
 
+from optim_rules._backends.dispatch import run
+from optim_rules._backends.operations import StepRows
 from optim_rules._compat import is_static
+from optim_rules._core.row import working_dtype
+from optim_rules._program.folding import constant, fold, number_of
 from optim_rules._program.graph import (
     ELEMENTWISE,
     REDUCTIONS,
@@ -28,11 +31,12 @@ from optim_rules._program.graph import (
     ordered,
 )
 from optim_rules._program.row_function import RowFunction, RowType, extract
-from optim_rules._rows.row_sparse import listing_of
+from optim_rules._rows.row_sparse import listing_of, opens_group, recipe_of, relisted
 from optim_rules._tree.paths import Tree, check_shape, flatten, shape_of
 
-# These hold gradients back for a later step, which may not list the same rows.
-_DEFERRING = optax.MultiStepsState, optax.ApplyEvery
+_BY_ROW = ELEMENTWISE | RESHAPES | REDUCTIONS | {"input"}
+# The reductions over all rows that a row with this value leaves as they are.
+_NEUTRAL = {"reduce_sum": 0, "reduce_max": 0, "reduce_or": False, "reduce_and": True}
 
 
 class NotByRow(Exception):
@@ -63,9 +67,6 @@ class Call:
             for i, x in enumerate(self.gradients)
         ]
         marked = jax.eval_shape(self.tx.init, self.structure.unflatten(leaves))
-        nodes = jax.tree.leaves(marked, lambda node: isinstance(node, _DEFERRING))
-        if any(isinstance(node, _DEFERRING) for node in nodes):
-            raise NotByRow("it holds gradients back for a later step")
         expected, given = flatten(marked)[1], flatten(self.state)[1]
         if len(expected) != len(given):
             raise ValueError("The state is from another optimizer, or from other parameters.")
@@ -82,7 +83,7 @@ class Traced:
     """A call, traced with its tables at the given lengths, by default their marks.
 
     Attributes:
-        inputs, outputs: nodes, keyed by "gradient", "param" or "state" and a leaf's position.
+        inputs, outputs: nodes, keyed by "gradient", "param", "state" or "extra" and a position.
         known: the value of each input that is not part of a table, and what follows from them.
     """
 
@@ -92,6 +93,10 @@ class Traced:
         self.call, self.slots = call, slots
         _, state, state_structure = flatten(call.state)
         given = _keyed(gradient=call.gradients, param=call.params or (), state=state)
+        given |= {
+            ("extra", k): jnp.asarray(x) if isinstance(x, float) else x
+            for k, x in call.extra.items()
+        }
         arguments = {key: x for key, x in given.items() if _is_array(x)}
         for i, varying in call.tables.items():
             for key in self._keys(i):
@@ -104,7 +109,7 @@ class Traced:
                 call.structure.unflatten(_column(leaves, "gradient")),
                 state_structure.unflatten(_column(leaves, "state")),
                 call.params and call.structure.unflatten(_column(leaves, "param")),
-                **call.extra,
+                **dict(zip(call.extra, _column(leaves, "extra"))),
             )
             _, new_leaves, self.state_structure = flatten(new_state)
             results = _keyed(gradient=call.structure.flatten_up_to(updates), state=new_leaves)
@@ -129,15 +134,61 @@ class Traced:
             if node.op not in RESHAPES | UNCHANGED
         ]
 
+    @functools.cached_property
+    def totals(self) -> dict[Node, int]:
+        """Reductions of a whole table's gradient, such as its norm, that absent rows add nothing to."""
+        totals, original = {}, set(self.nodes)
+        for node in self.nodes:
+            if node.op not in _NEUTRAL or node.shape:
+                continue
+            for i, mark in self.call.marks.items():
+                if node.operands[0].shape[:1] == (mark,):
+                    gradient, term = _on_one_row(
+                        [self.inputs["gradient", i], *node.operands], mark, 1
+                    )
+                    inputs = [
+                        x
+                        for x in ordered([term], lambda x: x not in original)
+                        if x.op == "input" and x not in original
+                    ]
+                    (idle,) = fold([term], {gradient: constant(gradient.aval, 0)})
+                    is_size = node.op != "reduce_max" or term.op in ("abs", "square")
+                    if inputs == [gradient] and number_of(idle) == _NEUTRAL[node.op] and is_size:
+                        totals[node] = i
+        return totals
+
+    def value_of(self, node: Node) -> jax.Array:
+        return jnp.asarray(*evaluate([node], self.known))
+
+    def compute_totals(self) -> None:
+        """Adds the totals to what is known, from the listed rows."""
+        for node, i in self.totals.items():
+            rows, reduce = self.call.gradients[i], getattr(lax, node.op)
+            rows = rows if self.is_elementwise(i) else relisted(rows, 1)
+            listing, (entries, take) = listing_of(rows), recipe_of(rows)
+            nodes = self.inputs["gradient", i], *node.operands
+            gradient, term = _on_one_row(nodes, self.call.marks[i], listing.axes)
+            wide = working_dtype(term.aval.dtype) if node.op == "reduce_sum" else term.aval.dtype
+            cast = functools.partial(lax.convert_element_type, new_dtype=wide)
+            term = Node("convert_element_type", term.aval.update(dtype=wide), (term,), compute=cast)
+            within = functools.partial(reduce, axes=tuple(range(1, len(term.shape))))
+            each = Node(node.op, term.aval.update(shape=(1,)), (term,), compute=within)
+            step = self._function([gradient], [each])
+            (terms,), _ = run(StepRows(step, listing.groups, entries, take=take))
+            terms = jnp.where(
+                opens_group(listing.groups), terms, jnp.asarray(_NEUTRAL[node.op], wide)
+            )
+            self.known[node] = reduce(terms, (0,)).astype(node.aval.dtype)
+
     def check_by_row(self) -> None:
         marks = set(self.call.marks.values())
         for node in self.nodes:
             shapes = [x.shape for x in (node, *node.operands)]
             found = {(axis, size) for s in shapes for axis, size in enumerate(s) if size in marks}
             rows_lead = node.shape and found == {(0, node.shape[0])}
-            if found and not (
-                rows_lead and node.op in ELEMENTWISE | RESHAPES | REDUCTIONS | {"input"}
-            ):
+            if found and node not in self.totals and not (rows_lead and node.op in _BY_ROW):
+                if node.op.startswith("random") or "threefry" in node.op:
+                    raise NotByRow("it adds noise, which would have to reach every row")
                 raise NotByRow(f"it applies `{node.op}` to a table, which is not elementwise")
         stepped = {key for i in self.call.tables for key in self._keys(i)}
         if any(marks & set(node.shape) for key, node in self.outputs.items() if key not in stepped):
@@ -157,7 +208,9 @@ class Traced:
         marks = set(self.call.marks.values())
         if not any(node.op == "custom" and marks & set(node.shape) for node in self.nodes):
             return self
-        if any(listing_of(self.call.gradients[i]).axes > 1 for i in self.call.tables):
+        if self.totals or any(
+            listing_of(self.call.gradients[i]).axes > 1 for i in self.call.tables
+        ):
             return self
         short = Traced(self.call, self.slots, dict.fromkeys(self.call.tables, 1))
         return short if short.arithmetic() == self.arithmetic() else self
@@ -180,7 +233,9 @@ class Traced:
         return nodes[: len(inputs)], nodes[len(inputs) :]
 
     def row_function(self, i: int, axes: int) -> RowFunction:
-        inputs, outputs = self.row_nodes(i, axes)
+        return self._function(*self.row_nodes(i, axes))
+
+    def _function(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> RowFunction:
         marked = dependents(ordered(outputs, lambda node: node not in self.known), inputs)
         program, scalars = extract(inputs, outputs, marked)
         return RowFunction(program, tuple(map(jnp.asarray, evaluate(scalars, self.known))))

@@ -55,7 +55,7 @@ def init_tree(rule: Rule, params: Tree) -> RuleState:
         initial = value_at(slot.initial, count)
         if rule.reading.complex_as_pairs and dtype.kind == "c":
             initial = jnp.asarray(initial, dtype) * (1 + 1j)
-        return filled(param, initial, dtype, per_row=slot.per_row)
+        return filled(param, initial, dtype, axes=1 if slot.per_row else None)
 
     slots = dict.fromkeys(rule.naming.inert)
     for name, slot in rule.slots.items():

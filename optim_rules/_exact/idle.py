@@ -1,156 +1,191 @@
-"""What a chain of primitives does to a row over steps in which its gradient is zero."""
+"""A table's idle step: what the transformation does to a row whose gradient is zero."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optim_rules._backends.xla.movement import per_row, read_rows
-from optim_rules._core.primitive import Primitive
-from optim_rules._core.row import Row
-from optim_rules._core.rule import Slots, run, stages_at
-from optim_rules._exact.series import Series
-
-# The entries that are not zero. Leaving out the rest spares most rules a read of the parameter.
-Matrix = dict[tuple[int, ...], Any]
-_DIGIT_BITS = 11
+from optim_rules._compat import vary, varying_axes
+from optim_rules._engine.traced import Traced
+from optim_rules._program.folding import constant, fold, number_of
+from optim_rules._program.graph import ELEMENTWISE, RESHAPES, Node, dependents, ordered
 
 
-class Idle:
-    """Skips idle steps. Construction raises if that cannot be done exactly.
+class Clock(NamedTuple):
+    """What the catch-up knows of time.
 
-    Primitives in front of the first that coasts or reads the parameter see only zeros, so their
-    slots fade. The rest move the row: by a matrix power if they are linear and constant, and by a
-    series otherwise.
+    Attributes:
+        now: the number of steps made.
+        offsets: how far each of the idle step's counters is ahead of that.
+        history: the scalars of recent steps, in a ring, if the table keeps them.
     """
 
-    def __init__(self, name: str, primitives: Sequence[Primitive]) -> None:
-        starts = [i for i, p in enumerate(primitives) if p.coast or p.reads_param]
-        moving = primitives[starts[0] :] if starts else ()
-        self.moves = bool(moving)
-        self._fades = {
-            key: p.hyperparameters[slot.fade]
-            for p in primitives
-            for key, slot in p.slots.items()
-            if slot.fade
+    now: jax.Array
+    offsets: tuple[jax.Array, ...]
+    history: jax.Array | None
+
+
+class Gate(NamedTuple):
+    """A choice between a step and none at all, as `optax.apply_if_finite` makes.
+
+    Skipped steps are no steps to catch up on, so they do not advance the clock.
+    """
+
+    index: Node
+    on: int
+
+    def open_case(self, node: Node, unchanged: Node | None) -> Node | None:
+        """The value when the gate is open, if it is `unchanged`, or else zero, when it is shut."""
+        if node.op != "select_n" or node.operands[0] is not self.index or len(node.operands) != 3:
+            return None
+        shut = node.operands[2 - self.on]
+        is_still = shut is unchanged if unchanged else number_of(*fold([shut], {})) == 0
+        return node.operands[1 + self.on] if is_still else None
+
+
+def find_gate(traced: Traced) -> Gate | None:
+    updates = [traced.outputs["gradient", i] for i in traced.call.tables]
+    if not updates or updates[0].op != "select_n" or updates[0].operands[0].shape:
+        return None
+    keys = [("state", k) for slots in traced.slots.values() for k in slots]
+    pairs = [*((u, None) for u in updates), *((traced.outputs[k], traced.inputs[k]) for k in keys)]
+    gates = (Gate(updates[0].operands[0], on) for on in (1, 0))
+    return next((g for g in gates if all(a is b or g.open_case(a, b) for a, b in pairs)), None)
+
+
+class IdleStep:
+    """One table's step on one row, simplified for a zero gradient.
+
+    Attributes:
+        inputs: the parameter, then the slots.
+        outputs: the update, then the new slots.
+        by_row: the nodes that depend on the inputs.
+        scalars: the other nodes that those use, constants aside.
+        counters: the state's leaves that count steps and reach `scalars`, with their positions.
+        run_time: the scalars that cannot be worked out again from the counters.
+    """
+
+    def __init__(self, traced: Traced, i: int, axes: int, *, trust_closures: bool) -> None:
+        gate = find_gate(traced)
+        (gradient, *self.inputs), outputs = traced.row_nodes(i, axes)
+        given = {gradient: constant(gradient.aval, 0)}
+        if gate:
+            given[gate.index] = constant(gate.index.aval, gate.on)
+        self.outputs = fold(outputs, given)
+        nodes = ordered(self.outputs)
+        self.by_row = dependents(nodes, self.inputs) | set(filter(_is_spread, self.outputs))
+        # A scalar that is spread over the row counts as the scalar.
+        while (
+            spread := {x for node in self.by_row for x in node.operands if _is_spread(x)}
+            - self.by_row
+        ):
+            self.by_row |= spread
+        edge = [x for node in nodes if node in self.by_row for x in node.operands] + self.outputs
+        self.scalars = [
+            x for x in dict.fromkeys(edge) if x not in self.by_row and x.op != "constant"
+        ]
+
+        counters = {
+            node: key[1]
+            for key, node in traced.inputs.items()
+            if key[0] == "state" and _counts(node, traced.outputs[key], gate)
         }
-        if not all(p.linear for p in moving[1:]):
-            raise ValueError(
-                f"{name} has no exact catch-up: coupled L2 weight decay under an adaptive rule has "
-                "no closed form. Use decoupled decay, as adamw does, or train lazily."
-            )
-        for p in primitives:
-            fades = {slot.fade for slot in p.slots.values()}
-            for key, value in p.hyperparameters.items():
-                if p in moving or key in fades:
-                    _check_history(name, key, value, may_be_scheduled=not p.slots)
+        self.counters = {node: counters[node] for node in nodes if node in counters}
+        closures = [x for x in nodes if isinstance(x.params.get("value"), jax.core.Tracer)]
+        unknown = [x for x in nodes if x.op == "input" and x not in {*self.inputs, *counters}]
+        self.is_traced = bool(closures)
+        self.run_time = dependents(nodes, unknown if trust_closures else unknown + closures)
+        self.run_time &= set(self.scalars)
 
-        scheduled = any(callable(v) for p in moving for v in p.hyperparameters.values())
-        self._motion: Power | Series | None = None
-        if moving and not scheduled and moving[0].linear:
-            self._motion = Power(moving)
-        elif any(p.slots for p in moving[1:]):
-            raise ValueError(
-                f"{name} has no exact catch-up: L2 weight decay that feeds momentum has a closed "
-                "form only at a constant rate and decay. Drop the schedule or the decay."
-            )
-        elif moving:
-            self._motion = Series(name, moving)
+    @property
+    def moves(self) -> bool:
+        return number_of(self.outputs[0]) != 0
 
-    def advance(
-        self, slots: Slots, param: jax.Array, start: jax.Array, stop: jax.Array
-    ) -> tuple[jax.Array, Slots]:
-        """Takes rows from `start` updates, one number a row, to `stop`.
+    @property
+    def is_still(self) -> bool:
+        return not self.moves and self.outputs[1:] == self.inputs[1:]
 
-        Returns how far they move, and their new slots.
-        """
-        gap = (stop - start).astype(param.dtype)
-        new = dict(slots)
-        for key in slots.keys() & self._fades.keys():
-            new[key] = slots[key] * per_row(self._fades[key] ** gap, slots[key])
-        if self._motion is None:
-            return jnp.zeros_like(param), new
-        drift, moved = self._motion.advance(slots, param, start, stop)
-        return drift, new | moved
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Equal for steps with the same arithmetic and constants, in any shape and dtype."""
+        names: dict[Node, Any] = {node: k for k, node in enumerate(self.inputs)}
+        for node in ordered(self.outputs, lambda node: node not in self.run_time):
+            operands = [names.get(x) for x in node.operands]
+            if node in self.run_time:
+                names[node] = "run time"
+            elif node.op in RESHAPES | {"convert_element_type"}:
+                names[node] = operands[0]
+            elif node not in names:
+                text = repr((node.op, operands, node.params.get("y"), _digest(node)))
+                names[node] = hashlib.sha256(text.encode()).hexdigest()
+        return repr([names[node] for node in self.outputs])
 
+    def counters_of(self, nodes: Iterable[Node]) -> list[int]:
+        """Which of the counters some nodes depend on, as positions in `Clock.offsets`."""
+        needed = set(ordered(nodes))
+        return [k for k, counter in enumerate(self.counters) if counter in needed]
 
-class Power:
-    """A linear, constant step is a small matrix on (parameter, slots), raised to the gap.
+    def scalars_at(
+        self, nodes: Sequence[Node], time: jax.Array, offsets: Sequence[Any]
+    ) -> list[Any]:
+        """What some of the scalars were, at a time on the clock or at an array of them."""
 
-    Matrices are held as their difference from the identity, which keeps a tiny decay precise.
-    """
+        def at(time: jax.Array) -> list[Any]:
+            known = {c: (time + x).astype(c.aval.dtype) for c, x in zip(self.counters, offsets)}
+            return evaluate_varying(nodes, known)
 
-    def __init__(self, primitives: Sequence[Primitive]) -> None:
-        self._primitives = primitives
-        self._names = [name for primitive in primitives for name in primitive.slots]
-        self._tables = functools.cache(self._tabulate)
+        for _ in time.shape:
+            at = jax.vmap(at)
+        return at(time)
 
-    def advance(
-        self, slots: Slots, param: jax.Array, start: jax.Array, stop: jax.Array
-    ) -> tuple[jax.Array, Slots]:
-        opening, *digits = self._tables(param.dtype)
-        gap, matrix = stop - start, {}
-        if opening:
-            opens = ((start == 0) & (stop > 0)).astype(start.dtype)
-            gap, matrix = gap - opens, {at: read_rows(x, opens) for at, x in opening.items()}
-        for i, table in enumerate(digits):
-            digit = gap >> _DIGIT_BITS * i & 2**_DIGIT_BITS - 1
-            matrix = _compose({at: read_rows(x, digit) for at, x in table.items()}, matrix)
-        vector = [param, *(slots[name] for name in self._names)]
-        moved = [jnp.zeros_like(param), *vector[1:]]
-        for (i, j), entry in matrix.items():
-            moved[i] += per_row(entry, param) * vector[j]
-        return moved[0], dict(zip(self._names, moved[1:]))
-
-    def _tabulate(self, dtype: Any) -> list[Matrix]:
-        """The run's first step if dampening makes it special, then powers for each digit."""
-        first, step = self._measure(0, dtype), self._measure(1, dtype)
-        tables = [{} if first == step else {at: np.array([0, x]) for at, x in first.items()}]
-        with np.errstate(all="ignore"):  # Powers of a diverging rule overflow.
-            for _ in range(0, 31, _DIGIT_BITS):
-                powers = {at: np.zeros(1) for at in _compose(step, step)}
-                for _ in range(_DIGIT_BITS):
-                    powers = {at: np.r_[powers[at], x] for at, x in _compose(step, powers).items()}
-                    step = _compose(step, step)
-                tables.append(powers)
-            return [{at: x.astype(dtype) for at, x in table.items()} for table in tables]
-
-    def _measure(self, count: int, dtype: Any) -> Matrix:
-        """Runs the primitives' own step, with a zero gradient, on a basis."""
-        with jax.ensure_compile_time_eval():
-            param, *basis = jnp.eye(len(self._names) + 1, dtype=dtype)
-            leaf = Row(dict(zip(self._names, basis)), param, jnp.int32(count), dtype)
-            stages = stages_at(self._primitives, leaf.count)
-            update, slots = run(stages, jnp.zeros_like(param), leaf)
-        rows = np.array([update, *(slots[name] for name in self._names)], np.float64)
-        rows -= np.diag([0] + [1] * len(self._names))
-        return {at: x for at, x in np.ndenumerate(rows) if x}
+    def numbers_at(self, nodes: Sequence[Node], count: int) -> list[Any]:
+        """The same, with every counter at `count`, as NumPy numbers. None if that is too hard."""
+        given = {counter: constant(counter.aval, count) for counter in self.counters}
+        return [number_of(node) for node in fold(nodes, given)]
 
 
-def _compose(later: Matrix, earlier: Matrix) -> Matrix:
-    """(I + later)(I + earlier) - I."""
-    result = {
-        at: later.get(at, 0) + earlier.get(at, 0) for at in sorted(later.keys() | earlier.keys())
-    }
-    for (i, k), a in later.items():
-        for (row, j), b in earlier.items():
-            if row == k:
-                result[i, j] = result.get((i, j), 0) + a * b
-    return result
+def evaluate_varying(outputs: Sequence[Node], known: Mapping[Node, Any]) -> list[Any]:
+    """Runs a graph on values that may vary across a `shard_map`, unlike those it was traced on."""
+    values = dict(known)
+    for node in ordered(outputs, lambda node: node not in known):
+        if node not in values:
+            operands = [values[x] for x in node.operands]
+            if node.op != "pick" and (axes := frozenset().union(*map(varying_axes, operands))):
+                operands = [vary(jnp.asarray(x), axes) for x in operands]
+            values[node] = node.compute(*operands)
+    return [values[node] for node in outputs]
 
 
-def _check_history(name: str, key: str, value: Any, *, may_be_scheduled: bool) -> None:
-    if isinstance(value, jax.Array):
-        raise ValueError(
-            f"{name} has no exact catch-up while {key} is a JAX array: it could be changed by hand "
-            "or by inject_hyperparams, and skipped steps need its history. Pass a Python float"
-            f"{', or a schedule' if may_be_scheduled else ''}."
-        )
-    if callable(value) and not may_be_scheduled:
-        raise ValueError(
-            f"{name} has no exact catch-up with a schedule for {key}; only the learning rate and "
-            "weight decay may be scheduled."
-        )
+def _is_spread(node: Node) -> bool:
+    return node.size > 1 and (node.op in ELEMENTWISE or node.op == "broadcast_in_dim")
+
+
+def _counts(old: Node, new: Node | None, gate: Gate | None) -> bool:
+    """Whether a leaf of the state goes up by one at each step, perhaps to a ceiling."""
+    new = gate.open_case(new, old) if gate and new else new
+    if new is None or old.shape or not jnp.issubdtype(old.aval.dtype, jnp.integer):
+        return False
+    (new,) = fold([new], {})
+    if new.op == "select_n" and len(new.operands) == 3:
+        test, ceiling, new = new.operands
+        limits = [number_of(x) for x in (ceiling, *test.operands[1:])]
+        if (
+            test.op != "lt"
+            or test.operands[0] is not old
+            or limits != [jnp.iinfo(old.aval.dtype).max] * 2
+        ):
+            return False
+    others = [number_of(x) for x in new.operands if x is not old]
+    return new.op == "add" and others == [1]
+
+
+def _digest(node: Node) -> bytes | None:
+    value = node.params.get("value")
+    if value is None or isinstance(value, jax.core.Tracer):
+        return None
+    is_float = jnp.issubdtype(node.aval.dtype, jnp.floating)
+    return np.asarray(value, np.float32 if is_float else None).tobytes()

@@ -1,12 +1,13 @@
-"""The drift of idle rows as a series, for Adam and for anything under a schedule.
+"""The catch-up of a closed form whose coefficients change from step to step.
 
-The series is cut where its terms fall below the dtype's tolerance, so the work does not grow with
-the gap. Its terms are numbers a row. Elements are touched only at a few interpolation nodes.
+The steps are multiplied up once for each distinct time that rows were last seen, not for each
+element. Adam's quotient differs between steps only by a slowly stretching epsilon, so it is
+interpolated: an element meets about eight nodes in place of 130 terms.
 """
 
-import functools
+import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,154 +15,172 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optim_rules._backends.xla.movement import per_row, read_rows
-from optim_rules._core.primitive import Primitive
-from optim_rules._core.row import Row
-from optim_rules._core.rule import Slots, run, stages_at
+from optim_rules._backends.xla.movement import per_row
+from optim_rules._exact.forms import Quotient, Sum
+from optim_rules._exact.idle import Clock, IdleStep
+from optim_rules._exact.motion import Motion, State, by_lanes, number_at, values_at
+from optim_rules.primitives._numerics import divide
 
-_CHUNK = 32
-# A scheduled decay is tabulated, in blocks, for this many steps. Later ones are summed one by one.
-_TABULATED_STEPS = 2**22
+# The counts at which a bias correction is seen to fall steadily.
+_PROBES = sorted({0, *(int(1.5**k) for k in range(50))})
 
 
-class Series:
-    """The motion of one coasting primitive, if any, followed by linear ones without slots."""
+def terms_needed(ratio: float, dtype: Any) -> int:
+    """After how many steps a motion that shrinks by `ratio` is below the dtype's tolerance."""
+    cut = 1e-12 if dtype == np.float64 else 1e-6
+    return min(math.ceil(math.log(cut) / math.log(ratio)), 2**30) if ratio else 1
 
-    def __init__(self, name: str, primitives: Sequence[Primitive]) -> None:
-        self._coast, self._values = primitives[0].coast, primitives[0].hyperparameters
-        self._tail = primitives[1:] if self._coast else primitives
-        self._decays = any(primitive.reads_param for primitive in self._tail)
-        self._block_sums = functools.cache(self._tabulate)
-        self._ratio = self._coast.ratio(**self._values) if self._coast else 0.0
-        if self._ratio >= 1:
-            raise ValueError(
-                f"{name} has no exact catch-up: an idle row's steps would not die out. Momentum "
-                "must be below 1, and Adam's b1 below sqrt(b2)."
-            )
+
+@dataclasses.dataclass(frozen=True)
+class Coast:
+    """A quotient of two fading slots, which dies out within `length` steps."""
+
+    quotient: Quotient
+    fade: float  # That of the slot under the root.
+    length: int
+    num_nodes: int
+
+    @classmethod
+    def of(
+        cls, idle: IdleStep, quotient: Quotient, fades: Mapping[int, float], dtype: Any
+    ) -> "Coast | None":
+        root, above, below = quotient.root, fades.get(quotient.slot), fades.get(quotient.root.slot)
+        epsilons: Any = root.inside.number, root.outside.number
+        if above is None or not below or None in epsilons or min(epsilons) < 0:
+            return None
+        if not (0 < below <= 1 and above**2 < below):
+            return None
+        length = terms_needed(abs(above) / math.sqrt(below), dtype)
+        counts = sorted({*_PROBES, length}) if root.scale.nodes else [length]
+        scales: Any = [number_at(idle, root.scale, count) for count in counts]
+        if None in scales or not all(
+            0 < b <= a < math.inf for a, b in zip(scales, scales[1:] + scales[-1:])
+        ):
+            return None
+        if not any(epsilons):
+            return cls(quotient, below, length, 1)
+        # The quotient is a sigmoid in log(stretch), analytic within pi of the real axis.
+        ratio = max(
+            a / b for a, b in zip(scales, [number_at(idle, root.scale, c + length) for c in counts])
+        )
+        span = (math.log(ratio) - length * math.log(below)) / 2
+        error = 1e-8 if dtype == np.float64 else 1e-5
+        nodes = math.ceil(-math.log(error) / math.asinh(2 * math.pi / span)) if span > 0 else 1
+        return cls(quotient, below, length, nodes)
+
+    def value(self, inputs: Sequence[jax.Array], stretch: jax.Array) -> jax.Array:
+        """The quotient, with the fading of the slot under the root moved to the epsilons."""
+        root, above = self.quotient.root, inputs[self.quotient.slot]
+        inside, outside = root.inside.number, root.outside.number
+        squares, stretch = per_row(inputs[root.slot], inputs[0]), per_row(stretch, inputs[0])
+        below = jnp.sqrt(squares + inside * stretch**2 if inside else squares)
+        return divide(per_row(above, inputs[0]), below + outside * stretch, inside, outside)
+
+
+class Series(Motion):
+    """`rows` is the form of each output that does not just fade, and output 0 is the update."""
+
+    def __init__(
+        self,
+        idle: IdleStep,
+        rows: Mapping[int, Sum],
+        fades: Mapping[int, float],
+        coast: Coast | None,
+        dtype: Any,
+    ) -> None:
+        self._idle, self._rows, self._fades, self._coast, self._dtype = (
+            idle,
+            rows,
+            fades,
+            coast,
+            dtype,
+        )
+        self._factors = [factor for row in rows.values() for factor in row.values()]
+        # Which inputs reach each output. The quotient's Chebyshev moments are numbered from -1 down.
+        moments = {-1 - k for k in range(coast.num_nodes if coast else 0)}
+        reach: dict[Any, set[int]] = {i: set() if i == 0 else {i} for i in rows}
+        for _ in rows:
+            for i, row in rows.items():
+                for j in row:
+                    reach[i] |= {j, *reach.get(j, ())} if isinstance(j, int) else moments
+        self._entries = [(i, j) for i in rows for j in sorted(reach[i])]
+
+    def coefficients(self, clock: Clock, start: jax.Array, stop: jax.Array) -> list[jax.Array]:
+        return by_lanes(self._multiply_up, clock, start, stop)
 
     def advance(
-        self, slots: Slots, param: jax.Array, start: jax.Array, stop: jax.Array
-    ) -> tuple[jax.Array, Slots]:
-        if not self._decays:
-            return self._coasting(slots, start, stop, None, param.dtype), {}
-        log_kept = self._log_kept_over(start, stop, param.dtype)
-        drift = per_row(jnp.expm1(log_kept), param) * param
-        if self._coast:
-            drift += self._coasting(slots, start, stop, log_kept, param.dtype)
-        return drift, {}
+        self, clock: Clock, start: jax.Array, stop: jax.Array, numbers: Sequence[Any], state: State
+    ) -> State:
+        param, drift, slots = state
+        inputs = [param + drift, *slots]
+        stretches = numbers[len(self._entries) :]
+        nodes = [self._coast.value(inputs, x) for x in stretches] if self._coast else []
+        new: dict[int, Any] = dict.fromkeys(self._rows, 0) | {0: drift}
+        for (i, j), number in zip(self._entries, numbers):
+            term = inputs[j] if j >= 0 else nodes[-1 - j]
+            new[i] += per_row(number, inputs[i]) * per_row(term, inputs[i])
+        return param, new[0], [new.get(i, slot) for i, slot in enumerate(slots, 1)]
 
-    def _coasting(
-        self, slots: Slots, start: jax.Array, stop: jax.Array, log_kept: Any, dtype: Any
-    ) -> jax.Array:
-        coast, like = self._coast, next(iter(slots.values()))
-        assert coast is not None
-        length, num_nodes = self._sizes(dtype)
-        steps = jnp.minimum(stop - start, length)
+    def _multiply_up(self, clock: Clock, times: list[jax.Array]) -> list[jax.Array]:
+        (start, stop), dtype, coast = times, self._dtype, self._coast
+        steps, zero = stop - start, jnp.zeros_like(start, dtype)
+        last = jnp.maximum(steps - 1, 0)
 
-        def terms(j: jax.Array) -> tuple[jax.Array, jax.Array]:
-            j, t = j.astype(dtype), (start.astype(dtype)[None] + j.astype(dtype))
-            return coast.terms(j, t, **self._values)
+        def log_stretch(j: jax.Array) -> jax.Array:
+            assert coast is not None
+            scale = coast.quotient.root.scale
+            value = scale.at(values_at(self._idle, [scale], start + j, clock.offsets, dtype))
+            return -0.5 * (jnp.log(zero + value) + j.astype(dtype) * math.log(coast.fade))
 
-        low, high = (terms(jnp.maximum(j, 1)[None])[1][0] for j in (0 * steps, steps))
-        middle, radius = (low + high)[None] / 2, (high - low)[None] / 2
-        inverse_radius = jnp.where(radius > 0, 1 / radius, 0)
+        if coast:
+            low, high = log_stretch(0 * last), log_stretch(jnp.minimum(last, coast.length - 1))
+            middle, radius = (low + high) / 2, (high - low) / 2
+            inverse_radius = jnp.where(radius > 0, 1 / radius, 0)
 
-        def add_chunk(chunk: jax.Array, carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-            moments, log_ahead = carry
-            j = chunk * _CHUNK + jnp.arange(1, _CHUNK + 1, dtype=steps.dtype)[:, None]
-            live, count = j <= steps[None], start[None] + j - 1
-            weight, log_stretch = terms(j)
-            weight = weight * self._respond(count, 1.0, 0.0, dtype)
-            if self._decays:  # A step's motion shrinks by the decay of the steps after it.
-                logs = jnp.where(live, self._log_kept(count, dtype), 0)
-                ahead = log_ahead[None] - lax.associative_scan(jnp.add, logs)
-                weight, log_ahead = weight * jnp.exp(ahead), ahead[-1]
-            position = jnp.clip((log_stretch - middle) * inverse_radius, -1, 1)
-            return moments + _moments(jnp.where(live, weight, 0), position, num_nodes), log_ahead
+        def step(j: jax.Array, carry: Any) -> Any:
+            matrix, faded = carry
+            at = jnp.minimum(j, last)
+            values = values_at(self._idle, self._factors, start + at, clock.offsets, dtype)
+            sums: dict[Any, dict[int, Any]] = {k: {k: x} for k, x in faded.items()}
+            sums |= {i: {k: x for (row, k), x in matrix.items() if row == i} for i in self._rows}
+            sums[0] = sums.get(0, {}) | {0: 1 + matrix.get((0, 0), 0)}  # It is held as a change.
+            if coast:
+                stretch = log_stretch(at)
+                weight = jnp.where(
+                    j < coast.length, faded[coast.quotient.slot] * jnp.exp(stretch), 0
+                )
+                position = jnp.clip((stretch - middle) * inverse_radius, -1, 1)
+                moments = _chebyshev(weight, position, coast.num_nodes)
+                sums[coast.quotient] = {-1 - k: x for k, x in enumerate(moments)}
+            new = {(i, k): x if i == 0 else zero for (i, k), x in matrix.items()}
+            for i, row in self._rows.items():
+                for term, factor in row.items():
+                    number = factor.at(values)
+                    for k, x in sums[term].items():
+                        new[i, k] += number * x
+            new = {entry: jnp.where(j < steps, x, matrix[entry]) for entry, x in new.items()}
+            return new, {k: x * self._fades[k] for k, x in faded.items()}
 
-        zeros = jnp.stack([jnp.zeros_like(start, dtype)] * num_nodes)
-        chunks = -(-steps.max(initial=0) // _CHUNK)
-        moments, _ = lax.fori_loop(0 * chunks, chunks, add_chunk, (zeros, log_kept))
+        identity = {(i, j): zero + (i == j != 0) for i, j in self._entries}
+        fresh = dict.fromkeys(self._fades, zero + 1)
+        matrix, _ = lax.fori_loop(0 * steps.max(), steps.max(), step, (identity, fresh))
+        if not coast:
+            return [matrix[entry] for entry in self._entries]
 
-        angles = np.pi * (np.arange(num_nodes) + 0.5) / num_nodes
-        to_nodes = np.cos(np.outer(angles, np.arange(num_nodes))) * 2 / num_nodes
-        to_nodes[:, 0] /= 2
-        weights = jnp.dot(to_nodes.astype(dtype), moments, precision="highest")
-        stretches = jnp.exp(middle + radius * np.cos(angles).astype(dtype)[:, None])
+        angles = np.pi * (np.arange(coast.num_nodes) + 0.5) / coast.num_nodes
 
-        def add_node(total: jax.Array, node: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
-            weight, stretch = (per_row(x, like) for x in node)
-            return total + weight * coast.direction(slots, stretch, **self._values), None
+        def at_node(i: int, node: int) -> jax.Array:
+            shares = np.cos(angles[node] * np.arange(len(angles))) * 2 / len(angles)
+            shares[0] /= 2
+            return sum((float(x) * matrix[i, -1 - k] for k, x in enumerate(shares)), zero)
 
-        return lax.scan(add_node, jnp.zeros_like(like), (weights, stretches))[0]
-
-    def _sizes(self, dtype: Any) -> tuple[int, int]:
-        """The number of terms, and of Chebyshev nodes, that reach the dtype's tolerance."""
-        assert self._coast is not None
-        cut, interpolation = (1e-12, 1e-8) if dtype == np.float64 else (1e-6, 1e-5)
-        length = math.ceil(math.log(cut) / math.log(self._ratio)) if self._ratio else 1
-        with jax.ensure_compile_time_eval():
-            ends = jnp.array([1, length], dtype)  # The stretch changes fastest at a run's start.
-            low, high = np.asarray(self._coast.terms(ends, ends, **self._values)[1])
-        if high == low:
-            return length, 1
-        # The direction is a sigmoid in log(stretch), analytic within pi of the real axis.
-        return length, math.ceil(-math.log(interpolation) / math.asinh(2 * math.pi / (high - low)))
-
-    def _respond(self, count: jax.Array, signal: float, param: float, dtype: Any) -> jax.Array:
-        """What the linear primitives make of a signal and a parameter, at each count."""
-        leaf = Row({}, jnp.asarray(param, dtype), count, dtype)
-        stages = stages_at(self._tail, count)
-        return run(stages, jnp.asarray(signal, dtype), leaf)[0]
-
-    def _log_kept(self, count: jax.Array, dtype: Any) -> jax.Array:
-        """The log of the share of the parameter that a step's weight decay leaves."""
-        return jnp.maximum(jnp.log1p(self._respond(count, 0.0, 1.0, dtype)), -80)
-
-    def _log_kept_over(self, start: jax.Array, stop: jax.Array, dtype: Any) -> jax.Array:
-        if not any(callable(v) for p in self._tail for v in p.hyperparameters.values()):
-            return (stop - start).astype(dtype) * self._log_kept(stop, dtype)
-        first = jnp.minimum(start + jnp.minimum(-start % _CHUNK, stop - start), stop)
-        last = jnp.maximum(jnp.minimum(stop - stop % _CHUNK, _TABULATED_STEPS), first)
-        blocks = read_rows(self._block_sums(dtype), jnp.stack([first, last]) // _CHUNK)
-        each = functools.partial(self._log_kept, dtype=dtype)
-        ends = _sum_over(each, start, first, dtype) + _sum_over(each, last, stop, dtype)
-        return (blocks[1] - blocks[0]).sum(-1) + ends
-
-    def _tabulate(self, dtype: Any) -> Any:
-        """Cumulative `_log_kept` at each block's start, as two floats whose sum is precise."""
-        with jax.ensure_compile_time_eval():
-            logs = self._log_kept(jnp.arange(_TABULATED_STEPS, dtype=np.int32), dtype)
-        if isinstance(logs, jax.core.Tracer):
-            raise ValueError(
-                "Exact weight decay needs the history of its schedule, so the schedule cannot "
-                "depend on a traced value."
-            )
-        sums = np.cumsum(np.r_[0, np.asarray(logs).reshape(-1, _CHUNK).sum(1, np.float64)])
-        return np.stack([sums, sums - sums.astype(dtype)], axis=1).astype(dtype)
+        weights = [matrix[i, j] if j >= 0 else at_node(i, -1 - j) for i, j in self._entries]
+        return [*weights, *(jnp.exp(middle + radius * math.cos(angle)) for angle in angles)]
 
 
-def _moments(weight: jax.Array, position: jax.Array, count: int) -> jax.Array:
-    """Sums over the first axis of `weight` times each Chebyshev polynomial of `position`."""
-    if count == 1:
-        return weight.sum(0, keepdims=True)
-
-    def step(pair: tuple[jax.Array, jax.Array], _: None) -> tuple[Any, jax.Array]:
-        return (pair[1], 2 * position * pair[1] - pair[0]), pair[0].sum(0)
-
-    # Unrolling the usual few spares copies of the pair. Many would take long to compile.
-    return lax.scan(step, (weight, weight * position), length=count, unroll=count <= 12)[1]
-
-
-def _sum_over(
-    term: Callable[[jax.Array], jax.Array], start: jax.Array, stop: jax.Array, dtype: Any
-) -> jax.Array:
-    """For each row, the sum of `term(count)` for counts from `start` up to `stop`."""
-
-    def add_chunk(chunk: jax.Array, total: jax.Array) -> jax.Array:
-        offsets = chunk * _CHUNK + jnp.arange(_CHUNK, dtype=start.dtype)[:, None]
-        live = offsets < (stop - start)[None]
-        return total + jnp.where(live, term(start[None] + offsets), 0).sum(0)
-
-    chunks = -(-(stop - start).max(initial=0) // _CHUNK)
-    return lax.fori_loop(0 * chunks, chunks, add_chunk, jnp.zeros_like(start, dtype))
+def _chebyshev(weight: jax.Array, position: jax.Array, count: int) -> list[jax.Array]:
+    """`weight` times each of the first Chebyshev polynomials of `position`."""
+    terms, twice = [weight, weight * position], 2 * position
+    while len(terms) < count:
+        terms.append(twice * terms[-1] - terms[-2])
+    return terms[:count]

@@ -38,8 +38,13 @@ class _Part(NamedTuple):
 def assemble(
     selected: Selected, found: Sequence[tuple[Site, jax.Array]], summed: bool
 ) -> RowSparse:
-    table, axes = selected.array, max((site.axes for site, _ in found), default=1)
+    table, overdue = selected.array, selected.current and selected.current.overdue
+    axes = max([1, *(site.axes for site, _ in found), *(overdue or ())[1:]])
     parts = [_part(table, axes, site, rows) for site, rows in found]
+    if overdue:
+        ids, own_axes = overdue
+        part = _Part(ids, jnp.zeros(ids.shape + table.shape[own_axes:], table.dtype))
+        parts.append(part if own_axes == axes else _split(table, part))
     empty = _Part(jnp.zeros(0, id_dtype(len(table))), jnp.zeros((0, *table.shape[1:]), table.dtype))
     part = _joined(table, parts) if len(parts) > 1 else parts[0] if parts else empty
     reads = [site.after for site, _ in found]
@@ -63,11 +68,15 @@ def _part(table: jax.Array, axes: int, site: Site, rows: jax.Array) -> _Part:
     if site.varying:
         part = part._replace(ids=part.ids + site.after.astype(part.ids.dtype))
     if site.axes < axes:
-        part = _Part(*split_fields(*part.unpooled(table)[:2], len(table)))
+        part = _split(table, part.unpooled(table))
     # Under shard_map, jax.grad sums over the axes along which a parameter is replicated.
     for axis in sorted(varying_axes(rows) - varying_axes(table), key=str):
         part = _Part(*(gather_entries(x, axis) for x in part.unpooled(table)[:2]))
     return part
+
+
+def _split(table: jax.Array, part: _Part) -> _Part:
+    return _Part(split_fields(part.ids, *table.shape[:2]), jax.lax.collapse(part.rows, 0, 2))
 
 
 def _pooled(ids: jax.Array, rows: jax.Array, bags: Bags) -> _Part:

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,17 @@ from optim_rules._rows.ids import id_dtype
 PLACEMENTS = frozenset(
     "copy device_put layout_constraint name pvary reshard sharding_constraint".split()
 )
-# From a vector of ids, and the number of axes that they run through, to up-to-date rows.
-Current = Callable[[jax.Array, int], Source]
+
+
+class Current(Protocol):
+    """What exact mode offers in place of a table."""
+
+    def rows(self, ids: jax.Array, axes: int) -> Source:
+        """Up-to-date rows for a vector of ids that run through some leading axes."""
+
+    @property
+    def overdue(self) -> tuple[jax.Array, int] | None:
+        """Ids that the gradient must list whether or not they are read, and their axes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,7 +192,7 @@ class Reader:
         if current is None:
             return Source(self._placed(table), ids, axes)
         with jax.sharding.use_abstract_mesh(self.mesh):
-            rows = current(replicate(to_mesh(ids, self.mesh)), axes)
+            rows = current.rows(replicate(to_mesh(ids, self.mesh)), axes)
         return jax.tree.map(lambda x: to_mesh(x, here), rows)
 
     def _fetch(self, table: Table, ids: jax.Array, axes: int) -> jax.Array:

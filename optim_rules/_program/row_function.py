@@ -33,7 +33,7 @@ class Instruction:
 
     @property
     def size(self) -> int:
-        return math.prod(self.aval.shape)
+        return math.prod(getattr(self.aval, "shape", (0,)))  # Several results have no type.
 
 
 class Program(NamedTuple):
@@ -133,7 +133,15 @@ def extract(
     return Program(tuple(instructions), tuple(places[node] for node in outputs)), scalars
 
 
+def program_of(jaxpr: Any) -> Program:
+    """All of a jaxpr, with no scalars set apart."""
+    graph = Graph(jaxpr)
+    return extract(graph.inputs, graph.outputs, set(ordered(graph.outputs)))[0]
+
+
 def _key(node: Node) -> tuple[tuple[str, Any], ...]:
+    if node.op == "captured":
+        return (("identity", id(node.params["value"])),)
     if node.op == "literal":  # As bytes, 0 differs from -0 and NaN equals itself.
         return (("bytes", np.asarray(node.params["value"]).astype(node.aval.dtype).tobytes()),)
     return tuple(sorted(node.params.items()))

@@ -102,15 +102,12 @@ def flatten_entries(ids: jax.Array, values: ArrayLike) -> tuple[jax.Array, jax.A
     return replicate(ids).ravel(), replicate(values).reshape(ids.size, *values.shape[ids.ndim :])
 
 
-def split_fields(ids: jax.Array, rows: jax.Array, fields: int) -> tuple[jax.Array, jax.Array]:
-    """Lists whole fields of a stacked table, (field, id, ...), by their rows."""
-    size = rows.shape[1]
-    ids = jnp.where((ids >= 0) & (ids < fields), ids, fields).astype(id_dtype(fields * size))
-    ids = jnp.where(
-        ids[:, None] < fields, ids[:, None] * size + jnp.arange(size, dtype=ids.dtype)[None], -1
-    )
-    return ids.ravel(), rows.reshape(ids.size, *rows.shape[2:])
+def split_fields(ids: jax.Array, fields: int, size: int) -> jax.Array:
+    """From ids of whole fields of a stacked table, (field, id, ...), those of their rows."""
+    ids = ids.astype(id_dtype(fields * size))[:, None]
+    rows = ids * size + jnp.arange(size, dtype=ids.dtype)[None]
+    return jnp.where((ids >= 0) & (ids < fields), rows, -1).ravel()
 
 
-def group(ids: jax.Array, num_rows: int) -> Groups:
-    return run(GroupIds(ids, np.asarray(num_rows, ids.dtype)))
+def group(ids: jax.Array, num_rows: ArrayLike) -> Groups:
+    return run(GroupIds(ids, jnp.asarray(num_rows, ids.dtype)))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from optim_rules._backends.dispatch import run
@@ -34,6 +35,7 @@ class Listing:
         caught_up: the gradient was taken at rows read through `catch_up`.
         local_axes: axes of the mesh along which the ids may differ.
         stepped_lazily: a lazy rule has skipped the absent rows.
+        seal: set if the values make up missed steps, which would not follow a change to them.
     """
 
     ids: jax.Array
@@ -43,6 +45,7 @@ class Listing:
     caught_up: bool
     local_axes: frozenset[Hashable]
     stepped_lazily: bool = False
+    seal: scope.Seal | None = None
 
     @property
     def num_rows(self) -> int:
@@ -158,6 +161,8 @@ class RowSparse:
                 caught_up=a.caught_up and b.caught_up,
                 local_axes=a.local_axes | b.local_axes,
             )
+        if self._listing.seal:
+            self._listing.seal.check(self.values)
         table, (entries, take) = jnp.asarray(other), recipe_of(self)
         groups, axes = listing_of(self).groups, self._listing.axes
         step = trace_rows(_added, None, (one_row(self.values), one_row(table, axes)))
@@ -234,7 +239,7 @@ def relisted(rows: RowSparse, axes: int) -> RowSparse:
     if listing.axes == axes:
         return rows
     if axes == 2:
-        ids, values = split_fields(listing.ids, rows.values, shape[0])
+        ids, values = split_fields(listing.ids, *shape[:2]), lax.collapse(rows.values, 0, 2)
     elif listing.ids.size < shape[0]:
         ids, places = jnp.divmod(listing.ids, shape[1])
         values = keep_rows(jax.nn.one_hot(places, shape[1], dtype=bool), rows.values[:, None])
@@ -251,6 +256,11 @@ def relisted(rows: RowSparse, axes: int) -> RowSparse:
 def with_values(rows: RowSparse, values: jax.Array) -> RowSparse:
     """The same rows, and so the same tree structure, with other values."""
     return RowSparse(rows._listing, values)
+
+
+def sealed(rows: RowSparse) -> RowSparse:
+    listing = dataclasses.replace(rows._listing, seal=scope.Seal(rows.values))
+    return RowSparse(listing, rows.values, recipe_of(rows))
 
 
 def opens_group(groups: Groups) -> jax.Array:

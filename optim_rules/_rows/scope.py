@@ -9,7 +9,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from optim_rules._compat import varying_axes
+from optim_rules._compat import producer, varying_axes
+from optim_rules._program.graph import UNCHANGED
 
 PACK = "Pass sparse.pack(tree) across the boundary, and call sparse.unpack on the other side."
 # No type says whether ids differ along a named vmap, but a batching rule is told.
@@ -56,6 +57,32 @@ def _return_a_row_sparse_through_sparse_pack(ids: jax.Array) -> jax.Array:
 
 
 traceable = _return_a_row_sparse_through_sparse_pack
+
+
+class Seal:
+    """Notices arithmetic on an update of exact mode. Choosing between it and zero is allowed."""
+
+    _HARMLESS = frozenset({None, "_where", "cond", "convert_element_type", "select_n"}) | UNCHANGED
+
+    def __init__(self, values: jax.Array) -> None:
+        self._values = None if isinstance(values, jax.core.Tracer) else values
+
+    def check(self, values: jax.Array) -> None:
+        if isinstance(values, jax.core.Tracer):
+            intact = producer(values) in self._HARMLESS
+        else:
+            original = values if self._values is None else self._values.astype(values.dtype)
+            intact = (
+                original is values
+                or not values.any()
+                or bool(jnp.array_equal(values, original, True))
+            )
+        if not intact:
+            raise ValueError(
+                "An update from sparse.exact was changed before it was applied, and the steps that "
+                "absent rows make up later would not be. Put the change inside sparse.exact, as a "
+                "stage of an optax.chain."
+            )
 
 
 def manual_axes() -> frozenset[Hashable]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from optim_rules._rows.row_sparse import RowSparse
-from optim_rules._tree.paths import Tree, flatten, shape_of
+from optim_rules._tree.paths import Tree, by_path, flatten, shape_of
 
 Tables: TypeAlias = str | Sequence[str] | Callable[[str, Any], bool]
 
@@ -59,6 +59,12 @@ def select(tables: Tables, paths: list[str], leaves: list[Any]) -> list[int]:
         if not shape_of(leaves[i]):
             raise ValueError(f"tables selects {paths[i]!r}, a scalar. A table needs rows.")
     return sorted(chosen)
+
+
+def matching(tables: Tables, tree: Tree) -> set[str]:
+    """The paths that `tables` selects, which may be none."""
+    selectors = [tables] if isinstance(tables, str) or callable(tables) else tables
+    return {k for k, x in by_path(tree).items() if any(_matches(s, k, x) for s in selectors)}
 
 
 def _matches(selector: Any, path: str, leaf: Any) -> bool:

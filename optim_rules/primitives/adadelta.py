@@ -24,7 +24,7 @@ def scale_by_adadelta(rho: Fraction = 0.9, eps: NonNegative = 1e-6) -> Optimizer
         >>> tx.update(jnp.array([2.0]), tx.init(jnp.zeros(1)))[0].tolist()
         [1.0]
     """
-    slots = {"e_g": Slot(fade="rho", real=True), "e_x": Slot(fade="rho", real=True)}
+    slots = {"e_g": Slot(real=True), "e_x": Slot(real=True)}
     return single(Primitive(_step, dict(rho=rho, eps=eps), slots))
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optim_rules._core.arguments import BelowOne, NonNegative, is_off
-from optim_rules._core.primitive import Coast, Primitive, Slot
+from optim_rules._core.arguments import BelowOne, NonNegative
+from optim_rules._core.primitive import Primitive, Slot
 from optim_rules._core.row import Row
 from optim_rules._engine.optimizer import Optimizer, factory, single
-from optim_rules.primitives._numerics import bounded_with_square, divide, divide_by_root, root
+from optim_rules.primitives._numerics import bounded_with_square, divide_by_root
 
 
 @factory
@@ -84,36 +84,14 @@ def adam_moments(
         if amsgrad:
             nu = row.update("nu_max", lambda old: jnp.maximum(old, nu))
         # Corrections multiply: a division for each element would be slower.
-        mean = mu * mean_weight(b1, t, bias)
+        mean = mu * (b1 / bias(b1, t + 1) if nesterov else 1 / bias(b1, t))
         if nesterov:
             mean += g * ((1 - b1) / bias(b1, t))
         if eps_before_correction:
             return divide_by_root(mean * jnp.sqrt(bias(b2, t)), nu, eps_root, eps)
         return divide_by_root(mean, nu * (1 / bias(b2, t)), eps_root, eps)
 
-    def mean_weight(b1: Any, t: jax.Array, bias: Any) -> jax.Array:
-        return b1 / bias(b1, t + 1) if nesterov else 1 / bias(b1, t)
-
-    # While idle, mu and nu shrink by known factors. Dividing through by that of sqrt(nu) leaves
-    # the old slots under a stretched epsilon.
-    def terms(j: jax.Array, t: jax.Array, b1: float, b2: float, **_: Any) -> tuple[Any, Any]:
-        fading = j * (0.0 if amsgrad else -0.5 * math.log(b2))
-        correction = 0.5 * jnp.log(_precise_bias(b2, t))  # On CPU, a power is many times slower.
-        weight = mean_weight(b1, t, _precise_bias) * jnp.exp(j * math.log(b1) + fading + correction)
-        return weight, fading + (0 if eps_before_correction else correction)
-
-    def direction(slots: Any, stretch: jax.Array, eps: float, eps_root: float, **_: Any) -> Any:
-        nu = slots["nu_max" if amsgrad else "nu"]
-        inside, outside = eps_root and eps_root * stretch**2, eps and eps * stretch
-        return divide(slots["mu"], root(nu + inside) + outside, eps, eps_root)
-
-    def ratio(b1: float, b2: float, **_: Any) -> float:
-        return b1 if amsgrad else b1 / math.sqrt(b2) if b2 else math.inf
-
-    slots = {"mu": Slot(fade="b1", dtype=mu_dtype), "nu": Slot(fade="b2", real=True)}
+    slots = {"mu": Slot(dtype=mu_dtype), "nu": Slot(real=True)}
     if amsgrad:
-        slots["nu_max"] = Slot(fade=None, real=True)
-    coast = None if is_off(b1) else Coast(terms, direction, ratio)
-    return single(
-        Primitive(step, dict(b1=b1, b2=b2, eps=eps, eps_root=eps_root), slots, coast=coast)
-    )
+        slots["nu_max"] = Slot(real=True)
+    return single(Primitive(step, dict(b1=b1, b2=b2, eps=eps, eps_root=eps_root), slots))

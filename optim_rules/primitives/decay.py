@@ -27,7 +27,7 @@ def add_decayed_weights(weight_decay: Finite = 0.0, mask: Any = None) -> Optimiz
     if is_off(weight_decay):
         return chain()
     values = dict(weight_decay=weight_decay)
-    return single(Primitive(_step, values, linear=True, reads_param=True, mask=mask))
+    return single(Primitive(_step, values, reads_param=True, mask=mask))
 
 
 def _step(g: jax.Array, row: Row, weight_decay: Any) -> jax.Array:

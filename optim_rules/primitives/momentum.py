@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from optim_rules._core.arguments import Fraction, is_off
-from optim_rules._core.primitive import Coast, Primitive, Slot
+from optim_rules._core.primitive import Primitive, Slot
 from optim_rules._core.row import Row
 from optim_rules._engine.optimizer import Optimizer, factory, single
 
@@ -37,9 +37,8 @@ def trace(
         [3.0]
     """
     values = dict(decay=decay, nesterov=nesterov, dampening=dampening)
-    slots = {"trace": Slot(fade="decay", dtype=accumulator_dtype)}
-    coast = Coast(_terms, lambda slots, *_, **__: slots["trace"], lambda decay, **_: decay)
-    return single(Primitive(_step, values, slots, linear=True, coast=coast))
+    slots = {"trace": Slot(dtype=accumulator_dtype)}
+    return single(Primitive(_step, values, slots))
 
 
 def _step(g: jax.Array, row: Row, decay: Any, nesterov: Any, dampening: Any) -> jax.Array:
@@ -49,10 +48,6 @@ def _step(g: jax.Array, row: Row, decay: Any, nesterov: Any, dampening: Any) -> 
         return g + decay * buffer if nesterov else buffer
     # Caffe2 spells the flag 0 or 1, which inject_hyperparams turns into an array.
     return jnp.where(nesterov, g + decay * buffer, buffer)
-
-
-def _terms(j: jax.Array, t: jax.Array, decay: float, nesterov: bool, **_: Any) -> tuple[Any, Any]:
-    return decay ** (j + nesterov), jnp.zeros_like(j)
 
 
 def momentum_if_any(momentum: Any, nesterov: bool = False, **options: Any) -> Optimizer | None:

@@ -27,7 +27,7 @@ def scale_by_learning_rate(
 
     if learning_rate is None:
         return chain()
-    return single(Primitive(step, dict(learning_rate=learning_rate), linear=True))
+    return single(Primitive(step, dict(learning_rate=learning_rate)))
 
 
 def scale(factor: Any) -> Optimizer:

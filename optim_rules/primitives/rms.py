@@ -58,7 +58,7 @@ def scale_by_rms(
             nu = jnp.maximum(nu - square(mu), 0)
         return divide_by_root(g, nu, *place_epsilon(eps, eps_in_sqrt))
 
-    slots = {"nu": Slot(fade="decay", initial=initial_scale, real=True)}
+    slots = {"nu": Slot(initial=initial_scale, real=True)}
     if centered:
-        slots["mu"] = Slot(fade="decay")
+        slots["mu"] = Slot()
     return single(Primitive(step, dict(decay=decay, eps=eps, eps_in_sqrt=eps_in_sqrt), slots))

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from optim_rules._backends.xla.movement import per_row
-from optim_rules._core.arguments import Fraction, NonNegative, derive, is_off
+from optim_rules._core.arguments import Fraction, NonNegative
 from optim_rules._core.primitive import Primitive, Slot
 from optim_rules._core.row import Row
 from optim_rules._engine.optimizer import Optimizer, factory, single
@@ -46,6 +46,5 @@ def scale_by_rss(
         total = per_row(row.accumulate("sum_of_squares", decay, squares), g)
         return divide_by_root(g, total, *place_epsilon(eps, eps_in_sqrt))
 
-    fade = None if is_off(derive(lambda decay: 1 - decay, decay)) else "decay"
-    slot = Slot(fade, initial_accumulator_value, real=True, per_row=rowwise)
+    slot = Slot(initial_accumulator_value, real=True, per_row=rowwise)
     return single(Primitive(step, dict(decay=decay, eps=eps), {"sum_of_squares": slot}))

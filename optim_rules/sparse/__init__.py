@@ -1,6 +1,6 @@
 """Row-sparse gradients, and training at the cost of the rows touched."""
 
-from optim_rules._exact.mode import catch_up, exact, flush
+from optim_rules._exact.mode import catch_up, current_params, exact, flush
 from optim_rules._grad.bags import embedding_bag
 from optim_rules._grad.gradients import grad, value_and_grad
 from optim_rules._lazy import lazy
@@ -16,6 +16,7 @@ __all__ = [
     "add",
     "catch_up",
     "check_indices",
+    "current_params",
     "embedding_bag",
     "exact",
     "flush",

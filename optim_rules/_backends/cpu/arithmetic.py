@@ -206,6 +206,27 @@ def _sign(a: Arithmetic, x: Any) -> Any:
     )
 
 
+def _divide(op: str, a: Arithmetic, x: Any, y: Any) -> Any:
+    """Where the processor would trap, this gives what XLA does."""
+    if a.kind != "i":
+        raise Untranslatable(op)
+    select, by_zero = a.builder.select, a.compare("==", y, a.like(0, y))
+    by_minus_one = a.compare("==", y, a.like(-1, y))
+    safe = select(a.builder.or_(by_zero, by_minus_one), a.like(1, y), y)
+    if op == "rem":
+        return select(by_zero, x, a.builder.srem(x, safe))
+    return select(
+        by_zero, a.like(-1, x), select(by_minus_one, a.builder.neg(x), a.builder.sdiv(x, safe))
+    )
+
+
+def _shift(name: str, a: Arithmetic, x: Any, y: Any) -> Any:
+    limit = a.like(a.held.width - 1, y)
+    in_range = a.builder.icmp_unsigned("<=", y, limit)
+    shifted = getattr(a.builder, name)(x, a.builder.select(in_range, y, limit))
+    return shifted if name == "ashr" else a.builder.select(in_range, shifted, a.like(0, x))
+
+
 _ANY: dict[str, Callable[..., Any]] = {
     "eq": _comparison("=="),
     "ne": _comparison("!="),
@@ -224,10 +245,15 @@ _ANY: dict[str, Callable[..., Any]] = {
 _INTEGER: dict[str, Callable[..., Any]] = {
     **{op: _instruction(op) for op in ("add", "sub", "mul", "neg", "xor")},
     **{op: _instruction(f"{op}_") for op in ("and", "or", "not")},
+    "abs": lambda a, x: a.apply("mul", x, a.apply("sign", x)),
+    "div": functools.partial(_divide, "div"),
+    "rem": functools.partial(_divide, "rem"),
+    "shift_left": functools.partial(_shift, "shl"),
+    "shift_right_arithmetic": functools.partial(_shift, "ashr"),
 }
 _FLOAT: dict[str, Callable[..., Any]] = {
     **{op: _instruction(f"f{op}") for op in ("add", "sub", "mul", "div", "neg")},
-    **{op: _intrinsic(op) for op in ("sqrt", "floor", "ceil", "exp", "log", "pow", "sin", "cos")},
+    **{op: _intrinsic(op) for op in ("sqrt", "floor", "ceil", "pow", "sin", "cos")},
     "abs": _intrinsic("fabs"),
     "rsqrt": lambda a, x, **_: a.apply("div", a.like(1, x), a.apply("sqrt", x)),
     "is_finite": lambda a, x: a.compare("<", a.apply("abs", x), a.like(np.inf, x)),

@@ -68,12 +68,17 @@ class Grouping(Kernel):
         def open_group(i: Word, number: Word, total: Word) -> list[Word]:
             length = places[i]
             groups.rows[number], groups.bounds[number], places[i] = groups.ids[i], total, total
+            groups.number[i] = number
             return [number + length.at_most(1), total + length]
 
         def pad(k: Word) -> None:
             groups.rows[k], groups.bounds[k] = self.num_rows, total
 
         def place(i: Word) -> None:
+            first = groups.first[i]
+            groups.number[i] = (first < self.size).choose(
+                groups.number[first.at_most(i)], self.size
+            )
             groups.order[advance(i)] = i
 
         code.loop(0, self.size, count)

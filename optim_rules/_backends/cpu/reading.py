@@ -11,7 +11,7 @@ from optim_rules._backends.cpu.code import Code, Word
 from optim_rules._backends.cpu.ffi import Buffer
 from optim_rules._backends.cpu.kernel import Kernel
 from optim_rules._backends.cpu.rows import EntryReader, row_of, rows_a_chunk, store_rows
-from optim_rules._backends.cpu.translate import Block, each_block, width_of
+from optim_rules._backends.cpu.translate import Block, each_block
 
 
 class Mapping(Kernel):
@@ -19,7 +19,7 @@ class Mapping(Kernel):
 
     def __init__(self, code: Code, op: Any, results: Sequence[Buffer]) -> None:
         super().__init__(code, op, results)
-        self.chunk = rows_a_chunk(width_of(op.entries.function.program))
+        self.chunk = rows_a_chunk(op.entries.function.program)
 
     def start(self) -> Word:
         return self.results[0].length()
@@ -38,7 +38,7 @@ class Pooling(Kernel):
 
     def __init__(self, code: Code, op: Any, results: Sequence[Buffer]) -> None:
         super().__init__(code, op, results)
-        self.chunk = -(-rows_a_chunk(width_of(op.entries.function.program)) // (op.bags.size or 8))
+        self.chunk = -(-rows_a_chunk(op.entries.function.program) // (op.bags.size or 8))
 
     def start(self) -> Word:
         return self.results[0].length()

@@ -14,9 +14,11 @@ from optim_rules._backends.cpu.translate import (
     Evaluation,
     Input,
     each_block,
+    has_loop,
     width_of,
 )
 from optim_rules._backends.operations import Entries, Source
+from optim_rules._program.row_function import Program
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,8 +96,8 @@ def rows_ahead(width: int) -> int:
     return min(max(512 // width, 2), 32)
 
 
-def rows_a_chunk(width: int) -> int:
-    return min(max(16_384 // width, 8), 1024)
+def rows_a_chunk(*programs: Program) -> int:
+    return 4 if any(map(has_loop, programs)) else min(max(16_384 // width_of(*programs), 8), 1024)
 
 
 class EntryReader:

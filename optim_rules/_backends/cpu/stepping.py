@@ -1,11 +1,8 @@
 """The kernels that run a step: on the listed rows, or on every element."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
-
-import jax
 
 from optim_rules._backends.cpu import pages
 from optim_rules._backends.cpu.arithmetic import Arithmetic, Untranslatable
@@ -28,10 +25,10 @@ from optim_rules._backends.cpu.translate import (
     Evaluation,
     Input,
     each_block,
+    widened,
     width_of,
 )
 from optim_rules._backends.operations import Take
-from optim_rules._program.row_function import Program
 
 
 class RowStepping(Kernel):
@@ -43,7 +40,7 @@ class RowStepping(Kernel):
     def __init__(self, code: Code, op: Any, results: Sequence[Buffer]) -> None:
         super().__init__(code, op, results)
         self.width = width_of(op.step.program, op.entries.function.program)
-        self.chunk = rows_a_chunk(self.width)
+        self.chunk = rows_a_chunk(op.step.program, op.entries.function.program)
         self.outputs, self.tables = results[: op.num_outputs], results[op.num_outputs :]
 
     def overwritten(self) -> Sequence[Buffer]:
@@ -147,15 +144,3 @@ class ElementStepping(Kernel):
         whole = start + (stop - start) // BLOCK * BLOCK
         code.loop(start, whole, functools.partial(run, BLOCK), step=BLOCK)
         code.loop(whole, stop, functools.partial(run, 1))
-
-
-def widened(program: Program, num_rows: int, lanes: int) -> Program:
-    """An elementwise program on rows of one element, as one on rows of `lanes`."""
-    wide, instructions = set(range(num_rows)), []
-    for position, instruction in enumerate(program.instructions):
-        if position in wide or not wide.isdisjoint(instruction.operands):
-            wide.add(position)
-            aval = jax.core.ShapedArray((lanes,), instruction.aval.dtype)
-            instruction = dataclasses.replace(instruction, aval=aval)
-        instructions.append(instruction)
-    return program._replace(instructions=tuple(instructions))

@@ -1,14 +1,19 @@
 """A row function as LLVM code that works through a row block by block."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from optim_rules._backends.cpu.arithmetic import Arithmetic, Untranslatable
-from optim_rules._backends.cpu.code import Code, Word
+from optim_rules._backends.cpu.arithmetic import F64, Arithmetic, Untranslatable, vector
+from optim_rules._backends.cpu.code import I64, Code, Word
+from optim_rules._backends.cpu.elementary import FUNCTIONS
 from optim_rules._program.graph import REDUCTIONS, RESHAPES, UNCHANGED
-from optim_rules._program.row_function import Instruction, Program
+from optim_rules._program.row_function import Instruction, Program, program_of
 
 BLOCK = 64
 
@@ -35,12 +40,51 @@ def each_block(code: Code, width: int, body: Callable[..., Any], *carry: Any) ->
 
 def width_of(*programs: Program) -> int:
     """The size of a row. Every value must have that many elements, or one."""
-    if any(i.aval is None for program in programs for i in program.instructions):
-        raise Untranslatable("an operation with several results")
-    sizes = {i.size for program in programs for i in program.instructions} - {1}
+    sizes = {size for program in programs for size in _sizes(program)} - {1}
     if len(sizes) > 1 or 0 in sizes:
         raise Untranslatable(f"values of sizes {sizes}")
     return max(sizes, default=1)
+
+
+def _sizes(program: Program) -> Iterator[int]:
+    """Of all values but the arrays that are only indexed."""
+    for instruction in program.instructions:
+        if instruction.op == "while":
+            yield from (size for part in _loop_programs(instruction) for size in _sizes(part))
+        elif instruction.op != "input":
+            operands = instruction.operands[instruction.op == "dynamic_slice" :]
+            yield instruction.size
+            yield from (program.instructions[i].size for i in operands if instruction.op != "pick")
+    yield from (program.instructions[i].size for i in program.outputs)
+
+
+@functools.lru_cache(maxsize=64)
+def _loop_programs(loop: Instruction) -> list[Program]:
+    programs = [program_of(dict(loop.params)[key]) for key in ("cond_jaxpr", "body_jaxpr")]
+    if any(i.op in REDUCTIONS for program in programs for i in program.instructions):
+        raise Untranslatable("a loop whose blocks are not independent")
+    return programs
+
+
+def has_loop(program: Program) -> bool:
+    return any(instruction.op == "while" for instruction in program.instructions)
+
+
+def widened(program: Program, num_rows: int, lanes: int) -> Program:
+    """An elementwise program on rows of one element, as one on rows of `lanes`."""
+    wide, instructions = set(range(num_rows)), []
+    for position, instruction in enumerate(program.instructions):
+        if position in wide or not wide.isdisjoint(instruction.operands):
+            wide.add(position)
+            aval = jax.core.ShapedArray((lanes,), instruction.aval.dtype)
+            instruction = dataclasses.replace(instruction, aval=aval)
+        instructions.append(instruction)
+    return program._replace(instructions=tuple(instructions))
+
+
+@functools.cache
+def _elementary(op: str, dtype: Any, lanes: int) -> Program:
+    return program_of(jax.make_jaxpr(FUNCTIONS[op])(jax.ShapeDtypeStruct((lanes,), dtype)))
 
 
 class Evaluation:
@@ -78,6 +122,14 @@ class Evaluation:
 
     def _emit(self, instruction: Instruction, block: Block) -> Any:
         op, params = instruction.op, dict(instruction.params)
+        if op == "while":
+            return self._loop(instruction, block)
+        if op == "pick":
+            return self._value(instruction.operands[0], block)[params["index"]]
+        if op == "dynamic_slice":
+            return self._element(instruction)
+        if instruction.aval is None:
+            raise Untranslatable(op)
         result = Arithmetic(self._code, instruction.aval.dtype)
         if op == "literal":
             return result.constant(np.frombuffer(params["bytes"], result.dtype)[0])
@@ -99,8 +151,83 @@ class Evaluation:
                 is_k = kinds[0].compare("==", which, kinds[0].like(k, which))
                 chosen = self._code.builder.select(is_k, other, chosen)
             return chosen
+        if (
+            op == "bitcast_convert_type"
+            and result.stored == result.held
+            and kinds[0].stored == kinds[0].held
+        ):
+            return self._code.builder.bitcast(values[0], vector(result.held, block.lanes))
         values = [kind.convert(x, kinds[0]) for kind, x in zip(kinds, values)]  # For `pow`.
+        if op == "pow":
+            base, exponent = map(self._number, positions)
+            if exponent in (1, 2):
+                op, values, params = "integer_pow", values[:1], {"y": int(exponent)}
+            elif base is not None and 0 < base < math.inf and base != 1:
+                op, values = (
+                    "exp",
+                    [result.apply("mul", values[1], result.like(math.log(base), values[1]))],
+                )
+        if op in FUNCTIONS:
+            program = _elementary(
+                op, np.dtype("float64" if result.held == F64 else "float32"), block.lanes
+            )
+            return result.round(
+                Evaluation(self._code, program, [lambda _: values[0]]).output(0, block)
+            )
         return result.round(kinds[0].apply(op, *values, **params))
+
+    def _number(self, position: int) -> float | None:
+        """The value of a literal, perhaps spread or cast."""
+        instruction = self._program.instructions[position]
+        if instruction.op == "literal":
+            return float(
+                np.frombuffer(dict(instruction.params)["bytes"], instruction.aval.dtype)[0]
+            )
+        if instruction.op not in RESHAPES | UNCHANGED | {"convert_element_type"}:
+            return None
+        number = self._number(instruction.operands[0])
+        return number and float(np.asarray(number).astype(instruction.aval.dtype))
+
+    def _element(self, instruction: Instruction) -> Any:
+        """One element of an input. As in XLA, the indices are clamped."""
+        array, *indices = instruction.operands
+        stored, place = self._program.instructions[array], self._code.word(0)
+        if stored.op != "input" or instruction.size != 1:
+            raise Untranslatable("a slice")
+        for index, size in zip(indices, stored.aval.shape):
+            index_value = Word(self._code, self._code.builder.sext(self._value(index, WHOLE), I64))
+            place = place * size + index_value.at_least(0).at_most(size - 1)
+        return self._inputs[array](Block(place, 1))
+
+    def _loop(self, loop: Instruction, block: Block) -> list[Any]:
+        """Runs a whole `while` on one block, which so stays in registers."""
+        (condition, body), params = _loop_programs(loop), dict(loop.params)
+        split, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+        def given(position: int) -> Input:
+            if (
+                self._program.instructions[position].op == "input"
+                and self._program.instructions[position].size > 1
+            ):
+                return self._inputs[position]
+            value = self._value(position, block)
+            return lambda _: value
+
+        def run(program: Program, constants: Sequence[Input], carry: Sequence[Any]) -> Evaluation:
+            return Evaluation(self._code, program, [*constants, *(lambda _, x=x: x for x in carry)])
+
+        def step(*carry: Any) -> list[Any]:
+            evaluation = run(body, constants[split:], carry)
+            return [evaluation.output(k, block) for k in range(len(carry))]
+
+        constants = [given(position) for position in loop.operands[:end]]
+        return self._code.while_loop(
+            lambda *carry: Word(
+                self._code, run(condition, constants[:split], carry).output(0, WHOLE)
+            ),
+            step,
+            *(self._value(position, block) for position in loop.operands[end:]),
+        )
 
     def _reduce(self, kind: Arithmetic, op: str, position: int) -> Any:
         op, width = op.removeprefix("reduce_"), self._program.instructions[position].size

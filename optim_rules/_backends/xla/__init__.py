@@ -49,6 +49,7 @@ def _group_ids(op: GroupIds) -> Groups:
     return Groups(
         ids,
         first,
+        number=jnp.where(listed, read_rows(number, first), size) if not is_empty(ids) else first,
         rows=jnp.full_like(ids, op.num_rows).at[number].set(ids, mode="drop"),
         order=jnp.argsort(first, stable=True).astype(np.int32),
         bounds=jnp.pad(jnp.cumsum(lengths, dtype=np.int32), (1, 0)),

@@ -1,0 +1,85 @@
+"""Simplifying a graph when some inputs are known, above all a gradient of zero.
+
+Zero times or over anything is taken for zero: where dense training would turn an untouched row
+into NaN, it stays as it is.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optim_rules._program.graph import REDUCTIONS, RESHAPES, UNCHANGED, Node, ordered
+
+_SAME_NAME = "abs add cos exp expm1 log log1p real sign sqrt square".split()
+_NUMPY: dict[str, Callable[..., Any]] = {
+    **{op: getattr(np, op) for op in _SAME_NAME},
+    **dict(sub=np.subtract, mul=np.multiply, neg=np.negative, div=np.divide, pow=np.power),
+    **dict(max=np.maximum, min=np.minimum, is_finite=np.isfinite, conj=np.conj),
+    **dict(eq=np.equal, ne=np.not_equal, lt=np.less, le=np.less_equal),
+    **dict(gt=np.greater, ge=np.greater_equal, clamp=lambda low, x, high: np.clip(x, low, high)),
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "not": np.invert},
+    **dict.fromkeys([*RESHAPES, "convert_element_type"], lambda x: x),
+}
+
+
+def constant(aval: Any, number: Any) -> Node:
+    """An array that holds one number throughout."""
+    number = np.asarray(number).astype(aval.dtype).reshape(())
+    fill = functools.partial(jnp.full, aval.shape, number, aval.dtype)
+    return Node("constant", aval, params={"value": number}, compute=fill)
+
+
+def number_of(node: Node) -> Any:
+    """A constant's number, and otherwise None."""
+    return node.params["value"] if node.op == "constant" else None
+
+
+def fold(outputs: Sequence[Node], given: Mapping[Node, Node]) -> list[Node]:
+    new = dict(given)
+    for node in ordered(outputs, lambda node: node not in given):
+        if node not in new:
+            operands = tuple(new[x] for x in node.operands)
+            with np.errstate(all="ignore"):
+                simpler = _simplified(node, operands)
+            if simpler is None and operands != node.operands:
+                simpler = Node(node.op, node.aval, operands, node.params, node.compute)
+            new[node] = simpler or node
+    return [new[node] for node in outputs]
+
+
+def _simplified(node: Node, operands: tuple[Node, ...]) -> Node | None:
+    op, numbers = node.op, [number_of(x) for x in operands]
+    if op in ("literal", "captured"):
+        value = node.params["value"]
+        is_known = not isinstance(value, jax.core.Tracer) and isinstance(node.aval.dtype, np.dtype)
+        return constant(node.aval, value) if is_known and node.size == 1 else None
+    if op in UNCHANGED or op == "custom":
+        return operands[-1]
+    if op == "convert_element_type" and operands[0].aval.dtype == node.aval.dtype:
+        return operands[0]
+    if op == "select_n":
+        if numbers[0] is not None:
+            return operands[1 + int(numbers[0])]
+        is_one_number = numbers[1] is not None and all(x == numbers[1] for x in numbers[2:])
+        return operands[1] if is_one_number or len(set(operands[1:])) == 1 else None
+    if operands and all(x is not None for x in numbers):
+        if op == "integer_pow":
+            return constant(node.aval, (numbers[0] + 0.0) ** node.params["y"])
+        if op in _NUMPY:
+            return constant(node.aval, _NUMPY[op](*numbers))
+        if op in REDUCTIONS and (numbers[0] == 0 or op not in ("reduce_sum", "reduce_prod")):
+            return constant(node.aval, numbers[0])
+    if (op == "mul" and 0 in numbers) or (op == "div" and numbers[0] == 0):
+        return constant(node.aval, 0)
+    for k, neutral in _NEUTRAL.get(op, {}).items():
+        if numbers[k] == neutral and operands[1 - k].shape == node.shape:
+            return operands[1 - k]
+    return None
+
+
+# For each operation, the operands that can leave the other as it is, and with what number.
+_NEUTRAL = {"add": {0: 0, 1: 0}, "sub": {1: 0}, "mul": {0: 1, 1: 1}, "div": {1: 1}}
