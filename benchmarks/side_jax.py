@@ -1,5 +1,6 @@
 """The sides that run on JAX's default device: this library's modes, and Optax."""
 
+import functools
 import itertools
 import os
 import time
@@ -27,6 +28,8 @@ def optimizer(library, rule, rate=RATE):
         "adagrad": lambda: library.adagrad(rate, 0.0, EPSILON),
         "adam": lambda: library.adam(rate, eps=EPSILON),
         "adamw": lambda: library.adamw(rate, eps=EPSILON),
+        "lion": lambda: optax.lion(rate),
+        "adam_l2": lambda: optax.chain(optax.add_decayed_weights(1e-4), optax.adam(rate)),
     }[rule]()
 
 
@@ -82,7 +85,7 @@ def build(side, work):
     rate = optax.cosine_decay_schedule(RATE, 100_000) if side.endswith("scheduled") else RATE
     tx = optimizer(optax, work.rule, rate) if on_optax else dialect(side, work)
     if side.startswith("exact"):
-        tx = sparse.exact(optimizer(rules, work.rule, rate), "tables")
+        tx = sparse.exact(optimizer(optax if "stock" in side else rules, work.rule, rate), "tables")
     params = {"tables": [jnp.array(work.table()) for _ in range(work.tables)]}
     given = jnp.array(work.gradient())
     batches = [None] if work.kind == "dense" else [list(map(jnp.array, b)) for b in work.batches()]
@@ -139,10 +142,15 @@ def build(side, work):
         live[0]["tables"][-1].block_until_ready()
 
     def read(ids):
-        params = sparse.flush(tx, *live)[0] if side.startswith("exact") else live[0]
+        params = sparse.current_params(tx, *live) if side.startswith("exact") else live[0]
         return np.asarray(params["tables"][0][ids])
 
-    return Runner(advance, read, facts)
+    def advance_and_flush(i):
+        advance(i)
+        live[:] = jax.block_until_ready(flush(*live))
+
+    flush = jax.jit(functools.partial(sparse.flush, tx), donate_argnums=(0, 1))
+    return Runner(advance_and_flush if "flushed" in side else advance, read, facts)
 
 
 def describe():

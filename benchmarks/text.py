@@ -36,11 +36,10 @@ def curve(mode, rule, params, batches, held_out):
             if mode == "dense"
             else sparse.grad(demo.loss_fn, TABLES, read=read)
         )
-        updates, state = tx.update(gradient(params, batch), state, params)
-        return optax.apply_updates(params, updates), state
+        return rules.apply_gradients(tx, gradient(params, batch), state, params)
 
     def evaluate():
-        current = sparse.flush(tx, params, state)[0] if mode == "exact" else params
+        current = sparse.current_params(tx, params, state) if mode == "exact" else params
         return float(demo.loss_fn(current, held_out)) / len(held_out.subwords)
 
     state = tx.init(params)

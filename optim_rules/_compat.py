@@ -59,5 +59,7 @@ def on_one_device(*arrays: Any) -> bool:
 
 def producer(x: Any) -> str | None:
     """The primitive or jitted function that a traced value came from, where JAX still knows it."""
-    eqn = getattr(getattr(x, "val", x), "parent", None)
+    while not hasattr(x, "parent") and hasattr(x, "val"):  # Under vmap.
+        x = x.val
+    eqn = getattr(x, "parent", None)
     return eqn and eqn.params.get("name", eqn.primitive.name)

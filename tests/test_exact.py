@@ -6,10 +6,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import FACTORIES, assert_close, assert_costs_rows, densify, make, normal
+from helpers import (
+    assert_close,
+    assert_costs_rows,
+    densify,
+    every_optimizer,
+    make,
+    normal,
+)
 
 import optim_rules as rules
 from optim_rules import sparse
+from optim_rules._state import ExactState
 from optim_rules.dialects import keras
 
 ROWS = 300
@@ -103,7 +111,9 @@ def test_1000_steps_equal_dense_optax(case, dtype):
         assert_close(got, expected, 0, 1e-8 if dtype == "float64" else 1e-4)
 
 
-DIALECTS = {name: (name, {}) for name in FACTORIES if "." in name} | {
+# The other dialects repeat these chains under other names.
+DISTINCT = "caffe2.rowwise_adagrad", "caffe2.sgd", "keras.adamw", "pytorch.rmsprop", "tf1.adam"
+DIALECTS = {name: (name, {}) for name in DISTINCT} | {
     "L2 and dampening": ("pytorch.sgd", dict(lr=0.05, weight_decay=0.1, dampening=0.5)),
     "L2 and nesterov": (
         "paddle.sgd",
@@ -115,9 +125,6 @@ DIALECTS = {name: (name, {}) for name in FACTORIES if "." in name} | {
     "constant adamw": ("pytorch.adamw", dict(lr=0.01, weight_decay=0.5, amsgrad=False, eps=0.01)),
     "fading adagrad": ("caffe2.adagrad", dict(decay=0.9)),
 }
-# The rest repeat these chains under other names, and are only constructed.
-DISTINCT = [case for case in DIALECTS if "." not in case]
-DISTINCT += ["caffe2.rowwise_adagrad", "caffe2.sgd", "keras.adamw", "pytorch.rmsprop", "tf1.adam"]
 
 
 @pytest.mark.parametrize("case", DIALECTS)
@@ -125,10 +132,16 @@ def test_dialects_equal_their_own_dense_training(case, x64):
     name, kwargs = DIALECTS[case]
     dense, batches = make(name, changing(0.01), **kwargs), skewed_ids(200)
     tx = sparse.exact(dense, "embed")
-    if case in DISTINCT:
-        params, state = sparse.flush(tx, *run(tx, start(), batches, exact=tx))
-        assert_close((params, state.inner), run(dense, start(), batches), 1e-8, 1e-8)
-    assert tx.init(start()).stamps["embed"].shape == (ROWS,)
+    params, state = sparse.flush(tx, *run(tx, start(), batches, exact=tx))
+    assert isinstance(state, ExactState)  # As released.
+    assert_close((params, state.inner), run(dense, start(), batches), 1e-8, 1e-8)
+
+
+@every_optimizer
+def test_every_rule_keeps_the_released_state(name):
+    assert isinstance(
+        jax.eval_shape(sparse.exact(make(name, wavy), "embed").init, start()), ExactState
+    )
 
 
 def test_keras_still_squares_duplicates_first():
@@ -261,7 +274,7 @@ def test_a_dense_gradient_catches_up_a_table_that_stands_still():
 
 
 @pytest.mark.parametrize("case", ["momentum", "rmsprop, all on", "adadelta", "adagrad", "adamw"])
-def test_costs_one_integer_a_row_and_no_scratch(case):
+def test_costs_one_integer_a_row_and_no_scratch(case, backend):
     name, kwargs = AGAINST_OPTAX[case]
     lazy, rows = getattr(rules, name)(**kwargs), 100_003
     tx, params = sparse.exact(lazy, "embed"), {"embed": jax.ShapeDtypeStruct((rows, 8), "float32")}

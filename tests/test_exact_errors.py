@@ -4,29 +4,90 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from test_exact import loss, skewed_ids, start, wavy
+from test_exact import loss, skewed_ids, start
 
 import optim_rules as rules
 from optim_rules import sparse
-from optim_rules.dialects import pytorch
+
+
+@pytest.fixture(autouse=True)
+def _promotion_as_optax_expects():
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 @pytest.mark.parametrize(
-    ("rule", "message"),
+    ("tx", "reason"),
     [
-        (lambda: pytorch.adam(weight_decay=0.1), "coupled L2"),
-        (lambda: rules.adadelta(weight_decay=0.1), "coupled L2"),
-        (lambda: pytorch.sgd(wavy, 0.9, weight_decay=0.1), "only at a constant rate"),
-        (lambda: rules.sgd(jnp.array(0.1), 0.9), "learning_rate is a JAX array.*history"),
-        (lambda: rules.rmsprop(0.1, decay=wavy), "schedule for decay"),
-        (lambda: rules.adam(0.1, b2=0.5), r"below sqrt\(b2\)"),
-        (lambda: optax.adam(0.1), "one of optim_rules's optimizers"),
-        (lambda: optax.inject_hyperparams(rules.adam)(0.1), "inject_hyperparams, whose history"),
+        (optax.lamb(0.1), "not elementwise"),
+        (optax.adafactor(0.1), "not elementwise"),
+        (optax.chain(optax.adam(0.1), optax.clip_by_global_norm(1.0)), "not elementwise"),
+        (optax.clip_by_block_rms(1.0), "number of rows"),
+        (optax.noisy_sgd(0.1, key=0), "noise"),
+        (optax.stateless_with_tree_map(lambda g, p: g - g.max()), "not elementwise"),
+        (optax.stateless_with_tree_map(lambda g, p: g / (g + 1).sum()), "not elementwise"),
+        (optax.lbfgs(), "not elementwise"),
     ],
 )
-def test_what_cannot_be_exact_raises_at_construction(rule, message):
-    with pytest.raises((ValueError, TypeError), match=message):
-        sparse.exact(rule(), "embed")
+def test_a_transformation_that_mixes_rows_says_so(tx, reason):
+    with pytest.raises(ValueError, match=f"mixes rows: .*({reason})"):
+        sparse.exact(tx, "embed").init(start())
+
+
+def two_steps(tx, change=lambda updates: updates, wrap=lambda step: step):
+    @wrap
+    def step(params, state, row):
+        grads = sparse.grad(lambda p: p["t"][row], "t", read=sparse.catch_up(tx, state))(params)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, change(updates)), state
+
+    return step(*step({"t": jnp.zeros(2)}, tx.init({"t": jnp.zeros(2)}), 0), 1)
+
+
+@pytest.mark.parametrize("library", [rules, optax])
+@pytest.mark.parametrize("wrap", [jax.jit, lambda step: step], ids=["jit", "eager"])
+def test_another_rate_or_a_changed_update_raises(library, wrap):
+    tx, again, other = (sparse.exact(library.sgd(rate, 0.5), "t") for rate in (1.0, 1.0, 10.0))
+    params, state = two_steps(tx, wrap=wrap)
+    with pytest.raises(ValueError, match="other arguments"):
+        sparse.flush(other, params, state)
+    with pytest.raises(ValueError, match="other arguments"):
+        sparse.catch_up(other, state)(params)
+    for _ in range(2):
+        assert sparse.current_params(again, params, state)["t"].tolist() == [-1.5, -1]
+    assert sparse.current_params(other, *sparse.flush(tx, params, state))["t"].tolist() == [
+        -1.5,
+        -1,
+    ]
+
+    with pytest.raises(ValueError, match="changed before it was applied"):
+        two_steps(tx, lambda u: jax.tree.map(lambda x: 0.1 * x, u), wrap)
+    chosen = two_steps(tx, lambda u: jax.tree.map(lambda x: jnp.where(x.sum() < 9, x, 0), u), wrap)
+    assert sparse.current_params(tx, *chosen)["t"].tolist() == [-1.5, -1]
+
+
+def test_an_injected_value_outside_exact_raises():
+    tx = optax.inject_hyperparams(lambda rate: sparse.exact(rules.sgd(rate, 0.5), "t"))(1.0)
+    params, fixed = {"t": jnp.zeros(2)}, sparse.exact(rules.sgd(1.0, 0.5), "t")
+    with pytest.raises(TypeError, match="belongs inside"):
+        sparse.flush(tx, params, tx.init(params))
+
+    def step(state):
+        grads = sparse.grad(lambda p: p["t"][0], "t", read=sparse.catch_up(fixed, state))(params)
+        return tx.update(grads, state, params)[1]
+
+    with pytest.raises(ValueError, match="inject_hyperparams inside"):
+        jax.jit(step)(tx.init(params))
+
+
+def test_an_optional_extra_argument_that_moves_idle_rows_raises():
+    def update(updates, state, params, *, decay=0.0, **_):
+        return jax.tree.map(lambda g, p: g + decay * p, updates, params), state
+
+    tx = sparse.exact(optax.GradientTransformationExtraArgs(lambda _: (), update), "embed")
+    grads = sparse.grad(loss, "embed")(start(), skewed_ids(1)[0])
+    with pytest.raises(ValueError, match="optional extra argument"):
+        tx.update(grads, tx.init(start()), start(), decay=0.1)
 
 
 def test_misuse_raises_at_trace_time():
@@ -46,12 +107,14 @@ def test_misuse_raises_at_trace_time():
     for chain, message in [
         (optax.chain(tx, optax.scale(0.5)), "must come last"),
         (optax.named_chain(("z", tx), ("a", optax.scale(0.5))), "must come last"),
-        (rules.adam(0.1), "exactly one sparse.exact"),
+        (rules.adam(0.1), "holds no sparse.exact"),
     ]:
         with pytest.raises(ValueError, match=message):
             sparse.catch_up(tx, chain.init(params))
-    with pytest.raises(TypeError, match="not a chain around it"):
-        sparse.flush(optax.chain(tx), params, tx.init(params))
+    with pytest.raises(TypeError, match=r"what sparse\.exact returned"):
+        sparse.flush(rules.adam(0.1), params, tx.init(params))
+    with pytest.raises(ValueError, match=r"\['embed'\] have None"):
+        tx.update(params | {"embed": None}, tx.init(params), params)
     stale = tx.init(params)
     stale = stale._replace(inner=stale.inner._replace(count=jnp.int32(1)))
     with pytest.raises(ValueError, match=r"call sparse\.flush first"):

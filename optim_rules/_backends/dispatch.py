@@ -22,11 +22,10 @@ def run(operation: Any) -> Any:
     backend = os.environ.get(SWITCH) or "auto"
     if backend not in ("auto", "xla"):
         raise ValueError(f'{SWITCH} must be "auto" or "xla", got {backend!r}.')
-    operands, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, operation))
+    operation = jax.tree.map(jnp.asarray, operation)
+    operands, structure = jax.tree.flatten(operation)
     results = operation_p.bind(*operands, structure=structure, backend=backend)
-    return jax.tree.structure(_trace(structure, map(jax.typeof, operands)).out_info).unflatten(
-        results
-    )
+    return jax.tree.structure(operation.results()).unflatten(results)
 
 
 @jax.jit
@@ -35,17 +34,16 @@ def _through_xla(operation: Any) -> Any:
     return xla.run(operation)
 
 
-def _trace(structure: Any, avals: Any) -> Any:
-    return _through_xla.trace(structure.unflatten(avals))
-
-
 def _flat_xla(*operands: Any, structure: Any, backend: str) -> list[Any]:
     return jax.tree.leaves(_through_xla(structure.unflatten(operands)))
 
 
 @operation_p.def_abstract_eval
 def _result_types(*avals: Any, structure: Any, backend: str) -> Any:
-    return _trace(structure, avals).jaxpr.out_avals
+    operation = structure.unflatten(avals)
+    if jax.sharding.get_abstract_mesh().empty and all(x.sharding.mesh.empty for x in avals):
+        return jax.tree.leaves(operation.results())
+    return _through_xla.trace(operation).jaxpr.out_avals  # It knows how they are sharded.
 
 
 @operation_p.def_impl

@@ -1,15 +1,20 @@
-"""The operations that a back end provides. Each is a tree of its operands."""
+"""The operations that a back end provides.
+
+Each is a tree of its operands, and from their types `results` gives those of what it returns.
+"""
 
 import dataclasses
 import enum
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
+from jax.core import ShapedArray
 
 from optim_rules._program.row_function import RowFunction, RowType, one_row, trace_rows
 
 T = TypeVar("T")
-_STATIC = {"static": True}
+_STATIC, _INT32 = {"static": True}, np.dtype("int32")
 
 
 @jax.tree_util.register_dataclass
@@ -92,6 +97,19 @@ class GroupIds:
     ids: Any
     num_rows: Any
 
+    def results(self) -> Groups:
+        (size,), dtype = self.ids.shape, self.ids.dtype
+        ids, places = ShapedArray((size,), dtype), ShapedArray((size,), _INT32)
+        return Groups(
+            ids,
+            places,
+            places,
+            ids,
+            places,
+            places.update(shape=(size + 1,)),
+            places.update(shape=()),
+        )
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -119,6 +137,10 @@ class StepRows:
     def num_outputs(self) -> int:
         return len(self.step.results) - len(self.tables)
 
+    def results(self) -> tuple[list[Any], list[Any]]:
+        outputs = _stacked(self.groups.ids.shape[0], self.step.results[: self.num_outputs])
+        return outputs, [ShapedArray(x.shape, x.dtype) for x in self.tables]
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -139,6 +161,9 @@ class StepElements:
     gradient: Any
     arrays: tuple[Any, ...]
 
+    def results(self) -> list[Any]:
+        return [ShapedArray(x.shape, x.dtype) for x in self.arrays]
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -146,6 +171,11 @@ class MapRows:
     """Returns the entries' rows."""
 
     entries: Entries
+
+    def results(self) -> list[Any]:
+        source = self.entries.sources[0]
+        size = (source.array if source.index is None else source.index).shape[0]
+        return _stacked(size, self.entries.function.results)
 
 
 @jax.tree_util.register_dataclass
@@ -178,3 +208,10 @@ class PoolRows:
     entries: Entries
     bags: Bags
     maximum: bool = dataclasses.field(default=False, metadata=_STATIC)
+
+    def results(self) -> Any:
+        return _stacked(self.bags.bounds.shape[0] - 1, self.entries.function.results)[0]
+
+
+def _stacked(size: Any, rows: list[Any]) -> list[Any]:
+    return [ShapedArray((size, *row.shape[1:]), row.dtype) for row in rows]

@@ -70,6 +70,8 @@ class Call:
         expected, given = flatten(marked)[1], flatten(self.state)[1]
         if len(expected) != len(given):
             raise ValueError("The state is from another optimizer, or from other parameters.")
+        if any(size in self.marks.values() for x in expected for size in shape_of(x)[1:]):
+            raise NotByRow("its state is not elementwise")
         slots = {}
         for i, mark in self.marks.items():
             slots[i] = [k for k, slot in enumerate(expected) if shape_of(slot)[:1] == (mark,)]

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from optim_rules._backends.operations import Source
 from optim_rules._backends.xla.movement import per_row
@@ -81,7 +80,7 @@ class Plan:
             length = None
         self.length = length
         if coast and coast.num_nodes > _MOST_NODES:
-            self.head = Replay(idle)
+            self.head = Replay(idle, leave=self.fades.keys())
             return length is not None
         self.head = Series(idle, rows, feeding, coast, dtype) if length != 0 else None
         return True
@@ -132,12 +131,19 @@ class Plan:
             state = self.head.advance(clock, start, middle, numbers[0], state)
         if self.tail:
             state = self.tail.advance(clock, middle, now, numbers[1], state)
-        _, drift, new = state
+        return state[1], self.faded(
+            clock, stamp, [x.astype(y.dtype) for x, y in zip(state[2], slots)]
+        )
+
+    @jax.numpy_dtype_promotion("standard")
+    def faded(self, clock: Clock, stamp: jax.Array, slots: Sequence[jax.Array]) -> list[jax.Array]:
+        """On one row: the slots, with those that only fade brought up to date."""
+        gap, new = jnp.maximum(clock.now - stamp, 0).astype(self.dtype), list(slots)
         for i, fade in self.fades.items():
-            gap = per_row((now - start).astype(self.dtype), wide[i])
-            left = jnp.exp(gap * np.log(fade).item()) if fade else gap == 0
-            new[i - 1] = wide[i] if fade == 1 else wide[i] * left
-        return drift, [x.astype(slot.dtype) for x, slot in zip(new, slots)]
+            if fade != 1:
+                left = jnp.exp(gap * math.log(fade)) if fade else gap == 0
+                new[i - 1] = (new[i - 1] * per_row(left, new[i - 1])).astype(new[i - 1].dtype)
+        return new
 
     def _middle(self, clock: Clock, start: jax.Array) -> jax.Array:
         gap = clock.now - start

@@ -1,6 +1,6 @@
 """The general catch-up: the idle step itself, once for each step that a row missed."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -23,10 +23,13 @@ def recorded_scalars(idle: IdleStep) -> list[Node]:
 
 
 class Replay(Motion):
-    """Takes each step's scalars from the history, or if there is none works them out again."""
+    """Takes each step's scalars from the history, or if there is none works them out again.
 
-    def __init__(self, idle: IdleStep) -> None:
-        self._idle, self._recorded = idle, recorded_scalars(idle)
+    It returns the slots numbered in `leave` as they were.
+    """
+
+    def __init__(self, idle: IdleStep, leave: Collection[int] = ()) -> None:
+        self._idle, self._recorded, self._leave = idle, recorded_scalars(idle), leave
 
     def advance(
         self, clock: Clock, start: jax.Array, stop: jax.Array, numbers: Sequence[Any], state: State
@@ -48,12 +51,16 @@ class Replay(Motion):
             for x, n in zip([param + drift, *slots], idle.inputs)
         ]
         rows = lax.fori_loop(start.reshape(()), stop.reshape(()), step, rows)
-        moved, *slots = (
+        moved, *new = (
             x.reshape(old.shape).astype(old.dtype) for x, old in zip(rows, [param, *slots])
         )
         if clock.history is not None:  # Only a `read` from another step leaves a row so far behind.
             moved = jnp.where((stop - start).reshape(()) > len(clock.history), jnp.nan, moved)
-        return param, moved - param, slots
+        return (
+            param,
+            moved - param,
+            [a if i in self._leave else b for i, (a, b) in enumerate(zip(slots, new), 1)],
+        )
 
     def _scalars(self, clock: Clock, time: jax.Array) -> list[jax.Array]:
         if clock.history is None:

@@ -6,6 +6,7 @@ interpolated: an element meets about eight nodes in place of 130 terms.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -68,13 +69,25 @@ class Coast:
         nodes = math.ceil(-math.log(error) / math.asinh(2 * math.pi / span)) if span > 0 else 1
         return cls(quotient, below, length, nodes)
 
-    def value(self, inputs: Sequence[jax.Array], stretch: jax.Array) -> jax.Array:
-        """The quotient, with the fading of the slot under the root moved to the epsilons."""
-        root, above = self.quotient.root, inputs[self.quotient.slot]
-        inside, outside = root.inside.number, root.outside.number
-        squares, stretch = per_row(inputs[root.slot], inputs[0]), per_row(stretch, inputs[0])
-        below = jnp.sqrt(squares + inside * stretch**2 if inside else squares)
-        return divide(per_row(above, inputs[0]), below + outside * stretch, inside, outside)
+    def total(
+        self, inputs: Sequence[jax.Array], weights: Sequence[Any], stretches: Sequence[Any]
+    ) -> Any:
+        """The weighted sum of the quotient under each stretch of its epsilons."""
+        root, spread = self.quotient.root, functools.partial(per_row, like=inputs[0])
+        inside, outside = root.inside.number or 0.0, root.outside.number or 0.0
+        above, squares = spread(inputs[self.quotient.slot]), spread(inputs[root.slot])
+        nodes = [*zip(map(spread, weights), map(spread, stretches))]
+        if inside or len(nodes) == 1:
+            belows = (jnp.sqrt(squares + inside * s * s) + outside * s for _, s in nodes)
+            return sum(w * divide(above, x, inside, outside) for (w, _), x in zip(nodes, belows))
+        # Divisions are slow, so the fractions are added up over one denominator, scaled to about 1.
+        middle = nodes[len(nodes) // 2][1]
+        inverse = divide(1.0, jnp.sqrt(squares) + outside * middle, outside)
+        numerator, denominator = 0, 1
+        for weight, stretch in nodes:
+            below = 1 + inverse * (outside * (stretch - middle))
+            numerator, denominator = numerator * below + weight * denominator, denominator * below
+        return above * inverse * (numerator / denominator)
 
 
 class Series(Motion):
@@ -113,12 +126,14 @@ class Series(Motion):
     ) -> State:
         param, drift, slots = state
         inputs = [param + drift, *slots]
-        stretches = numbers[len(self._entries) :]
-        nodes = [self._coast.value(inputs, x) for x in stretches] if self._coast else []
+        matrix, stretches = dict(zip(self._entries, numbers)), numbers[len(self._entries) :]
         new: dict[int, Any] = dict.fromkeys(self._rows, 0) | {0: drift}
-        for (i, j), number in zip(self._entries, numbers):
-            term = inputs[j] if j >= 0 else nodes[-1 - j]
-            new[i] += per_row(number, inputs[i]) * per_row(term, inputs[i])
+        for (i, j), number in matrix.items():
+            if j >= 0:
+                new[i] += per_row(number, inputs[i]) * per_row(inputs[j], inputs[i])
+            elif j == -1 and self._coast:
+                weights = [matrix[i, -1 - k] for k in range(len(stretches))]
+                new[i] += self._coast.total(inputs, weights, stretches)
         return param, new[0], [new.get(i, slot) for i, slot in enumerate(slots, 1)]
 
     def _multiply_up(self, clock: Clock, times: list[jax.Array]) -> list[jax.Array]:

@@ -90,10 +90,10 @@ class ExactTable:
             order: the positions of this table's slots among the step's.
             later: the time after the step.
         """
-        numbers, arrays = (
-            self._numbers(listing_of(step.gradient).groups.ids),
-            [*step.slots, self.stamps],
-        )
+        listing, arrays = listing_of(step.gradient), [*step.slots, self.stamps]
+        read, only_fade = listing.read, len(self.plan.fades) == len(self.slots)
+        is_reusable = read and only_fade and read.stamps is self.stamps and read.table is step.param
+        numbers = read.rows if read and is_reusable else self._numbers(listing.groups.ids)
         types = (
             taken_rows(step.gradient, step.recipe),
             jax.tree.map(lambda x: x.row, numbers, is_leaf=_is_source),
@@ -176,7 +176,12 @@ def _flush(shared: tuple[_Static, Clock], rows: Any) -> list[jax.Array]:
 def _step(shared: tuple[_Static, Clock, jax.Array, RowFunction], rows: Any) -> list[jax.Array]:
     (static, clock, later, step), (taken, numbers, param, (*slots, stamp)) = shared, rows
     plan, order = static.value
-    drift, new = plan.advance(clock, numbers, stamp, param, [slots[k] for k in order])
+    slots = [slots[k] for k in order]
+    if isinstance(numbers, jax.Array):  # The row as the loss read it.
+        drift, new = numbers - param, plan.faded(clock, stamp, slots)
+    else:
+        drift, new = plan.advance(clock, numbers, stamp, param, slots)
     update, *slots = step(*taken, _moved(param, drift), *(x for _, x in sorted(zip(order, new))))
     update = (drift + update.reshape(drift.shape).astype(drift.dtype)).astype(update.dtype)
-    return [update, *slots, jnp.maximum(stamp, later)]
+    # A stamp is never negative, but using it orders its write after its read.
+    return [update, *slots, jnp.where(stamp < 0, stamp, later)]

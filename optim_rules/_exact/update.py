@@ -81,11 +81,7 @@ class Exact(Update):
                 f"{type(state).__name__}. To convert one, use export_slots and import_slots."
             )
         like = params if params is not None else jax.tree.map(_like, gradients, is_leaf=_is_sparse)
-        tables = _with_room_on_the_clock(self.open(like, state), state)
-        given, now = (
-            by_path(gradients),
-            next((table.clock.now for table in tables.values()), state.now),
-        )
+        tables, given, now = self.open(like, state), by_path(gradients), state.now
         for path, gradient in given.items():
             _check_gradient(path, gradient, tables.get(path))
         if absent := [k for k, x in tables.items() if k not in given and not x.plan.idle.is_still]:
@@ -97,7 +93,9 @@ class Exact(Update):
         if isinstance(state, ExactState):
             catching = _CatchingUp(stepper.fused, tables, self._slot_order, now + 1)
             updates, inner = self._summing.run(gradients, state.inner, params, extra, catching)
-            new: State = ExactState(inner, replace_by_path(state.stamps, catching.stamps))
+            # The count stops at its last value, so from then on the stamps go back instead.
+            stamps = _set_back(catching.stamps, now == _LAST_COUNT, 1)
+            new: State = ExactState(inner, replace_by_path(state.stamps, stamps))
         else:
             with _explained():
                 traced = self._lazy.trace(gradients, state.inner, params, extra)
@@ -109,9 +107,12 @@ class Exact(Update):
             updates, inner = self._lazy.step(traced, paths, catching)
             if self.idle_tx is None:
                 history = {k: self._record(traced, paths.index(k), tables[k]) for k in listed}
-            stamps = replace_by_path(state.stamps, catching.stamps)
+            is_full = catching.later == _LAST_COUNT  # A ring keeps its places over 2**30 steps.
             new = ClockedState(
-                inner, stamps, {"now": catching.later}, replace_by_path(state.history, history)
+                inner,
+                replace_by_path(state.stamps, _set_back(catching.stamps, is_full, 2**30)),
+                {"now": jnp.where(is_full, catching.later - 2**30, catching.later)},
+                replace_by_path(state.history, history),
             )
         dense = {
             k: x.todense()
@@ -251,26 +252,14 @@ def _explained() -> Iterator[None]:
         ) from None
 
 
-def _with_room_on_the_clock(tables: dict[str, ExactTable], state: State) -> dict[str, ExactTable]:
-    """When the clock can go no further, sets it and all the stamps back."""
-    # Our rules' count is their clock, and must stay. A ring must keep its places.
-    back = 1 if isinstance(state, ExactState) else 2**30
-    is_full = (state.now == _LAST_COUNT).astype(np.int32)
-    stamps = {path: table.stamps for path, table in tables.items()}
-    stamps = lax.fori_loop(0 * is_full, is_full, functools.partial(_set_back, back), stamps)
+def _set_back(stamps: dict[str, jax.Array], wanted: jax.Array, steps: int) -> dict[str, jax.Array]:
+    """A loop of one pass or none, since a `cond` would copy the stamps at every step."""
 
-    def earlier(clock: Clock) -> Clock:
-        offsets = tuple(x + is_full * back for x in clock.offsets)
-        return Clock(clock.now - is_full * back, offsets, clock.history)
+    def earlier(x: jax.Array) -> jax.Array:
+        return jnp.where((x < 0) | (x > steps), x - steps, 0)  # A negative one has overflowed.
 
-    return {
-        k: dataclasses.replace(x, stamps=stamps[k], clock=earlier(x.clock))
-        for k, x in tables.items()
-    }
-
-
-def _set_back(back: int, _: jax.Array, stamps: Tree) -> Tree:
-    return jax.tree.map(lambda x: jnp.maximum(x - back, 0), stamps)
+    passes = np.int32(0), wanted.astype(np.int32)
+    return lax.fori_loop(*passes, lambda _, stamps: jax.tree.map(earlier, stamps), stamps)
 
 
 def _history_shape(plan: Any, num_rows: int) -> tuple[int, int]:

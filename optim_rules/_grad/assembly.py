@@ -15,7 +15,7 @@ from optim_rules._compat import varying_axes
 from optim_rules._grad.bags import weighed
 from optim_rules._grad.taps import Selected, Site
 from optim_rules._rows.ids import flatten_entries, id_dtype, split_fields
-from optim_rules._rows.row_sparse import RowSparse, from_entries
+from optim_rules._rows.row_sparse import RowSparse, RowsRead, from_entries
 from optim_rules._rows.scope import gather_entries
 
 
@@ -48,12 +48,14 @@ def assemble(
     empty = _Part(jnp.zeros(0, id_dtype(len(table))), jnp.zeros((0, *table.shape[1:]), table.dtype))
     part = _joined(table, parts) if len(parts) > 1 else parts[0] if parts else empty
     reads = [site.after for site, _ in found]
+    rows = found[0][0].read if found and len(parts) == 1 else None
     return from_entries(
         part.ids,
         part.entries(table),
         table.shape[:axes],
         summed=summed,
         caught_up=selected.current is not None,
+        read=rows and selected.current and RowsRead(rows, table, selected.current.stamps),
         # Across devices, gathering the entries has put the lookups first.
         after=functools.reduce(jnp.logical_or, reads)
         if reads and not any(map(varying_axes, reads))

@@ -27,6 +27,9 @@ PLACEMENTS = frozenset(
 class Current(Protocol):
     """What exact mode offers in place of a table."""
 
+    @property
+    def stamps(self) -> jax.Array: ...
+
     def rows(self, ids: jax.Array, axes: int) -> Source:
         """Up-to-date rows for a vector of ids that run through some leading axes."""
 
@@ -66,7 +69,7 @@ class Table:
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["ids", "after", "bags"],
+    data_fields=["ids", "after", "bags", "read"],
     meta_fields=["number", "axes", "tap", "varying"],
 )
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +80,7 @@ class Site:
         after: False, computed from the rows. If the gradient does not depend on them, as with a
             linear loss, this is what orders the table's update after the lookup.
         bags: how the rows were pooled, if they were. The tap then has a row for each bag.
+        read: in exact mode, the up-to-date rows, where the update can use them.
         tap: its shape and dtype.
         varying: the manual axes along which the result varies.
     """
@@ -88,6 +92,7 @@ class Site:
     axes: int
     tap: tuple[tuple[int, ...], Any]
     varying: frozenset[Hashable]
+    read: Source | None = None
 
     def zero_tap(self) -> jax.Array:
         return vary(jnp.zeros(*self.tap), self.varying)
@@ -96,7 +101,7 @@ class Site:
         """From a site whose arrays a scan has stacked, one that stands for all the iterations."""
         shape, dtype = self.tap
         return dataclasses.replace(
-            self, after=self.after.any(), tap=((len(self.after), *shape), dtype)
+            self, after=self.after.any(), read=None, tap=((len(self.after), *shape), dtype)
         )
 
     def skipped(self) -> "Site":
@@ -129,7 +134,7 @@ class Reader:
         array = selected.array
         if selected.current is not None:
             ids = jnp.arange(len(array), dtype=id_dtype(len(array)))
-            array = jnp.zeros_like(array) + self._fetch(Table(table.number), ids, 1)
+            array = jnp.zeros_like(array) + _fetch(self._source(Table(table.number), ids, 1))
         return _replay(table.deferred, array)
 
     def only_row(self, number: int, tap: Any) -> tuple[jax.Array, Site | None]:
@@ -148,10 +153,9 @@ class Reader:
         if selected.current is None and not is_short and not on_one_device(array):
             return self._tapped(table, lookup, plain, tap)
         ids = lookup.read_ids.ravel()
-        if is_short:
-            rows = self._fetch(table, jnp.append(ids, jnp.zeros(1, ids.dtype)), lookup.axes)[:-1]
-        else:
-            rows = self._fetch(table, ids, lookup.axes)
+        ids = jnp.append(ids, jnp.zeros(1, ids.dtype)) if is_short else ids
+        source = self._source(table, ids, lookup.axes)
+        rows = _fetch(source)[:-1] if is_short else _fetch(source)
         rows = rows.reshape(lookup.ids.shape + array.shape[lookup.axes :])
         if lookup.fill != 0:
             inside = lookup.read_ids < math.prod(array.shape[: lookup.axes])
@@ -159,16 +163,17 @@ class Reader:
         rows = lookup.place(rows) if lookup.place else rows
         if not on_one_device(array):
             rows = jnp.zeros_like(plain) + rows
-        return self._tapped(table, lookup, rows, tap)
+        rows, site = self._tapped(table, lookup, rows, tap)
+        return rows, site if is_short else self._keeping(site, source)
 
     def pooled(self, table: Table, lookup: Lookup, bags: Bags, tap: Any) -> tuple[jax.Array, Any]:
         """The lookup's ids are a vector."""
-        rows = self._source(table, lookup.read_ids, lookup.axes)
-        if self.in_branch and bags.weights is not None:
-            rows = Source(self._fetch(table, lookup.read_ids, lookup.axes))
+        source = self._source(table, lookup.read_ids, lookup.axes)
+        rows = Source(_fetch(source)) if self.in_branch and bags.weights is not None else source
         forward = dataclasses.replace(bags, casts=table.casts)
         pooled = pool(rows, forward) if tap is None else pool_with_tap(rows, forward, tap)
-        return pooled, self._site(table, lookup, pooled, (pooled.shape, pooled.dtype), bags)
+        site = self._site(table, lookup, pooled, (pooled.shape, pooled.dtype), bags)
+        return pooled, self._keeping(site, source)
 
     def bag(self, table: Table, op: PoolRows, tap: Any) -> tuple[jax.Array, Site | None]:
         """An operation of `embedding_bag`."""
@@ -195,8 +200,17 @@ class Reader:
             rows = current.rows(replicate(to_mesh(ids, self.mesh)), axes)
         return jax.tree.map(lambda x: to_mesh(x, here), rows)
 
-    def _fetch(self, table: Table, ids: jax.Array, axes: int) -> jax.Array:
-        return run(MapRows(Entries.of(unchanged, self._source(table, ids, axes))))[0]
+    def _keeping(self, site: Site | None, source: Source) -> Site | None:
+        selected = site and self.tables[site.number]
+        if not (site and selected and selected.current) or self.in_branch:
+            return site
+        is_precise = selected.array.dtype.itemsize >= 4 and source.array is not selected.array
+        keeps = (
+            is_precise
+            and on_one_device(selected.array)
+            and site.axes == selected.current.stamps.ndim
+        )
+        return dataclasses.replace(site, read=source) if keeps else site
 
     def _tapped(
         self, table: Table, lookup: Lookup, rows: jax.Array, tap: Any
@@ -219,6 +233,10 @@ class Reader:
             lambda x: to_mesh(vary(x, varying), self.mesh), (lookup.ids, after, bags)
         )
         return Site(*arrays, table.number, lookup.axes, tap, varying)
+
+
+def _fetch(rows: Source) -> jax.Array:
+    return run(MapRows(Entries.of(unchanged, rows)))[0]
 
 
 def _replay(equations: Sequence[JaxprEqn], array: jax.Array) -> jax.Array:

@@ -61,6 +61,8 @@ def _simplified(node: Node, operands: tuple[Node, ...]) -> Node | None:
         return operands[-1]
     if op == "convert_element_type" and operands[0].aval.dtype == node.aval.dtype:
         return operands[0]
+    if op == "integer_pow" and node.params["y"] == 1:
+        return operands[0]
     if op == "select_n":
         if numbers[0] is not None:
             return operands[1 + int(numbers[0])]

@@ -17,12 +17,28 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from optim_rules._backends.dispatch import run
-from optim_rules._backends.operations import AddRows, Entries, Groups, StepRows, Take, unchanged
+from optim_rules._backends.operations import (
+    AddRows,
+    Entries,
+    Groups,
+    Source,
+    StepRows,
+    Take,
+    unchanged,
+)
 from optim_rules._backends.xla import compute
 from optim_rules._backends.xla.movement import keep_rows
 from optim_rules._program.row_function import RowType, one_row, trace_rows
 from optim_rules._rows import scope
 from optim_rules._rows.ids import checked_ids, flatten_entries, group, split_fields
+
+
+class RowsRead(NamedTuple):
+    """The up-to-date row of each entry, and the arrays that it was worked out from."""
+
+    rows: Source
+    table: jax.Array
+    stamps: jax.Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,6 +49,7 @@ class Listing:
         ids: those of `groups`; if `summed`, with padding in place of every repeat.
         extent: the leading axes of the table that the ids run through: two if it is stacked.
         caught_up: the gradient was taken at rows read through `catch_up`.
+        read: those rows, if at hand, which spares the update a second catch-up.
         local_axes: axes of the mesh along which the ids may differ.
         stepped_lazily: a lazy rule has skipped the absent rows.
         seal: set if the values make up missed steps, which would not follow a change to them.
@@ -44,6 +61,7 @@ class Listing:
     summed: bool
     caught_up: bool
     local_axes: frozenset[Hashable]
+    read: RowsRead | None = None
     stepped_lazily: bool = False
     seal: scope.Seal | None = None
 
@@ -200,6 +218,7 @@ def from_entries(
     caught_up: bool = False,
     local_axes: frozenset[Hashable] | None = None,
     after: jax.Array | None = None,
+    read: RowsRead | None = None,
 ) -> RowSparse:
     """Builds a leaf from a vector of ids, of which any outside the table is padding.
 
@@ -210,7 +229,9 @@ def from_entries(
     if after is not None:
         groups = groups._replace(ids=groups.ids + after.astype(ids.dtype))
     local_axes = scope.axes_that_may_vary(ids) if local_axes is None else local_axes
-    listing = Listing(scope.traceable(groups.ids), groups, extent, False, caught_up, local_axes)
+    listing = Listing(
+        scope.traceable(groups.ids), groups, extent, False, caught_up, local_axes, read
+    )
     recipe = Recipe(entries, Take.SUM)
     if summed:
         return _sum(listing, recipe)
