@@ -1,5 +1,6 @@
 """What every way of crossing idle steps has in common."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,14 @@ from optim_rules._exact.idle import Clock, IdleStep
 LANES = 16
 # A row's parameter as it was, how far it has moved since, and its slots.
 State = tuple[jax.Array, jax.Array, list[jax.Array]]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Static:
+    """An argument by which JAX caches a trace, as it would not by a closure."""
+
+    value: Any
 
 
 class Motion:
@@ -33,7 +42,12 @@ class Motion:
 def by_lanes(function: Any, clock: Clock, *vectors: jax.Array) -> list[jax.Array]:
     """Runs `function(clock, vectors)` on short stretches, each of which a kernel holds at once."""
     sources = (Source(x.reshape(-1, LANES)) for x in vectors)
-    return [x.ravel() for x in run(MapRows(Entries.of(function, *sources, shared=clock)))]
+    entries = Entries.of(_call, *sources, shared=(Static(function), clock))
+    return [x.ravel() for x in run(MapRows(entries))]
+
+
+def _call(shared: tuple[Static, Clock], rows: list[jax.Array]) -> list[jax.Array]:
+    return shared[0].value(shared[1], rows)
 
 
 def values_at(

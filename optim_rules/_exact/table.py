@@ -15,6 +15,7 @@ from optim_rules._backends.operations import Entries, Groups, Source, StepRows, 
 from optim_rules._backends.xla.movement import read_rows
 from optim_rules._engine.stepper import TableStep, taken_rows
 from optim_rules._exact.idle import Clock
+from optim_rules._exact.motion import Static
 from optim_rules._exact.plan import Plan
 from optim_rules._program.row_function import RowFunction, one_row, trace_rows
 from optim_rules._rows.ids import group, id_dtype, split_fields
@@ -75,7 +76,7 @@ class ExactTable:
         sources = numbers, [Source(x, groups.ids, axes) for x in (self.param, *self.slots)]
         stamps = Entries.of(unchanged, Source(self.stamps, groups.ids, axes))
         types = stamps.sources[0].row, jax.tree.map(lambda x: x.row, sources, is_leaf=_is_source)
-        function = trace_rows(_current, (_Static(self.plan), self.clock), types)
+        function = trace_rows(_current, (Static(self.plan), self.clock), types)
         flat, cleared = (
             tuple(jax.tree.leaves(sources, _is_source)),
             not isinstance(ids, jax.core.Tracer),
@@ -100,7 +101,7 @@ class ExactTable:
             one_row(self.param, self.axes),
             [one_row(x, self.axes) for x in arrays],
         )
-        shared = _Static((self.plan, tuple(order))), self.clock, later, step.function
+        shared = Static((self.plan, tuple(order))), self.clock, later, step.function
         function, sources = (
             trace_rows(_step, shared, types),
             tuple(jax.tree.leaves(numbers, _is_source)),
@@ -128,7 +129,7 @@ class ExactTable:
             entries = Entries.stored(ids)
             types = one_row(ids), jax.tree.map(lambda x: x.row, numbers, is_leaf=_is_source)
             rows = [one_row(x, self.axes) for x in arrays]
-            function = trace_rows(_flush, (_Static(self.plan), self.clock), (*types, rows))
+            function = trace_rows(_flush, (Static(self.plan), self.clock), (*types, rows))
             sources = tuple(jax.tree.leaves(numbers, _is_source))
             return run(
                 StepRows(function, groups, entries, sources, tuple(arrays), Take.FIRST, self.axes)
@@ -144,12 +145,6 @@ class ExactTable:
         return self.plan.coefficients(self.clock, read_rows(self.stamps, ids, self.axes))
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Static:
-    value: Any
-
-
 def _is_source(x: Any) -> bool:
     return isinstance(x, Source)
 
@@ -162,18 +157,18 @@ def _moved(param: jax.Array, drift: jax.Array) -> jax.Array:
     return (param.astype(drift.dtype) + drift).astype(param.dtype)
 
 
-def _current(shared: tuple[_Static, Clock], rows: Any) -> list[jax.Array]:
+def _current(shared: tuple[Static, Clock], rows: Any) -> list[jax.Array]:
     (plan, clock), (stamp, (numbers, (param, *slots))) = shared, rows
     return [_moved(param, plan.value.advance(clock, numbers, stamp, param, slots)[0])]
 
 
-def _flush(shared: tuple[_Static, Clock], rows: Any) -> list[jax.Array]:
+def _flush(shared: tuple[Static, Clock], rows: Any) -> list[jax.Array]:
     (plan, clock), (_, numbers, (param, *slots, stamp)) = shared, rows
     drift, slots = plan.value.advance(clock, numbers, stamp, param, slots)
     return [_moved(param, drift), *slots, jnp.maximum(stamp, clock.now)]
 
 
-def _step(shared: tuple[_Static, Clock, jax.Array, RowFunction], rows: Any) -> list[jax.Array]:
+def _step(shared: tuple[Static, Clock, jax.Array, RowFunction], rows: Any) -> list[jax.Array]:
     (static, clock, later, step), (taken, numbers, param, (*slots, stamp)) = shared, rows
     plan, order = static.value
     slots = [slots[k] for k in order]

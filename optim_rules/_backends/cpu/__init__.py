@@ -1,6 +1,5 @@
 """The operations as CPU kernels, generated from their row functions with llvmlite."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,27 +23,37 @@ _KERNELS: dict[type, tuple[str, type[Kernel]]] = {
     operations.MapRows: ("map_rows", Mapping),
     operations.PoolRows: ("pool_rows", Pooling),
 }
+# By operation and types, less the sizes that kernels read at run time: the target and its aliases.
+_generated: dict[Any, tuple[str, dict[int, int]] | None] = {}
 
 
 def kernel_for(structure: Any, operands: Any, results: Any) -> Callable[..., Any] | None:
     """A function from operands of these types to the results, or None if no kernel can serve."""
     if not compiler.is_available() or not all(aval.size for aval in (*operands, *results)):
         return None
-    try:
-        return _generate(structure, operands, results)
-    except Untranslatable:
-        return None
-
-
-@functools.lru_cache(maxsize=1024)
-def _generate(structure: Any, operands: Any, results: Any) -> Callable[..., Any]:
     op = structure.unflatten(operands)
-    label, kind = _KERNELS[type(op)]
-    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*results, *kind.scratch(op))]
+    scratch = _KERNELS[type(op)][1].scratch(op)
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*results, *scratch)]
+    key = structure, *((x.dtype, x.ndim, x.shape[1:]) for x in (*operands, *results))
+    if key not in _generated:
+        try:
+            _generated[key] = _generate(type(op), structure, operands, shapes)
+        except Untranslatable:
+            _generated[key] = None
+    if (generated := _generated[key]) is None:
+        return None
+    call = jax.ffi.ffi_call(generated[0], shapes, input_output_aliases=generated[1])
+    return lambda *arrays: call(*arrays)[: len(results)]
+
+
+def _generate(
+    kind: type, structure: Any, operands: Any, results: Any
+) -> tuple[str, dict[int, int]]:
+    label, writer = _KERNELS[kind]
 
     def begin(code: Code) -> tuple[Kernel, list[ffi.Buffer]]:
-        inputs, outputs = ffi.buffers(code, code.arguments[0], operands, shapes)
-        return kind(code, structure.unflatten(inputs), outputs), inputs
+        inputs, outputs = ffi.buffers(code, code.arguments[0], operands, results)
+        return writer(code, structure.unflatten(inputs), outputs), inputs
 
     module = ir.Module()
     body = Code(module, "body", 3)
@@ -62,11 +71,4 @@ def _generate(structure: Any, operands: Any, results: Any) -> Callable[..., Any]
 
     overwritten = [inputs.index(buffer) for buffer in kernel.overwritten()]
     aliases = dict(zip(overwritten, range(len(results) - len(overwritten), len(results))))
-    target = compiler.register(module, label)
-
-    def call(*arrays: jax.Array) -> Any:
-        return jax.ffi.ffi_call(target, shapes, input_output_aliases=aliases)(*arrays)[
-            : len(results)
-        ]
-
-    return call
+    return compiler.register(module, label), aliases

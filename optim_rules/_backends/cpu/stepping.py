@@ -51,9 +51,11 @@ class RowStepping(Kernel):
         listed = groups.bounds[groups.size[0]]
         if self.op.cleared and self.outputs:  # Padding belongs to no group.
             self.code.loop(listed, groups.order.length(), self._clear)
-        for table in self.tables if pages.are_on_request() else ():
-            size = table.length(len(table.shape)) * table.dtype.itemsize
-            self.code.call(pages.ADVISE, table.data, size)
+        last = (groups.size[0] - 1).at_least(0)
+        with self.code.when((groups.rows[last] - groups.rows[0]).differs(last)):  # Not a sweep.
+            for table in self.tables if pages.are_on_request() else ():
+                size = table.length(len(table.shape)) * table.dtype.itemsize
+                self.code.call(pages.ADVISE, table.data, size)
         return listed
 
     def work(self, start: Word, stop: Word) -> None:
