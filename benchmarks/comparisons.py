@@ -29,6 +29,8 @@ NAMES = dict(
     rowwise_adagrad="Row-wise Adagrad",
     adam="Adam",
     adamw="AdamW",
+    lion="Lion",
+    adam_l2="Adam with L2",
 )
 LOOKUPS = {
     "single ids": {},
@@ -37,6 +39,7 @@ LOOKUPS = {
     "26 tables, bags of 4": dict(rows=100_000, width=32, tables=26, bag=4),
 }
 RECOMMENDER = Work("adam", "recommender", rows=100_000, width=32, tables=26)
+LONG_GAPS = Work("adam", "train", cycle=256)
 SPREADS = "skewed", "uniform"
 DENSE_RULES = "momentum", "rmsprop", "centered_momentum", "adadelta", "adagrad", "adam"
 DENSE_PEERS = dict(optax="ours", pytorch="as_pytorch_fused", tensorflow="as_tensorflow_fused")
@@ -71,6 +74,7 @@ SECTIONS = {
     "sparse": [
         *against("optax", "ours", ["rmsprop_momentum"], agree_for=1),
         *against("optax_given", "ours", ["rmsprop_momentum"], spreads=["skewed"], agree_for=1),
+        Comparison("RMSProp with momentum, apply_gradients", "ours_fused", Work(), "optax", 1),
         *against("tensorflow", "as_tensorflow", ["rmsprop_momentum", "adadelta", "momentum"]),
         *against("pytorch", "as_pytorch", ["adam", "adagrad"]),
     ],
@@ -89,28 +93,23 @@ SECTIONS = {
         Comparison("Recommender, Adam", "ours_fused", RECOMMENDER, "layers_fused", 0),
     ],
     "exact": [
-        *against(
-            "optax",
-            "exact",
-            ["momentum", "rmsprop_momentum", "adadelta", "adagrad", "adam", "adamw"],
-            "train",
-            ["skewed"],
-        ),
-        *against("optax_scheduled", "exact_scheduled", ["momentum", "adamw"], "train", ["skewed"]),
         *(
             Comparison(
-                f"{NAMES[rule]}, long gaps",
-                f"exact{rate}",
-                Work(rule, "train", cycle=256),
-                f"optax{rate}",
+                f"{NAMES[rule]}{note}", f"exact{kind}_fused", Work(rule, "train", cycle=256), peer
             )
-            for rule, rate in [
-                ("momentum", ""),
-                ("adam", ""),
-                ("momentum", "_scheduled"),
-                ("adamw", "_scheduled"),
+            for rule, note, kind, peer in [
+                ("momentum", "", "", "optax"),
+                ("rmsprop_momentum", "", "", "optax"),
+                ("adam", "", "", "optax"),
+                ("adam", ", stock", "_stock", "optax"),
+                ("adamw", ", stock", "_stock_scheduled", "optax_scheduled"),
+                ("lion", ", replayed", "", "optax"),
+                ("adam_l2", ", replayed", "", "optax"),
             ]
         ),
+        Comparison("Adam, a step and a flush", "exact_flushed", Work("adam", "train"), "optax"),
+        Comparison("Adam, against lazy", "exact_fused", LONG_GAPS, "ours_fused", 1),
+        Comparison("Adam, the Trainer against by hand", "trainer", LONG_GAPS, "exact_fused"),
     ],
     "patterns": [
         Comparison("10M rows, against 1M", "ours", Work(rows=10_000_000), "ours", 0, Work()),

@@ -3,7 +3,7 @@
 TITLES = dict(
     sparse="Sparse update",
     train="Lookup, gradient and update",
-    exact="Exact mode, gradient included",
+    exact="Exact mode at long gaps, gradient included",
     patterns="Against our own standard step",
     scaling="Scaling: RMSProp with momentum",
     dense="Dense: one leaf of 16M elements",
@@ -18,6 +18,8 @@ PEERS = dict(
     fbgemm="FBGEMM",
     layers_fused="its dense layers alone",
     ours="ours",
+    ours_fused="ours",
+    exact_fused="ours",
     in_turn="ours",
 )
 

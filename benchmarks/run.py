@@ -39,7 +39,7 @@ def prepare(key, side, work, steps):
         runner.step(i)
     rows = np.array(runner.read(work.probe()))
     _batch_numbers[key] = itertools.count(steps)
-    for _ in range(work.cycle if side.startswith("exact") else 2):
+    for _ in range(work.cycle if side.startswith(("exact", "trainer")) else 4):
         runner.step(next(_batch_numbers[key]))
     return runner.facts, rows
 

@@ -126,16 +126,12 @@ def build(side, work):
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, output
 
+    if side == "trainer":
+        return build_trainer(optimizer(optax, work.rule), params, batches, given)
     live = [params, tx.init(params)]
     started = time.perf_counter()
-    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*live, batches[0], given).compile()
-    memory = compiled.memory_analysis()
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    facts = dict(
-        compile_s=time.perf_counter() - started,
-        scratch_mb=memory.temp_size_in_bytes / 1e6,
-        peak_mb=(held + memory.temp_size_in_bytes) / 1e6,
-    )
+    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(*live, batches[0], given)
+    compiled, facts = facts_of(lowered, started)
 
     def advance(i):
         *live[:], _ = compiled(*live, batches[i % len(batches)], given)
@@ -151,6 +147,31 @@ def build(side, work):
 
     flush = jax.jit(functools.partial(sparse.flush, tx), donate_argnums=(0, 1))
     return Runner(advance_and_flush if "flushed" in side else advance, read, facts)
+
+
+def facts_of(lowered, started):
+    compiled = lowered.compile()
+    memory = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    facts = dict(
+        compile_s=time.perf_counter() - started,
+        scratch_mb=memory.temp_size_in_bytes / 1e6,
+        peak_mb=(held + memory.temp_size_in_bytes) / 1e6,
+    )
+    return compiled, facts
+
+
+def build_trainer(tx, params, batches, given):
+    trainer = sparse.Trainer(lambda p, batch: lookup_loss(p, *batch), tx, "tables", has_aux=True)
+    live, started = [trainer.init(params)], time.perf_counter()
+    step = jax.jit(trainer.step, donate_argnums=0).lower(live[0], (batches[0], given))
+    facts = facts_of(step, started)[1]
+
+    def advance(i):
+        live[0], _ = trainer.step(live[0], (batches[i % len(batches)], given))
+        jax.block_until_ready(live[0].stored)
+
+    return Runner(advance, lambda ids: np.asarray(trainer.params(live[0])["tables"][0][ids]), facts)
 
 
 def describe():

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+_lax: Any = lax  # For what only older versions have.
+
 
 def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
     """Runs one equation of a jaxpr."""
@@ -31,7 +33,7 @@ def varying_axes(x: Any) -> frozenset[Hashable]:
 def vary(x: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
     if not (missing := tuple(axes - varying_axes(x))):
         return x
-    return lax.pcast(x, missing, to="varying") if hasattr(lax, "pcast") else lax.pvary(x, missing)
+    return lax.pcast(x, missing, to="varying") if hasattr(lax, "pcast") else _lax.pvary(x, missing)
 
 
 def never(x: jax.Array) -> jax.Array:

@@ -43,10 +43,17 @@ class LazyUpdate(Update):
     def run(
         self, gradients: Tree, state: Tree, params: Tree, extra: Mapping[str, Any], stepper: Stepper
     ) -> tuple[Tree, Tree]:
+        if not any(isinstance(g, RowSparse) for g in flatten(gradients)[1]):
+            return self.tx.update(gradients, state, params, **extra)
+        traced = self.checked_trace(gradients, state, params, extra).keeping_derivatives()
+        return self.step(traced, flatten(gradients)[0], stepper)
+
+    def checked_trace(
+        self, gradients: Tree, state: Tree, params: Tree, extra: Mapping[str, Any]
+    ) -> Traced:
+        """Refuses what would be wrong if absent rows stood still."""
         paths, leaves, _ = flatten(gradients)
         tables = {i: g for i, g in enumerate(leaves) if isinstance(g, RowSparse)}
-        if not tables:
-            return self.tx.update(gradients, state, params, **extra)
         listed = {i: g.values.shape[0] for i, g in tables.items()}
         kind = *paths, *listed.items(), *map(shape_of, leaves)
         try:
@@ -58,7 +65,7 @@ class LazyUpdate(Update):
                 self._checked.add(kind)
         except NotByRow as reason:
             raise _refusal(str(reason)) from None
-        return self.step(traced.keeping_derivatives(), paths, stepper)
+        return traced
 
     def trace(self, gradients: Tree, state: Tree, params: Tree, extra: Mapping[str, Any]) -> Traced:
         paths, leaves, structure = flatten(gradients)
@@ -79,7 +86,10 @@ class LazyUpdate(Update):
         call, stored, stepped = traced.call, flatten(traced.call.state)[1], {}
         for i in call.tables:
             g = call.gradients[i] if traced.is_elementwise(i) else relisted(call.gradients[i], 1)
-            slots, param = [stored[k] for k in traced.slots[i]], call.params and call.params[i]
+            slots, param = (
+                [stored[k] for k in traced.slots[i]],
+                call.params[i] if call.params else None,
+            )
             function = traced.row_function(i, listing_of(g).axes)
             stepped[i] = stepper.table(
                 TableStep(paths[i], function, g, recipe_of(g), param, slots, True)
@@ -94,5 +104,5 @@ def _defers(state: Any) -> bool:
 def _refusal(reason: str) -> ValueError:
     return ValueError(
         f"sparse.lazy cannot run this transformation on the listed rows only: {reason}. Accumulate "
-        "with sparse.accumulate, or give the tables another rule with optax.partition."
+        "with sparse.accumulate or the Trainer's microbatches, or give the tables another rule with optax.partition."
     )

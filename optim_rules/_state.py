@@ -90,6 +90,27 @@ class ClockedState(NamedTuple):
         return _signature(self.clock)
 
 
+class AveragedState(NamedTuple):
+    """The state of a `Trainer`'s transformation, with the moving average of the parameters."""
+
+    inner: Tree
+    average: Tree
+
+
+class Run(NamedTuple):
+    """All that a `Trainer` needs to go on.
+
+    Attributes:
+        stored: the trained arrays, whose rows may be stale.
+        rest: the model's other leaves, or None.
+        state: that of the transformation.
+    """
+
+    stored: Tree
+    rest: Tree
+    state: Tree
+
+
 def signed(state: ExactState | ClockedState, signature: Signature) -> Any:
     def sign(entries: dict[str, Any]) -> dict[str, Any]:
         ((name, value),) = entries.items()

@@ -100,24 +100,34 @@ def accumulate(function: Callable[[Any], Tree], microbatches: Tree) -> Tree:
         >>> accumulate(gradient, jnp.array([[0, 2], [2, 2]]))["t"].todense().tolist()
         [1.0, 0.0, 3.0]
     """
+    return accumulate_with_state(lambda _, x: (None, function(x), None), None, microbatches)[1]
 
-    def split(microbatch: Tree) -> tuple[Tree, Tree]:
-        result = pack(function(microbatch))
+
+def accumulate_with_state(
+    function: Callable[[Tree, Tree], tuple[Tree, Tree, Tree]], state: Tree, microbatches: Tree
+) -> tuple[Tree, Tree, Tree]:
+    """`function(state, microbatch)` gives a new state, a result to sum, and one to stack."""
+
+    def split(state: Tree, microbatch: Tree) -> tuple[Tree, Tree, Tree]:
+        state, result, aux = function(state, microbatch)
+        result = pack(result)
         rows = jax.tree.map(lambda x: x if _is_packed(x) else None, result, is_leaf=_is_packed)
-        return _map_instances(Packed, lambda _: None, result), rows
+        return state, _map_instances(Packed, lambda _: None, result), (rows, aux)
 
-    def body(total: Tree, microbatch: Tree) -> tuple[Tree, Tree]:
-        dense, rows = split(microbatch)
-        return jax.tree.map(jnp.add, total, dense), rows
+    def body(carry: tuple[Tree, Tree], microbatch: Tree) -> tuple[tuple[Tree, Tree], Tree]:
+        state, dense, stacked = split(carry[0], microbatch)
+        return (state, jax.tree.map(jnp.add, carry[1], dense)), stacked
 
-    shapes, _ = jax.eval_shape(split, jax.tree.map(lambda x: x[0], microbatches))
-    total, rows = lax.scan(body, jax.tree.map(jnp.zeros_like, shapes), microbatches)
-    return jax.tree.map(
+    _, shapes, _ = jax.eval_shape(split, state, jax.tree.map(lambda x: x[0], microbatches))
+    start = state, jax.tree.map(jnp.zeros_like, shapes)
+    (state, total), (rows, aux) = lax.scan(body, start, microbatches)
+    total = jax.tree.map(
         lambda dense, sparse: unpack(sparse) if dense is None else dense,
         total,
         rows,
         is_leaf=lambda x: x is None,
     )
+    return state, total, aux
 
 
 def psum(tree: Tree, axis_name: Hashable) -> Tree:

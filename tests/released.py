@@ -9,6 +9,7 @@ import json
 import flax.serialization
 import jax
 import jax.numpy as jnp
+import optax
 from helpers import FACTORIES, make, normal, train
 from recordings import DATA
 
@@ -16,6 +17,7 @@ import optim_rules as rules
 from optim_rules import dialects, primitives, sparse
 
 STATES, SIGNATURES = DATA / "released/states.msgpack", DATA / "released/signatures.json"
+RUNS = DATA / "released/runs.msgpack"
 PARAMS = {"embed": normal(0, 3, 2), "b": normal(1, 2)}
 GRADS = {"embed": normal(2, 2, 3, 2), "b": normal(3, 2, 2)}
 
@@ -27,11 +29,27 @@ OPTIMIZERS = {
     },
     **{name: getattr(rules, name)(0.5) for name in primitives.__all__},
     "exact": sparse.exact(rules.rmsprop(0.1), "embed"),
+    "exact, stock": sparse.exact(optax.rmsprop(0.1), "embed"),
+}
+TRAINERS = {
+    name: sparse.Trainer(lambda p, i: jnp.sin(p["embed"][i] @ p["b"]), tx, "embed", **options)
+    for name, (tx, options) in {
+        "closed form": (rules.adam(0.1), {}),
+        "replay and average": (optax.lion(0.1), dict(average=0.5)),
+        "lazy": (rules.adam(0.1), dict(exact=False)),
+    }.items()
 }
 
 
 def advance(name, params=PARAMS, state=None):
     return train(OPTIMIZERS[name], params, GRADS, state=state)
+
+
+def advance_run(name, run=None):
+    run = run or TRAINERS[name].init(PARAMS)
+    for row in (0, 1):
+        run, _ = TRAINERS[name].step(run, row)
+    return run
 
 
 def signatures():
@@ -40,6 +58,8 @@ def signatures():
     public["optim_rules.sparse.RowSparse.from_rows"] = public.pop(
         "optim_rules.sparse.RowSparse"
     ).from_rows
+    for method in ("init", "step", "apply", "params", "set_rows", "grow", "explain"):
+        public[f"optim_rules.sparse.Trainer.{method}"] = getattr(sparse.Trainer, method)
     return {
         name: [
             [p.name, p.kind.name, "required" if p.default is p.empty else repr(p.default)]
@@ -57,6 +77,11 @@ if __name__ == "__main__":
         entry = dict(params=params, state=state, later=advance(name, params, state)[0])
         states[name] = jax.tree.map(jnp.asarray, flax.serialization.to_state_dict(entry))
     STATES.write_bytes(flax.serialization.msgpack_serialize(states))
+    runs = flax.serialization.msgpack_restore(RUNS.read_bytes()) if RUNS.exists() else {}
+    for name in TRAINERS.keys() - runs.keys():
+        later = TRAINERS[name].params(advance_run(name, advance_run(name)))
+        runs[name] = flax.serialization.to_state_dict(dict(run=advance_run(name), later=later))
+    RUNS.write_bytes(flax.serialization.msgpack_serialize(runs))
     pinned = json.loads(SIGNATURES.read_text()) if SIGNATURES.exists() else {}
     lines = [
         f"{json.dumps(k)}: {json.dumps(v)}" for k, v in sorted((signatures() | pinned).items())

@@ -21,7 +21,14 @@ def test_the_demo_learns(monkeypatch, capsys):
     assert after < before - 0.01
     assert all(
         part in output
-        for part in ("Device:", "Path: ", "step   150/150", "neighbours", "dense Optax")
+        for part in (
+            "Device:",
+            "Path:",
+            "exact (closed form)",
+            "step   150/150",
+            "neighbours",
+            "dense Optax",
+        )
     )
 
 

@@ -84,8 +84,20 @@ def test_released_states_open_whole_and_carry_on():
     assert_close(carry_on(runs), {name: entry["later"] for name, entry in saved.items()})
 
 
+@pytest.mark.parametrize("name", released.TRAINERS)
+def test_released_runs_open_whole_and_carry_on(name):
+    trainer, saved = (
+        released.TRAINERS[name],
+        flax.serialization.msgpack_restore(released.RUNS.read_bytes())[name],
+    )
+    with jax.numpy_dtype_promotion("standard"):
+        run = flax.serialization.from_state_dict(trainer.init(released.PARAMS), saved["run"])
+        assert_close(flax.serialization.to_state_dict(run), saved["run"], 0, 0)
+        assert_close(trainer.params(released.advance_run(name, run)), saved["later"])
+
+
 def test_pickles_find_the_state_classes():
-    for kind in ("RuleState", "ExactState"):
+    for kind in ("RuleState", "ExactState", "ClockedState", "AveragedState", "Run"):
         assert pickle.loads(f"coptim_rules._state\n{kind}\n.".encode())._fields
 
 

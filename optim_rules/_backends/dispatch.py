@@ -25,7 +25,7 @@ def run(operation: Any) -> Any:
     operation = jax.tree.map(jnp.asarray, operation)
     operands, structure = jax.tree.flatten(operation)
     results = operation_p.bind(*operands, structure=structure, backend=backend)
-    return jax.tree.structure(operation.results()).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(operation.results()), results)
 
 
 @jax.jit

@@ -1,6 +1,8 @@
 """One of our rules on one dense or row-sparse leaf."""
 
 import functools
+import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 
 from optim_rules._backends.operations import Entries, Source, Take
 from optim_rules._backends.xla.movement import keep_rows
-from optim_rules._compat import on_one_device
+from optim_rules._compat import is_static, on_one_device
 from optim_rules._core.row import working_dtype
 from optim_rules._core.rule import Duplicates, Rule, Slots, Stages
 from optim_rules._engine.stepper import Stepper, TableStep, element, taken_rows
@@ -24,6 +26,8 @@ from optim_rules._rows.row_sparse import (
     relisted,
     with_values,
 )
+
+_warned: weakref.WeakSet[Rule] = weakref.WeakSet()
 
 
 class Leaves:
@@ -42,6 +46,7 @@ class Leaves:
             return self._dense(stages, gradient, param, slots)
         if self._rule.reading.absent_rows_move is False or not self._changes_idle_rows(stages):
             return self._listed_rows(path, stages, gradient, param, slots)
+        self._warn(path, gradient)
         return self._all_rows(stages, gradient, param, slots)
 
     def _dense(self, stages: Stages, gradient: Any, param: Any, slots: Slots) -> tuple[Any, Slots]:
@@ -86,6 +91,18 @@ class Leaves:
             return update, new
         moves |= spread(jnp.ones_like(gradient.values)) != 0
         return keep_rows(moves, update), {k: jnp.where(moves, new[k], slots[k]) for k in slots}
+
+    def _warn(self, path: str, gradient: RowSparse) -> None:
+        entries, rows = gradient.values.shape[0], listing_of(gradient).num_rows
+        if self._rule in _warned or (is_static(entries) and entries >= rows):
+            return
+        _warned.add(self._rule)
+        warnings.warn(
+            f"A step of {self._rule.name} costs all {rows:,} rows of {path or 'the table'!r}: as in its "
+            "framework, absent rows keep moving. sparse.Trainer or sparse.exact gives the same "
+            "result at the cost of the rows read.",
+            stacklevel=2,
+        )
 
     def _duplicates(self, gradient: RowSparse) -> Duplicates:
         return Duplicates.SUMMED if listing_of(gradient).summed else self._rule.reading.duplicates

@@ -261,7 +261,7 @@ class Traced:
         return [("gradient", i), *params, *(("state", k) for k in self.slots[i])]
 
 
-def _keyed(**columns: Sequence[Any]) -> dict[tuple[str, int], Any]:
+def _keyed(**columns: Sequence[Any]) -> dict[Any, Any]:
     return {(kind, i): x for kind, column in columns.items() for i, x in enumerate(column)}
 
 

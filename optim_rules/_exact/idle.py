@@ -35,12 +35,12 @@ class Gate(NamedTuple):
     Skipped steps are no steps to catch up on, so they do not advance the clock.
     """
 
-    index: Node
+    switch: Node
     on: int
 
     def open_case(self, node: Node, unchanged: Node | None) -> Node | None:
         """The value when the gate is open, if it is `unchanged`, or else zero, when it is shut."""
-        if node.op != "select_n" or node.operands[0] is not self.index or len(node.operands) != 3:
+        if node.op != "select_n" or node.operands[0] is not self.switch or len(node.operands) != 3:
             return None
         shut = node.operands[2 - self.on]
         is_still = shut is unchanged if unchanged else number_of(*fold([shut], {})) == 0
@@ -74,7 +74,7 @@ class IdleStep:
         (gradient, *self.inputs), outputs = traced.row_nodes(i, axes)
         given = {gradient: constant(gradient.aval, 0)}
         if gate:
-            given[gate.index] = constant(gate.index.aval, gate.on)
+            given[gate.switch] = constant(gate.switch.aval, gate.on)
         self.outputs = fold(outputs, given)
         nodes = ordered(self.outputs)
         self.by_row = dependents(nodes, self.inputs) | set(filter(_is_spread, self.outputs))

@@ -1,6 +1,5 @@
 """What every way of crossing idle steps has in common."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,18 +10,11 @@ from optim_rules._backends.dispatch import run
 from optim_rules._backends.operations import Entries, MapRows, Source
 from optim_rules._exact.forms import Factor
 from optim_rules._exact.idle import Clock, IdleStep
+from optim_rules._tree.paths import Static
 
 LANES = 16
 # A row's parameter as it was, how far it has moved since, and its slots.
 State = tuple[jax.Array, jax.Array, list[jax.Array]]
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Static:
-    """An argument by which JAX caches a trace, as it would not by a closure."""
-
-    value: Any
 
 
 class Motion:

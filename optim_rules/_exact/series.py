@@ -83,7 +83,8 @@ class Coast:
         # Divisions are slow, so the fractions are added up over one denominator, scaled to about 1.
         middle = nodes[len(nodes) // 2][1]
         inverse = divide(1.0, jnp.sqrt(squares) + outside * middle, outside)
-        numerator, denominator = 0, 1
+        numerator: Any = 0
+        denominator: Any = 1
         for weight, stretch in nodes:
             below = 1 + inverse * (outside * (stretch - middle))
             numerator, denominator = numerator * below + weight * denominator, denominator * below

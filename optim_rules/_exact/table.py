@@ -15,11 +15,11 @@ from optim_rules._backends.operations import Entries, Groups, Source, StepRows, 
 from optim_rules._backends.xla.movement import read_rows
 from optim_rules._engine.stepper import TableStep, taken_rows
 from optim_rules._exact.idle import Clock
-from optim_rules._exact.motion import Static
 from optim_rules._exact.plan import Plan
 from optim_rules._program.row_function import RowFunction, one_row, trace_rows
 from optim_rules._rows.ids import group, id_dtype, split_fields
 from optim_rules._rows.row_sparse import listing_of
+from optim_rules._tree.paths import Static
 
 # A flush works through about this many elements, and at most this many rows, at a time.
 _CHUNK_ELEMENTS, _CHUNK_ROWS = 2**20, 2**16
@@ -50,9 +50,15 @@ class ExactTable:
         return self.plan.idle.moves or self.plan.length is None
 
     @property
+    def period(self) -> int | None:
+        """The number of steps in which every row is listed once, if that is needed."""
+        history = self.clock.history
+        return self.plan.longest_gap(self.stamps.size) if history is None else len(history)
+
+    @property
     def overdue(self) -> tuple[jax.Array, int] | None:
         """Rows that this step must list, so that no gap grows too long, and their axes."""
-        if (period := self.plan.longest_gap(self.stamps.size)) is None:
+        if (period := self.period) is None:
             return None
         size, dtype = -(-self.stamps.size // period), id_dtype(self.stamps.size)
         return (self.clock.now % period).astype(dtype) * size + jnp.arange(
@@ -122,9 +128,8 @@ class ExactTable:
         def chunk(k: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
             # The last chunk overlaps the one before, whose rows then have nothing to catch up on.
             ids = jnp.minimum(k * size, num_rows - size) + positions[:-1].astype(dtype)
-            groups = Groups(
-                ids, *[positions[:-1]] * 2, ids, positions[:-1], positions, positions[-1]
-            )
+            each = positions[:-1]
+            groups = Groups(ids, each, each, ids, each, positions, positions[-1])
             numbers = dataclasses.replace(self, stamps=arrays[-1])._numbers(ids)
             entries = Entries.stored(ids)
             types = one_row(ids), jax.tree.map(lambda x: x.row, numbers, is_leaf=_is_source)

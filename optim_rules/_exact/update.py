@@ -25,7 +25,15 @@ from optim_rules._lazy import LazyUpdate
 from optim_rules._program.graph import evaluate
 from optim_rules._rows.row_sparse import RowSparse, listing_of, relisted, sealed
 from optim_rules._state import ClockedState, ExactState, Signature, filled, signed
-from optim_rules._tree.paths import Tree, by_path, check_shape, flatten, replace_by_path, unboxed
+from optim_rules._tree.paths import (
+    Tree,
+    by_path,
+    check_shape,
+    flatten,
+    replace_by_path,
+    shape_of,
+    unboxed,
+)
 from optim_rules._tree.selection import Tables, select
 
 State = ExactState | ClockedState
@@ -98,10 +106,11 @@ class Exact(Update):
             new: State = ExactState(inner, replace_by_path(state.stamps, stamps))
         else:
             with _explained():
-                traced = self._lazy.trace(gradients, state.inner, params, extra)
+                trace = self._lazy.trace if self.idle_tx is None else self._lazy.checked_trace
+                traced = trace(gradients, state.inner, params, extra)
             gate, paths = find_gate(traced), flatten(gradients)[0]
             later = now + (
-                1 if gate is None else traced.value_of(gate.index).astype(np.int32) == gate.on
+                1 if gate is None else traced.value_of(gate.switch).astype(np.int32) == gate.on
             )
             catching = _CatchingUp(stepper.fused, tables, None, later.astype(np.int32))
             updates, inner = self._lazy.step(traced, paths, catching)
@@ -132,8 +141,12 @@ class Exact(Update):
         for path, layout in self.layouts(params, state).items():
             plan, param, axes = layout.plan, arrays[path], stamps[path].ndim
             check_shape(path, "stamp array", stamps[path], "parameter", param.shape[:axes])
+            for slot in (leaves[k] for k in layout.slots):
+                check_shape(
+                    path, "state's slot", slot, "parameter", param.shape[: max(slot.ndim, 1)]
+                )
             expected = _history_shape(plan, stamps[path].size)[1:] if plan.keeps_history else ()
-            if np.shape(history.get(path))[1:] != expected:
+            if shape_of(history.get(path))[1:] != expected:
                 raise ValueError(
                     f"The state keeps {'another' if path in history else 'no'} history for {path!r} "
                     "than this rule needs. Build sparse.exact as it was for init, with any "
@@ -238,7 +251,9 @@ class _CatchingUp(Stepper):
         update, (*slots, self.stamps[step.path]) = super().table(
             table.before(step, order, self.later)
         )
-        return sealed(update) if _is_sparse(update) and table.plan.idle.moves else update, slots
+        return sealed(update) if isinstance(
+            update, RowSparse
+        ) and table.plan.idle.moves else update, slots
 
 
 @contextlib.contextmanager

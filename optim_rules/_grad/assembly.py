@@ -32,7 +32,7 @@ class _Part(NamedTuple):
         return weighed(Source(self.rows, self.bags.owners), self.bags, table.dtype)
 
     def unpooled(self, table: jax.Array) -> "_Part":
-        return _Part(self.ids, *compute(self.entries(table))) if self.bags else self
+        return _Part(self.ids, compute(self.entries(table))[0]) if self.bags else self
 
 
 def assemble(
@@ -55,7 +55,7 @@ def assemble(
         table.shape[:axes],
         summed=summed,
         caught_up=selected.current is not None,
-        read=rows and selected.current and RowsRead(rows, table, selected.current.stamps),
+        read=RowsRead(rows, table, selected.current.stamps) if rows and selected.current else None,
         # Across devices, gathering the entries has put the lookups first.
         after=functools.reduce(jnp.logical_or, reads)
         if reads and not any(map(varying_axes, reads))
@@ -73,7 +73,8 @@ def _part(table: jax.Array, axes: int, site: Site, rows: jax.Array) -> _Part:
         part = _split(table, part.unpooled(table))
     # Under shard_map, jax.grad sums over the axes along which a parameter is replicated.
     for axis in sorted(varying_axes(rows) - varying_axes(table), key=str):
-        part = _Part(*(gather_entries(x, axis) for x in part.unpooled(table)[:2]))
+        ids, rows, _ = part.unpooled(table)
+        part = _Part(gather_entries(ids, axis), gather_entries(rows, axis))
     return part
 
 
@@ -104,8 +105,8 @@ def _joined(table: jax.Array, parts: Sequence[_Part]) -> _Part:
     owners, weights, start = [], [], 0
     for part_ids, rows, bags in parts:
         owners += [start + (bags.owners if bags else jnp.arange(part_ids.size, dtype=np.int32))]
-        is_weighted = bags is not None and bags.weights is not None
-        weights += [bags.weights.astype(dtype) if is_weighted else jnp.ones_like(part_ids, dtype)]
+        given = bags.weights if bags else None
+        weights += [jnp.ones_like(part_ids, dtype) if given is None else jnp.astype(given, dtype)]
         start += rows.shape[0]
     rows = jnp.concatenate([part.rows.astype(dtype) for part in parts])
     return _Part(ids, rows, Bags(None, jnp.concatenate(owners), jnp.concatenate(weights)))

@@ -12,7 +12,8 @@ import numpy as np
 from optim_rules._grad.assembly import assemble
 from optim_rules._grad.interpreter import Interpreter
 from optim_rules._grad.taps import Current, Reader, Selected, Site, Table, is_site
-from optim_rules._tree.paths import Tree, flatten
+from optim_rules._rows.row_sparse import RowSparse
+from optim_rules._tree.paths import Tree, by_path, flatten, replace_by_path, unboxed
 from optim_rules._tree.selection import Tables, select
 
 # From the parameters to, for each table's path, what reads its rows.
@@ -90,6 +91,21 @@ def grad(
     return wrapped
 
 
+def at_current_rows(fun: Callable[[Tree], Any], params: Tree, read: Read | None) -> Any:
+    """`fun(params)`, with each row that it reads brought up to date."""
+    if not (current := read(params) if read else {}):
+        return fun(params)
+    arrays = by_path(params)
+    reader = Reader([Selected(path, arrays[path], rows) for path, rows in current.items()])
+    jaxpr, rebuild = _trace(
+        lambda tables: fun(replace_by_path(params, dict(zip(current, tables)))),
+        [*map(arrays.get, current)],
+    )
+    handles = [Table(k, frozen=True) for k in range(len(current))]
+    outputs, _ = Interpreter(reader, pools=True).run(jaxpr, handles, None)
+    return rebuild([reader.whole(x) if isinstance(x, Table) else x for x in outputs])
+
+
 def _with_nnx_state(
     nnx: Any, differentiate: Any, fun: Any, model: Any, args: Any, kwargs: Any
 ) -> tuple[Any, Any, Tree]:
@@ -118,7 +134,14 @@ def _with_nnx_state(
     loss, (aux, changed), grads = differentiate(
         pure, first.unflatten(stand_ins[: first.num_leaves])
     )
-    nnx.update(objects, changed)
+    # A table cannot have changed, and in exact mode what the loss saw is not what is stored.
+    tables = {
+        (i, *path)
+        for i, own in enumerate(first.flatten_up_to(grads))
+        for path, gradient in (nnx.to_flat_state(own) if i in objects else ())
+        if isinstance(unboxed(gradient), RowSparse)
+    }
+    nnx.update(objects, nnx.filter_state(changed, lambda path, _: path not in tables))
     return loss, aux, grads
 
 
@@ -130,7 +153,7 @@ def _differentiate(
     read: Read | None,
 ) -> tuple[jax.Array, Any, Tree]:
     paths, leaves, structure = flatten(params)
-    trained = _trainable(params, leaves)
+    trained = trainable(params, leaves)
     chosen = select(tables, paths, [trained.get(i) for i in range(len(leaves))])
     current = read(params) if read else {}
     reader = Reader([Selected(paths[i], trained[i], current.get(paths[i])) for i in chosen])
@@ -140,7 +163,14 @@ def _differentiate(
         given = dense | dict(zip(chosen, arrays))
         return fun(structure.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves)))
 
-    jaxpr, rebuild = _trace(with_leaves, [trained[i] for i in chosen], dense)
+    def with_scalar_loss(*args: Any) -> tuple[jax.Array, Any]:
+        loss, aux = with_leaves(*args)
+        if not (is_array(loss) or isinstance(loss, float)) or jnp.ndim(loss):
+            got = f"shape {loss.shape}" if is_array(loss) else type(loss).__name__
+            raise TypeError(f"The loss must be a scalar, got {got}. For a pair, set has_aux=True.")
+        return jnp.asarray(loss), aux
+
+    jaxpr, rebuild = _trace(with_scalar_loss, [trained[i] for i in chosen], dense)
     interpreter = Interpreter(reader, pools=sum_duplicates)
 
     def tapped(dense: dict[int, jax.Array], taps: Any) -> tuple[jax.Array, Any]:
@@ -162,10 +192,10 @@ def _differentiate(
     return *rebuild(outputs), structure.unflatten(grads.get(i) for i in range(len(leaves)))
 
 
-def _trainable(params: Tree, leaves: list[Any]) -> dict[int, jax.Array]:
+def trainable(params: Tree, leaves: list[Any]) -> dict[int, jax.Array]:
     """Python floats count, as for `jax.grad`, unless the tree is a module or looks like one."""
     arrays = {
-        i for i, x in enumerate(leaves) if _is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
+        i for i, x in enumerate(leaves) if is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
     }
     module = getattr(sys.modules.get("equinox"), "Module", ())
     nodes = jax.tree.leaves(params, lambda node: isinstance(node, module))
@@ -175,20 +205,16 @@ def _trainable(params: Tree, leaves: list[Any]) -> dict[int, jax.Array]:
     return {i: jnp.asarray(leaves[i]) for i in sorted(arrays)}
 
 
-def _is_array(x: Any) -> bool:
+def is_array(x: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray | np.generic)
 
 
 def _trace(fun: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[list[Any]], Any]]:
-    """The jaxpr of a function to `(loss, aux)`, and a way to put its outputs back in their tree."""
+    """The jaxpr of a function, and a way to put its outputs back in their tree."""
     seen: dict[str, Any] = {}
 
     def flat(*args: Any) -> list[Any]:
-        loss, aux = fun(*args)
-        if not (_is_array(loss) or isinstance(loss, float)) or jnp.ndim(loss):
-            got = f"shape {loss.shape}" if _is_array(loss) else type(loss).__name__
-            raise TypeError(f"The loss must be a scalar, got {got}. For a pair, set has_aux=True.")
-        leaves, seen["structure"] = jax.tree.flatten((jnp.asarray(loss), aux))
+        leaves, seen["structure"] = jax.tree.flatten(fun(*args))
         seen["static"] = [None if isinstance(x, jax.Array) else x for x in leaves]
         return [x for x in leaves if isinstance(x, jax.Array)]
 

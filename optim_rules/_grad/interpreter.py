@@ -26,6 +26,10 @@ from optim_rules._grad.pending import Pending
 from optim_rules._grad.taps import PLACEMENTS, Reader, Site, Table, is_site
 
 
+class _NotALookup(ValueError):
+    pass
+
+
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
     """Evaluates jaxprs whose inputs include `Table`s.
@@ -102,19 +106,22 @@ class Interpreter:
             return jax.checkpoint(run, prevent_cse=prevent_cse, policy=options["policy"])(
                 inputs, taps
             )
-        if name == "scan":
-            return self._scan(eqn, inputs, taps)
-        if name == "cond":
-            return self._cond(eqn, inputs, taps)
-
         tables = [x for x in inputs if isinstance(x, Table)]
+        try:
+            if name == "scan":
+                return self._scan(eqn, inputs, taps)
+            if name == "cond":
+                return self._cond(eqn, inputs, taps)
+        except _NotALookup:
+            if not all(table.frozen for table in tables):
+                raise
         table, operands = tables[0], inputs[1:]
         selected = self.reader.tables[table.number]
         if eqn.primitive is operation_p:
             op = options["structure"].unflatten(inputs)
             if isinstance(op, PoolRows) and tables == [op.entries.sources[0].array]:
                 pooled, site = self.reader.bag(table, op, taps)
-                return [pooled.astype(eqn.outvars[0].aval.dtype)], site
+                return [pooled.astype(op.results().dtype)], site
         elif len(tables) == 1 and inputs[0] is table:
             is_cast = name == "convert_element_type" and jnp.issubdtype(
                 options["new_dtype"], jnp.inexact
@@ -183,9 +190,9 @@ class Interpreter:
             raise self._misuse(eqn, inputs)
         return lax.switch(index, thunks)
 
-    def _misuse(self, eqn: JaxprEqn, inputs: Sequence[Any]) -> ValueError:
+    def _misuse(self, eqn: JaxprEqn, inputs: Sequence[Any]) -> "_NotALookup":
         table = self.reader.tables[next(x for x in inputs if isinstance(x, Table)).number]
-        return ValueError(
+        return _NotALookup(
             f"The table {table.path!r} is used by `{eqn.primitive.name}` at "
             f"{_user_line(self.caller or eqn)}, which is not a lookup of rows, so its gradient is "
             "not sparse. For tied weights, leave it out of `tables` and train it densely. Apply "

@@ -229,10 +229,10 @@ class Reader:
             return None
         varying, sharded = varying_axes(rows), any(jax.typeof(rows).sharding.spec)
         after = never(rows if sharded or is_empty(rows) else rows[(0,) * rows.ndim]).any()
-        arrays = jax.tree.map(
+        ids, after, bags = jax.tree.map(
             lambda x: to_mesh(vary(x, varying), self.mesh), (lookup.ids, after, bags)
         )
-        return Site(*arrays, table.number, lookup.axes, tap, varying)
+        return Site(ids, after, bags, table.number, lookup.axes, tap, varying)
 
 
 def _fetch(rows: Source) -> jax.Array:

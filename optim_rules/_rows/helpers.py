@@ -39,14 +39,7 @@ def scatter_rows(table: ArrayLike, indices: ArrayLike, rows: ArrayLike) -> jax.A
             f"rows has shape {rows.shape}, but indices of shape {ids.shape} into a table of "
             f"shape {table.shape} need {ids.shape + table.shape[1:]}."
         )
-    if not isinstance(indices, jax.core.Tracer):
-        listed, counts = np.unique(np.asarray(indices), return_counts=True)
-        repeated = listed[(counts > 1) & (listed != -1) & (listed != len(table))]
-        if repeated.size:
-            raise ValueError(
-                f"indices lists row {repeated[0]} more than once; sum duplicates with "
-                "segment_sum_rows first."
-            )
+    check_distinct(indices, len(table), "indices")
     return write_rows(table, ids, rows)
 
 
@@ -66,3 +59,14 @@ def segment_sum_rows(
     sums = RowSparse.from_rows(indices, values, num_rows)
     groups = listing_of(sums).groups
     return groups.rows, take_rows(sums.values, take_rows(groups.order + 1, groups.bounds[:-1]) - 1)
+
+
+def check_distinct(indices: ArrayLike, num_rows: int, name: str) -> None:
+    if not isinstance(indices, jax.core.Tracer):
+        listed, counts = np.unique(np.asarray(indices), return_counts=True)
+        repeated = listed[(counts > 1) & (listed != -1) & (listed != num_rows)]
+        if repeated.size:
+            raise ValueError(
+                f"{name} lists row {repeated[0]} more than once; sum duplicates with "
+                "segment_sum_rows first."
+            )

@@ -95,8 +95,18 @@ class Recipe(NamedTuple):
     take: Take
 
 
+class _NamesTheWayOut(type):
+    def __repr__(cls) -> str:
+        # When stock Optax meets a sparse leaf, this is all of ours that JAX's error prints.
+        return (
+            "<class RowSparse, a sparse gradient. Give a stock Optax optimizer to sparse.Trainer, "
+            "or wrap it in sparse.lazy or sparse.exact. For optax.MultiSteps use sparse.accumulate, "
+            "and for the labels of optax.partition or a mask, sparse.labels>"
+        )
+
+
 @jax.tree_util.register_pytree_node_class
-class RowSparse:
+class RowSparse(metaclass=_NamesTheWayOut):
     """A gradient or update of a table that is zero outside a few listed rows.
 
     `table + sparse` adds the rows to a dense array. `sparse + sparse` lists the rows of both.
@@ -246,6 +256,11 @@ def listing_of(rows: RowSparse) -> Listing:
 def recipe_of(rows: RowSparse) -> Recipe:
     if rows._recipe is not None and rows.values is rows._made:
         return rows._recipe
+    if rows.values.shape[:1] != rows._listing.ids.shape:
+        raise ValueError(
+            f"A RowSparse with {rows._listing.ids.size} ids has values of shape {rows.values.shape}: "
+            "something has treated its rows as an axis of its own to reduce."
+        )
     return Recipe(Entries.stored(rows.values), Take.FIRST if rows._listing.summed else Take.SUM)
 
 
@@ -268,7 +283,7 @@ def relisted(rows: RowSparse, axes: int) -> RowSparse:
         fields = listing.ids // shape[1]
         ids = jnp.full(shape[0], -1, fields.dtype).at[fields].set(fields, mode="drop")
         values = rows.todense()
-    options = dict(
+    options: Any = dict(
         summed=listing.summed, caught_up=listing.caught_up, local_axes=listing.local_axes
     )
     return from_entries(ids, Entries.stored(values), shape[:axes], **options)

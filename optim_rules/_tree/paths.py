@@ -1,5 +1,6 @@
 """Walking parameter trees by path, with None and `RowSparse` as leaves."""
 
+import dataclasses
 import sys
 from typing import Any
 
@@ -8,6 +9,14 @@ import jax
 from optim_rules._rows.row_sparse import RowSparse
 
 Tree = Any
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Static:
+    """A value that is part of a tree's structure. JAX caches traces by it, as not by a closure."""
+
+    value: Any
 
 
 def is_leaf(x: Any) -> bool:

@@ -3,6 +3,7 @@
 import argparse
 import io
 import sys
+import textwrap
 import time
 import zlib
 from collections.abc import Callable
@@ -14,12 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-import optim_rules as rules
 from optim_rules import sparse
 from optim_rules.demo._corpus import NEGATIVES, Batch, Corpus, read_text
 
 BUCKETS, WIDTH, BATCH_SIZE = 2**20, 64, 512
-# optax and optim_rules take the same arguments.
 OPTIMIZERS: dict[str, dict[str, float]] = {
     "rmsprop": dict(learning_rate=1e-3, momentum=0.9),
     "adadelta": dict(learning_rate=3.0),
@@ -44,32 +43,26 @@ def loss_fn(params: Params, batch: Batch) -> jax.Array:
     return -jax.nn.log_sigmoid(logits.at[:, 1:].multiply(-1)).sum()
 
 
-def make_step(tx: optax.GradientTransformation, value_and_grad: Callable[..., Any]) -> Any:
-    @jax.jit(donate_argnums=(0, 1))  # Donation lets the rows be updated in place.
-    def step(params: Params, state: Any, batch: Batch) -> tuple[Params, Any, jax.Array]:
-        loss, grads = value_and_grad(params, batch)
-        return *rules.apply_gradients(tx, grads, state, params), loss
-
-    return step
-
-
-def train(
-    params: Params, tx: Any, value_and_grad: Any, corpus: Corpus, steps: int
-) -> tuple[Params, float]:
-    """Returns the trained parameters and the median time of a step, in ms."""
-    step, state = make_step(tx, value_and_grad), tx.init(params)
+def train(step: Callable[..., Any], run: Any, corpus: Corpus, steps: int) -> tuple[Any, float]:
+    """Returns the last run and the median time of a step, in ms."""
     rng, times = np.random.default_rng(1), []
-    lowered = step.lower(params, state, corpus.batch(rng, BATCH_SIZE))
-    if steps >= 10:
-        on_kernels = "optim_rules_step_rows" in lowered.as_text()
-        print(f"Path: {'generated CPU kernels' if on_kernels else 'XLA'}")
     for i in range(1, steps + 1):
         batch, started = corpus.batch(rng, BATCH_SIZE), time.perf_counter()
-        params, state, loss = jax.block_until_ready(step(params, state, batch))
+        run, loss = jax.block_until_ready(step(run, batch))
         times.append(time.perf_counter() - started)
         if steps >= 10 and i % (steps // 10) == 0:
             print(f"  step {i:>5}/{steps}  loss {loss / BATCH_SIZE:.3f}", flush=True)
-    return params, 1e3 * float(np.median(times[1:]))  # The first step compiles.
+    return run, 1e3 * float(np.median(times[1:]))  # The first step compiles.
+
+
+def time_dense_training(tx: optax.GradientTransformation, params: Params, corpus: Corpus) -> float:
+    def step(run: tuple[Params, Any], batch: Batch) -> tuple[Any, jax.Array]:
+        params, state = run
+        loss, grads = jax.value_and_grad(loss_fn)(params, batch)
+        updates, state = tx.update(grads, state, params)
+        return (optax.apply_updates(params, updates), state), loss
+
+    return train(jax.jit(step, donate_argnums=0), (params, tx.init(params)), corpus, 6)[1]
 
 
 def show_neighbours(params: Params, corpus: Corpus) -> None:
@@ -88,6 +81,7 @@ def main(argv: list[str] | None = None) -> None:
     )
     parser.add_argument("--optimizer", choices=OPTIMIZERS, default="rmsprop")
     parser.add_argument("--steps", type=int, help="default: by the length of the text, up to 3000")
+    parser.add_argument("--lazy", action="store_true", help="leave absent rows alone")
     args = parser.parse_args(argv)
     if args.steps is not None and args.steps < 2:
         parser.error("--steps must be at least 2")
@@ -100,19 +94,22 @@ def main(argv: list[str] | None = None) -> None:
 
     print(f"Device: {jax.devices()[0].device_kind}")
     print(f"Text: {corpus.size:,} words. Table: {BUCKETS:,} x {WIDTH}. Rule: {args.optimizer}.")
-    params = init_params(BUCKETS, len(corpus.vocabulary))
-    held_out = corpus.batch(np.random.default_rng(2), 8192, held_out=True)
-    print(f"Held-out loss before: {loss_fn(params, held_out) / 8192:.3f}")
+    tx = getattr(optax, args.optimizer)(**OPTIMIZERS[args.optimizer])
+    trainer = sparse.Trainer(loss_fn, tx, tables=["subwords", "contexts"], exact=not args.lazy)
+    run = trainer.init(init_params(BUCKETS, len(corpus.vocabulary)))
+    rng = np.random.default_rng(2)
+    held_out = corpus.batch(rng, 8192, held_out=True)
+    print(f"Path:\n{textwrap.indent(trainer.explain(run, corpus.batch(rng, BATCH_SIZE)), '  ')}")
+    print(f"Held-out loss before: {trainer.apply(loss_fn, run, held_out) / 8192:.3f}")
 
-    # These two lines are all that differs from dense training.
-    tx = getattr(rules, args.optimizer)(**OPTIMIZERS[args.optimizer])
-    value_and_grad = sparse.value_and_grad(loss_fn, tables=["subwords", "contexts"])
     steps = args.steps or int(np.clip(corpus.size // 120, 20, 3000))
-    params, sparse_ms = train(params, tx, value_and_grad, corpus, steps)
-    print(f"Held-out loss after: {loss_fn(params, held_out) / 8192:.3f}\nNearest neighbours:")
+    run, sparse_ms = train(trainer.step, run, corpus, steps)
+    print(f"Held-out loss after: {trainer.apply(loss_fn, run, held_out) / 8192:.3f}")
+    params = trainer.params(run)
+    del run
+    print("Nearest neighbours:")
     show_neighbours(params, corpus)
 
-    tx = getattr(optax, args.optimizer)(**OPTIMIZERS[args.optimizer])
-    _, dense_ms = train(params, tx, jax.value_and_grad(loss_fn), corpus, 6)
+    dense_ms = time_dense_training(tx, params, corpus)
     ratio = dense_ms / sparse_ms
     print(f"Time a step: {sparse_ms:.2f} ms; dense Optax {dense_ms:.2f} ms ({ratio:.1f}x).")

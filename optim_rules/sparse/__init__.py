@@ -7,11 +7,13 @@ from optim_rules._lazy import lazy
 from optim_rules._rows.helpers import gather_rows, scatter_rows, segment_sum_rows
 from optim_rules._rows.ids import check_indices
 from optim_rules._rows.row_sparse import RowSparse
+from optim_rules._trainer import Trainer
 from optim_rules._transport import accumulate, add, pack, pmean, psum, unpack
 from optim_rules._tree.selection import labels
 
 __all__ = [
     "RowSparse",
+    "Trainer",
     "accumulate",
     "add",
     "catch_up",

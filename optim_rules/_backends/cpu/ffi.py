@@ -54,7 +54,7 @@ def call_api(code: Code, frame: Word, function: int, *arguments: Word) -> Word:
 
     def call(function: int, *fields: Word) -> Word:
         structure = code.stack(2 + len(fields))
-        for i, value in enumerate([8 * (2 + len(fields)), 0, *fields]):
+        for i, value in enumerate([code.word(8 * (2 + len(fields))), code.word(0), *fields]):
             structure.field(i).store(value)
         return code.call(api.field(function).load(), structure)
 
@@ -75,7 +75,7 @@ class Buffer:
 
     def length(self, axes: int = 1) -> Word:
         sizes = (self._dimensions.field(axis).load() for axis in range(axes))
-        return math.prod(sizes, start=self.code.word(1))  # type: ignore[call-overload]
+        return math.prod(sizes, start=self.code.word(1))
 
     def __getitem__(self, i: Word | int) -> Word:
         """An element of an integer array."""

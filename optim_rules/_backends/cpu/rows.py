@@ -69,12 +69,10 @@ class Reader:
 
     def __call__(self, entry: Word, ahead: Word) -> Row:
         array, index, axes = self._source.array, self._source.index, self._source.axes
-        if index is None:
-            return row_of(array, entry, ahead)
-        number = index[entry]
+        number, soon = (entry, ahead) if index is None else (index[entry], index[ahead])
         present = number.within(self._length)
         # A prefetch of any address is harmless.
-        row = row_of(array, present.choose(number, 0), index[ahead], axes)
+        row = row_of(array, present.choose(number, 0), soon, axes)
         return dataclasses.replace(row, present=present)
 
 

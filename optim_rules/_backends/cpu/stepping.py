@@ -72,7 +72,7 @@ class RowStepping(Kernel):
                 entry = groups.order[place]
                 ahead = groups.order[groups.bounds[soon].at_most(size - 1)]
                 tables = [row_of(table, row, groups.rows[soon], op.axes) for table in self.tables]
-                inputs = [
+                inputs: list[Input] = [
                     *self._taken(entries, place, high),
                     *(read(entry, ahead) for read in readers),
                     *tables,
@@ -88,7 +88,13 @@ class RowStepping(Kernel):
             if op.cleared and self.outputs:
                 code.loop(low + 1, high, self._clear)
 
-        code.loop(self._group_from(start), self._group_from(stop), group)
+        def group_if_inside(k: Word) -> None:
+            with code.when(groups.rows[k].within(length)):
+                group(k)
+
+        lengths = (table.length(op.axes) for table in self.tables)
+        length = functools.reduce(Word.at_most, lengths, code.word(2**63 - 1))
+        code.loop(self._group_from(start), self._group_from(stop), group_if_inside)
 
     def _group_from(self, place: Word) -> Word:
         """The first group that starts at `place` or later, by bisection."""

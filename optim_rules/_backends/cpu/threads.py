@@ -40,7 +40,9 @@ def define(module: Any) -> None:
     job = code.call("malloc", 8 * 7)
     with code.when(job.equals(0)):
         alone()
-    for field, value in enumerate([helpers + 1, 0, 0, items, chunk, body, frame]):
+    for field, value in enumerate(
+        [helpers + 1, code.word(0), code.word(0), items, chunk, body, frame]
+    ):
         job.field(field).store(value)
 
     def schedule(_: Word) -> None:

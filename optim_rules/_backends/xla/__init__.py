@@ -88,7 +88,7 @@ def _add_rows(op: AddRows) -> tuple[list[jax.Array], list[jax.Array]]:
     ids = jnp.where(
         first == jnp.arange(first.shape[0], dtype=np.int32), ids, jnp.iinfo(ids.dtype).max
     )
-    return [], [add_rows(table, ids, *compute(op.entries), op.axes)]
+    return [], [add_rows(table, ids, compute(op.entries)[0], op.axes)]
 
 
 def _rows_before_each_entry(

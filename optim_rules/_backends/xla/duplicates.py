@@ -121,9 +121,7 @@ def _before_by_looping(
     def put(x: jax.Array, i: jax.Array, new: jax.Array) -> jax.Array:
         return lax.dynamic_update_index_in_dim(x, new, i, 0, allow_negative_indices=False)
 
-    def link(
-        carry: tuple[jax.Array, jax.Array], i: jax.Array
-    ) -> tuple[tuple[jax.Array, ...], None]:
+    def link(carry: tuple[jax.Array, jax.Array], i: jax.Array) -> tuple[Any, None]:
         latest, previous = carry
         previous = put(previous, i, row(latest, row(first, i)))
         # Using the value just stored orders the write after the read, so XLA copies nothing.
