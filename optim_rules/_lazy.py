@@ -104,5 +104,6 @@ def _defers(state: Any) -> bool:
 def _refusal(reason: str) -> ValueError:
     return ValueError(
         f"sparse.lazy cannot run this transformation on the listed rows only: {reason}. Accumulate "
-        "with sparse.accumulate or the Trainer's microbatches, or give the tables another rule with optax.partition."
+        "with sparse.accumulate or the Trainer's microbatches, or give the tables another "
+        "rule with optax.partition."
     )

@@ -49,6 +49,8 @@ def test_sharded_tables(rule, layout, axis_type):
     params, state, hlo = train_on_mesh(rule, SPECS[layout], axis_type)
     assert_close((params, state), on_one_device(rule), 1e-4, 1e-5)
     assert not moves_a_table(hlo)
+    if (layout, axis_type) == ("row", AxisType.Explicit) and rule != "dense dialect":
+        assert ("optim_rules_step_rows" in hlo) == (jax.default_backend() == "cpu")
     shard = jax.NamedSharding(params["embed"].sharding.mesh, SPECS[layout]).shard_shape((ROWS, 8))
     for x in jax.tree.leaves((params, state)):
         if x.shape[:1] == (ROWS,):

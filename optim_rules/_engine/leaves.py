@@ -98,9 +98,9 @@ class Leaves:
             return
         _warned.add(self._rule)
         warnings.warn(
-            f"A step of {self._rule.name} costs all {rows:,} rows of {path or 'the table'!r}: as in its "
-            "framework, absent rows keep moving. sparse.Trainer or sparse.exact gives the same "
-            "result at the cost of the rows read.",
+            f"A step of {self._rule.name} costs all {rows:,} rows of {path or 'the table'!r}: "
+            "as in its framework, absent rows keep moving. sparse.Trainer or sparse.exact "
+            "gives the same result at the cost of the rows read.",
             stacklevel=2,
         )
 

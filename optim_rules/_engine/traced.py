@@ -138,7 +138,7 @@ class Traced:
 
     @functools.cached_property
     def totals(self) -> dict[Node, int]:
-        """Reductions of a whole table's gradient, such as its norm, that absent rows add nothing to."""
+        """Reductions of a table's gradient, such as its norm, that absent rows add nothing to."""
         totals, original = {}, set(self.nodes)
         for node in self.nodes:
             if node.op not in _NEUTRAL or node.shape:
@@ -206,7 +206,7 @@ class Traced:
                 raise NotByRow("it depends on the number of rows")
 
     def keeping_derivatives(self) -> "Traced":
-        """A call with a custom derivative has its shapes built in, so it needs a trace on one row."""
+        """A custom derivative has its shapes built in, so it needs a trace on one row."""
         marks = set(self.call.marks.values())
         if not any(node.op == "custom" and marks & set(node.shape) for node in self.nodes):
             return self

@@ -1,4 +1,4 @@
-"""Catch-ups whose work does not grow with the gap: a constant linear step, and a scheduled decay."""
+"""Catch-ups whose work does not grow with the gap: a steady linear step, a scheduled decay."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -142,7 +142,7 @@ class Decay(Motion):
         return [jnp.where(flips & 1 == 1, -2 - change, change)]
 
     def _terms(self, count: jax.Array) -> list[jax.Array]:
-        """The log of the share of the parameter that a step leaves, and whether it flips its sign."""
+        """The log of the share of the parameter that a step leaves, and whether its sign flips."""
         offsets = [0] * len(self._idle.counters)
         change = self._factor.at(values_at(self._idle, [self._factor], count, offsets, self._dtype))
         logs = jnp.log1p(jnp.where(change < -1, -2 - change, change))
@@ -150,7 +150,7 @@ class Decay(Motion):
 
     @functools.cached_property
     def _table(self) -> list[Any]:
-        """Running sums of `_terms` at each block's start. The logs are two floats, for precision."""
+        """Running sums of `_terms` at each block's start. For precision, a log is two floats."""
         terms = jax.jit(lambda: self._terms(jnp.arange(_TABULATED_STEPS, dtype=np.int32)))
         # A schedule may well be undefined after the end of the run.
         with jax.core.eval_context(), jax.debug_nans(False), jax.debug_infs(False):

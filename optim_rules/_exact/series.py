@@ -110,7 +110,7 @@ class Series(Motion):
             dtype,
         )
         self._factors = [factor for row in rows.values() for factor in row.values()]
-        # Which inputs reach each output. The quotient's Chebyshev moments are numbered from -1 down.
+        # Which inputs reach each output. The quotient's Chebyshev moments count from -1 down.
         moments = {-1 - k for k in range(coast.num_nodes if coast else 0)}
         reach: dict[Any, set[int]] = {i: set() if i == 0 else {i} for i in rows}
         for _ in rows:

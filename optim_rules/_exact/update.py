@@ -148,8 +148,8 @@ class Exact(Update):
             expected = _history_shape(plan, stamps[path].size)[1:] if plan.keeps_history else ()
             if shape_of(history.get(path))[1:] != expected:
                 raise ValueError(
-                    f"The state keeps {'another' if path in history else 'no'} history for {path!r} "
-                    "than this rule needs. Build sparse.exact as it was for init, with any "
+                    f"The state keeps {'another' if path in history else 'no'} history for "
+                    f"{path!r}, unlike this rule. Build sparse.exact as it was for init, with any "
                     "inject_hyperparams inside it."
                 )
             offsets = tuple(leaves[k].astype(np.int32) - state.now for k in layout.counters)
@@ -262,7 +262,7 @@ def _explained() -> Iterator[None]:
         yield
     except NotByRow as reason:
         raise ValueError(
-            f"sparse.exact needs a transformation that treats each row by itself, and this one mixes "
+            "Exact mode needs a transformation that treats each row by itself, and this one mixes "
             f"rows: {reason}. Give the tables another rule with optax.partition, or train densely."
         ) from None
 

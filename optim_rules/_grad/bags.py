@@ -68,7 +68,8 @@ def embedding_bag(
         weights = jnp.asarray(weights)
         if weights.shape != ids.shape or jnp.iscomplexobj(weights):
             raise ValueError(
-                f"weights must be real, with the shape of ids, {ids.shape}; got {jax.typeof(weights)}."
+                f"weights must be real, with the shape of ids, {ids.shape}; "
+                f"got {jax.typeof(weights)}."
             )
         dtype = jnp.result_type(table, weights)
         weights = jnp.where(listed, replicate(weights).ravel(), 0).astype(working_dtype(dtype))
@@ -207,7 +208,8 @@ def _ragged_bags(offsets: Any, size: int) -> tuple[Bags, jax.Array | None]:
     valid = (bounds[0] == 0) & (xp.diff(bounds) >= 0).all()
     if not is_traced and not valid:
         raise ValueError(
-            f"offsets must start at 0, never decrease, and stay within the {size} ids; got {offsets}."
+            f"offsets must start at 0, never decrease, and stay within the {size} ids; "
+            f"got {offsets}."
         )
     bounds = jnp.asarray(bounds, np.int32)
     opened = jnp.zeros(size, np.int32).at[bounds[1:-1]].add(1, mode="drop")

@@ -100,8 +100,8 @@ class _NamesTheWayOut(type):
         # When stock Optax meets a sparse leaf, this is all of ours that JAX's error prints.
         return (
             "<class RowSparse, a sparse gradient. Give a stock Optax optimizer to sparse.Trainer, "
-            "or wrap it in sparse.lazy or sparse.exact. For optax.MultiSteps use sparse.accumulate, "
-            "and for the labels of optax.partition or a mask, sparse.labels>"
+            "or wrap it in sparse.lazy or sparse.exact. For optax.MultiSteps use "
+            "sparse.accumulate, and for the labels of optax.partition or a mask, sparse.labels>"
         )
 
 
@@ -112,8 +112,8 @@ class RowSparse(metaclass=_NamesTheWayOut):
     `table + sparse` adds the rows to a dense array. `sparse + sparse` lists the rows of both.
 
     Attributes:
-        indices: a vector of ids. Padding is `num_rows`, and may stand anywhere. For a stacked
-            table that was read by field and id, an id is `field * shape[1] + id`.
+        indices: a vector of ids. Padding is `num_rows`, and may stand anywhere. For a
+            stacked table that was read by field and id, an id is `field * shape[1] + id`.
         values: one row for each id; zeros for padding.
     """
 
@@ -258,8 +258,8 @@ def recipe_of(rows: RowSparse) -> Recipe:
         return rows._recipe
     if rows.values.shape[:1] != rows._listing.ids.shape:
         raise ValueError(
-            f"A RowSparse with {rows._listing.ids.size} ids has values of shape {rows.values.shape}: "
-            "something has treated its rows as an axis of its own to reduce."
+            f"A RowSparse with {rows._listing.ids.size} ids has values of shape "
+            f"{rows.values.shape}: a transformation has combined its rows."
         )
     return Recipe(Entries.stored(rows.values), Take.FIRST if rows._listing.summed else Take.SUM)
 

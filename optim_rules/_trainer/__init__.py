@@ -77,7 +77,7 @@ class Trainer:
         return own_buffers(Run(weights, rest, self._tx.init(weights)))
 
     def step(self, run: Run, batch: Tree, **extra_args: Any) -> tuple[Run, Any]:
-        """Returns the next run and the loss. `tx.update` gets `extra_args`, and the loss as `value`."""
+        """The next run and the loss. `tx.update` gets `extra_args`, and the loss as `value`."""
         return self._step(check_usable(run), batch, extra_args)
 
     def apply(self, function: Callable[..., Any], run: Run, batch: Tree) -> Any:

@@ -36,7 +36,7 @@ def for_tables(tx: Any, tables: Tables, *, exact: bool, average: float | None) -
 
 
 def _averaged(tx: Transformation, decay: float) -> Transformation:
-    """Keeps the average as one more slot, which exact mode then brings up to date like any other."""
+    """Keeps the average as one more slot, which exact mode brings up to date like any other."""
 
     def widened(x: jax.Array) -> jax.Array:
         return jnp.astype(x, working_dtype(x.dtype))

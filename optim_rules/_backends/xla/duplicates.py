@@ -3,6 +3,8 @@
 On CPU a sort would be most of a step, so duplicates are found by hashing. Accelerators sort.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
