@@ -1,12 +1,25 @@
 """What every helper returns, and the checks that they share."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
+
+
+class Slots(dict[str, Arrays]):
+    """Slots from a file that shows its rule, so that `import_slots` can refuse another.
+
+    Attributes:
+        source: the rule, as its framework names it.
+        rules: the names of our optimizers that can resume it, such as "pytorch.adam".
+    """
+
+    def __init__(self, slots: Mapping[str, Arrays], source: str, rules: Iterable[str]) -> None:
+        super().__init__(slots)
+        self.source, self.rules = source, frozenset(rules)
 
 
 @dataclasses.dataclass(frozen=True)
