@@ -2,8 +2,9 @@
 
 from optim_rules import checkpoints, dialects, sparse
 from optim_rules._engine.apply import apply_gradients, apply_updates
+from optim_rules._engine.optimizer import count_per_parameter
 from optim_rules._engine.slots import export_slots, import_slots
-from optim_rules.optimizers import adadelta, adagrad, adam, adamw, rmsprop, sgd
+from optim_rules.optimizers import adadelta, adagrad, adam, adamw, ftrl, rmsprop, sgd
 from optim_rules.primitives import (
     add_decayed_weights,
     scale_by_adadelta,
@@ -23,8 +24,10 @@ __all__ = [
     "apply_gradients",
     "apply_updates",
     "checkpoints",
+    "count_per_parameter",
     "dialects",
     "export_slots",
+    "ftrl",
     "import_slots",
     "rmsprop",
     "scale_by_adadelta",

@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from optim_rules._core.arguments import BelowOne, Finite, Fraction, NonNegative
+from optim_rules._core.arguments import (
+    BelowOne,
+    Finite,
+    Fraction,
+    NonNegative,
+    NonPositive,
+    Positive,
+)
 from optim_rules._engine.optimizer import Optimizer, chain, factory
 from optim_rules.primitives import (
     add_decayed_weights,
@@ -13,6 +20,7 @@ from optim_rules.primitives import (
     scale_by_rss,
     trace,
 )
+from optim_rules.primitives.ftrl import follow_leader
 
 
 @factory
@@ -147,4 +155,38 @@ def adamw(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
         add_decayed_weights(weight_decay, mask),
         scale_by_learning_rate(learning_rate),
+    )
+
+
+@factory
+def ftrl(
+    learning_rate: Positive,
+    learning_rate_power: NonPositive = -0.5,
+    initial_accumulator_value: NonNegative = 0.1,
+    l1_regularization_strength: NonNegative = 0.0,
+    l2_regularization_strength: NonNegative = 0.0,
+    l2_shrinkage_regularization_strength: NonNegative = 0.0,
+    beta: NonNegative = 0.0,
+) -> Optimizer:
+    """FTRL-Proximal, whose L1 term makes weights exactly 0, with Keras's argument names.
+
+        accumulator += g**2
+        scale = accumulator**-learning_rate_power
+        linear += g + 2 * l2_shrinkage * p - (scale - old scale) / learning_rate * p
+        p = (clip(linear, -l1, l1) - linear) / ((scale + beta) / learning_rate + 2 * l2)
+
+    Examples:
+        >>> tx = ftrl(1.0, initial_accumulator_value=0.0, l1_regularization_strength=1.0)
+        >>> p = jnp.ones(2)
+        >>> rules.apply_gradients(tx, jnp.array([-2.0, 0.5]), tx.init(p), p)[0].tolist()
+        [1.5, 0.0]
+    """
+    return follow_leader(
+        learning_rate,
+        learning_rate_power,
+        initial_accumulator_value,
+        l1_regularization_strength,
+        l2_regularization_strength,
+        l2_shrinkage_regularization_strength,
+        beta,
     )

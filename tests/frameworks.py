@@ -12,7 +12,12 @@ from pathlib import Path
 import numpy as np
 
 PACKAGES = dict(
-    torch="torch", paddle="paddle", keras="keras", keras_legacy="tf_keras", tf1="tensorflow"
+    torch="torch",
+    paddle="paddle",
+    keras="keras",
+    keras_legacy="tf_keras",
+    tf1="tensorflow",
+    fbgemm="fbgemm_gpu",
 )
 
 
@@ -44,6 +49,7 @@ def inputs(case):
 def run_torch(case):
     import torch
 
+    torch.set_default_dtype(getattr(torch, case["dtype"]))  # That of NAdam's mu_product.
     param = torch.nn.Parameter(torch.tensor(np.array(case["params"], case["dtype"])))
     optimizer = optimizer_class("torch", case["optimizer"])([param], **case["kwargs"])
     for rate, ids, values in inputs(case):
@@ -57,6 +63,7 @@ def run_torch(case):
         optimizer.step()
         state = {k: v for k, v in optimizer.state[param].items() if k != "step" and v is not None}
         yield param.detach().numpy(), {k: v.to_dense().numpy() for k, v in state.items()}
+    torch.set_default_dtype(torch.float32)
 
 
 def run_tensorflow(case):
@@ -114,8 +121,33 @@ def run_paddle(case):
     paddle.set_default_dtype("float32")
 
 
+def run_fbgemm(case):
+    import torch
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
+
+    initial, kwargs = torch.tensor(case["params"]), dict(case["kwargs"])
+    kwargs["weight_decay_mode"] = tbe.WeightDecayMode[
+        kwargs.get("weight_decay_mode", "none").upper()
+    ]
+    bags = tbe.SplitTableBatchedEmbeddingBagsCodegen(
+        [(*initial.shape, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)],
+        optimizer=tbe.OptimType[case["optimizer"]],
+        stochastic_rounding=False,
+        **kwargs,
+    )
+    (table,), ((accumulator,),) = bags.split_embedding_weights(), bags.split_optimizer_states()
+    table.copy_(initial)
+    for rate, ids, values in inputs(case):
+        if rate is not None:
+            bags.set_learning_rate(rate)
+        bags(torch.tensor(ids), torch.arange(len(ids) + 1)).backward(torch.tensor(values))
+        yield table.numpy().copy(), {"momentum1": accumulator.numpy().copy()}
+
+
 def record(case):
-    run = dict(torch=run_torch, paddle=run_paddle).get(case["dialect"], run_tensorflow)
+    run = dict(torch=run_torch, paddle=run_paddle, fbgemm=run_fbgemm).get(
+        case["dialect"], run_tensorflow
+    )
     steps = [
         step | dict(params=params.tolist(), slots={k: v.tolist() for k, v in slots.items()})
         for (params, slots), step in zip(run(case), case["steps"], strict=True)

@@ -14,16 +14,18 @@ from optim_rules import dialects
 from optim_rules.sparse import RowSparse
 
 OWN = ["sgd", "rmsprop", "adadelta", "adagrad", "adam", "adamw"]
-FACTORIES = {name: getattr(rules, name) for name in OWN} | {
+FACTORIES = {name: getattr(rules, name) for name in [*OWN, "ftrl"]} | {
     f"{dialect}.{name}": getattr(getattr(dialects, dialect), name)
     for dialect in dialects.__all__
     for name in getattr(dialects, dialect).__all__
+    if hasattr(getattr(getattr(dialects, dialect), name), "__wrapped__")
+    and getattr(getattr(dialects, dialect), name).__module__.endswith(dialect)
 }
 # These treat a sparse gradient as a dense one, at the table's cost.
 DENSE_ON_SPARSE = {"tf1.adam", "keras_legacy.adam", "pytorch.sgd"} | {
     f"{dialect}.{name}"
     for dialect, names in dict(
-        keras="rmsprop adadelta sgd adam adamw", paddle="rmsprop sgd adam"
+        keras="rmsprop adadelta sgd adam adamw ftrl lion", paddle="rmsprop sgd adam"
     ).items()
     for name in names.split()
 }

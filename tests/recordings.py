@@ -18,7 +18,12 @@ FACTORIES = {
     "adam": "AdamOptimizer Adam SparseAdam",
     "adamw": "AdamW",
     "lazy_adam": "LazyAdamOptimizer",
-    "rowwise_adagrad": "RowWiseSparseAdagrad",
+    "rowwise_adagrad": "RowWiseSparseAdagrad EXACT_ROWWISE_ADAGRAD",
+    "ftrl": "FtrlOptimizer Ftrl",
+    "lion": "Lion",
+    "adamax": "Adamax",
+    "nadam": "NAdam",
+    "radam": "RAdam",
 }
 
 CASES = [

@@ -1,5 +1,7 @@
 """Exact mode equals dense training."""
 
+import re
+
 import flax.serialization
 import jax
 import jax.numpy as jnp
@@ -7,10 +9,10 @@ import numpy as np
 import optax
 import pytest
 from helpers import (
+    FACTORIES,
     assert_close,
     assert_costs_rows,
     densify,
-    every_optimizer,
     make,
     normal,
 )
@@ -137,11 +139,10 @@ def test_dialects_equal_their_own_dense_training(case, x64):
     assert_close((params, state.inner), run(dense, start(), batches), 1e-8, 1e-8)
 
 
-@every_optimizer
-def test_every_rule_keeps_the_released_state(name):
-    assert isinstance(
-        jax.eval_shape(sparse.exact(make(name, wavy), "embed").init, start()), ExactState
-    )
+@pytest.mark.parametrize("name", [x for x in FACTORIES if not re.search("lion|adamax|nadam", x)])
+def test_rules_with_a_closed_form_keep_the_first_format(name):
+    tx = sparse.exact(make(name, wavy), "embed")
+    assert isinstance(jax.eval_shape(tx.init, start()), ExactState)
 
 
 def test_keras_still_squares_duplicates_first():

@@ -34,7 +34,14 @@ def test_the_framework_gives_the_stored_numbers(case):
 
 
 @pytest.mark.parametrize(
-    ("dialect", "name"), sorted({(case["dialect"], case["optimizer"]) for case in INSTALLABLE})
+    ("dialect", "name"),
+    sorted(
+        {
+            (case["dialect"], case["optimizer"])
+            for case in INSTALLABLE
+            if case["dialect"] != "fbgemm"
+        }
+    ),
 )
 def test_signatures_match(dialect, name):
     need(dialect)
@@ -52,7 +59,11 @@ def test_signatures_match(dialect, name):
         described(factory(dialect, name)),
     )
     assert ours[: len(theirs)] == theirs
-    assert len(ours) == len(theirs) or dialect == "keras_legacy"  # It hides some in **kwargs.
+    # Legacy Keras hides some in **kwargs, and PyTorch's AdamW saves one that it does not take.
+    assert (
+        len(ours) == len(theirs) + ((dialect, name) == ("torch", "AdamW"))
+        or dialect == "keras_legacy"
+    )
 
 
 @pytest.mark.parametrize("clip", ["clipnorm", "clipvalue", "global_clipnorm"])

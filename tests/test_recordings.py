@@ -17,10 +17,11 @@ def stacked_inputs(case):
         return np.array([step["grad"] for step in case["steps"]], case["dtype"])
     longest = max(len(step["indices"]) for step in case["steps"])
     ids = np.full((len(case["steps"]), longest), -1)
-    values = np.full((*ids.shape, 3), np.nan, case["dtype"])
+    width = len(case["params"][0])
+    values = np.full((*ids.shape, width), np.nan, case["dtype"])
     for i, step in enumerate(case["steps"]):
         ids[i, : len(step["indices"])] = step["indices"]
-        values[i, : len(step["indices"])] = np.reshape(step["values"], (-1, 3))
+        values[i, : len(step["indices"])] = np.reshape(step["values"], (-1, width))
     return ids, values
 
 

@@ -65,6 +65,7 @@ class Refused:
 
 Finite = Annotated[Hyperparameter, Range("(-inf, inf)", lambda x: True)]
 NonNegative = Annotated[Hyperparameter, Range("[0, inf)", lambda x: x >= 0)]
+NonPositive = Annotated[Hyperparameter, Range("(-inf, 0]", lambda x: x <= 0)]
 Positive = Annotated[Hyperparameter, Range("(0, inf)", lambda x: x > 0)]
 Fraction = Annotated[Hyperparameter, Range("[0, 1]", lambda x: 0 <= x <= 1)]
 BelowOne = Annotated[Hyperparameter, Range("[0, 1)", lambda x: 0 <= x < 1)]

@@ -8,6 +8,9 @@ import jax
 
 from optim_rules._core.arguments import Hyperparameter
 
+# What saved state calls a mask's flags, and the step counts of single parameters.
+ROW_MASK, STEP = "row_mask", "step"
+
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
@@ -28,6 +31,18 @@ class Slot:
         return param_shape[:1] if self.per_row else param_shape
 
 
+@dataclasses.dataclass(frozen=True)
+class Running:
+    """One number that a primitive keeps for each parameter, whatever rows a gradient lists.
+
+    Attributes:
+        advance: `(old, t, **hyperparameters)` to the new number, which `step` gets by its name.
+    """
+
+    initial: float
+    advance: Callable[..., jax.Array]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Primitive:
     """One stage of an optimizer.
@@ -35,8 +50,8 @@ class Primitive:
     Attributes:
         step: `(gradient, row, **hyperparameters)` to the stage's output. The `Row` holds the
             values of the slots and the parameter.
-        mask: if it skips some leaves, a prefix tree of booleans or a function from the parameters
-            to one.
+        mask: if it skips some leaves, a prefix tree of flags or a function from the parameters to
+            one. Where a leaf has a flag for each row, the `Row` has them as the slot `ROW_MASK`.
     """
 
     step: Callable[..., jax.Array]
@@ -44,3 +59,4 @@ class Primitive:
     slots: Mapping[str, Slot] = dataclasses.field(default_factory=dict)
     reads_param: bool = False
     mask: Any = None
+    running: Mapping[str, Running] = dataclasses.field(default_factory=dict)

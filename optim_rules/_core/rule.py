@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from optim_rules._core.arguments import value_at
-from optim_rules._core.primitive import Primitive, Slot
+from optim_rules._core.primitive import Primitive, Running, Slot
 from optim_rules._core.row import Row, working_dtype
 
 Slots = dict[str, jax.Array]
@@ -34,6 +34,18 @@ def stages_at(primitives: Iterable[Primitive], count: jax.Array) -> Stages:
     )
 
 
+def advance_running(stages: Stages, count: jax.Array, old: Slots) -> tuple[Stages, Slots]:
+    """One parameter's running numbers after this step, and stages that have them as values."""
+    new, given = dict(old), []
+    for stage in stages:
+        own = {}
+        for name, number in stage.primitive.running.items():
+            t = count.astype(old[name].dtype) + 1
+            own[name] = new[name] = number.advance(old[name], t, **stage.values).astype(t.dtype)
+        given.append(Stage(stage.primitive, {**stage.values, **own}) if own else stage)
+    return tuple(given), new
+
+
 class Duplicates(enum.Enum):
     """What a rule does with the entries of one row, if the gradient has kept them apart."""
 
@@ -49,11 +61,13 @@ class Naming:
     Attributes:
         slots: the stored names of the primitives' slots, where they differ.
         inert: slots that the framework keeps even when they have no effect.
+        steps: `init` gives each parameter a step count of its own.
     """
 
     rule: str = ""
     slots: Mapping[str, str] = dataclasses.field(default_factory=dict)
     inert: tuple[str, ...] = ()
+    steps: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,12 +78,14 @@ class Reading:
         absent_rows_move: a sparse gradient acts as a dense one that is zero elsewhere. An array
             if that depends on an injected hyperparameter.
         complex_as_pairs: complex numbers are treated as two reals, not by their modulus.
+        none_is_no_step: a parameter whose gradient is None does not count the step.
         clip: `(gradients, count)` to gradients.
     """
 
     duplicates: Duplicates = Duplicates.SUMMED
     absent_rows_move: bool | jax.Array = False
     complex_as_pairs: bool = False
+    none_is_no_step: bool = False
     clip: Callable[[list[Any], jax.Array], list[Any]] | None = None
 
 
@@ -82,7 +98,7 @@ class Rule:
     reading: Reading = dataclasses.field(default_factory=Reading)
 
     def __post_init__(self) -> None:
-        names = [self.stored_name(name) for p in self.primitives for name in p.slots]
+        names = [self.stored_name(name) for p in self.primitives for name in (*p.slots, *p.running)]
         if shared := sorted({name for name in names if names.count(name) > 1}):
             raise ValueError(f"Two primitives of one rule keep the slots {shared}.")
 
@@ -93,6 +109,10 @@ class Rule:
     @functools.cached_property
     def slots(self) -> dict[str, Slot]:
         return {name: slot for p in self.primitives for name, slot in p.slots.items()}
+
+    @functools.cached_property
+    def running(self) -> dict[str, Running]:
+        return {name: number for p in self.primitives for name, number in p.running.items()}
 
     def stored_name(self, name: str) -> str:
         return self.naming.slots.get(name, name)

@@ -31,6 +31,28 @@ def optimizer(rule: Rule) -> Optimizer:
     return Optimizer(functools.partial(init_tree, rule), RuleUpdate(rule))
 
 
+def count_per_parameter(tx: optax.GradientTransformation) -> Optimizer:
+    """Gives each parameter its own step count, which stands still while its gradient is None.
+
+    Bias corrections then follow that count, as in PyTorch. Schedules still follow the shared one.
+
+    Args:
+        tx: one of this library's optimizers or dialects.
+
+    Examples:
+        >>> tx, p = count_per_parameter(dialects.pytorch.adam(lr=0.5)), {"w": jnp.zeros(1)}
+        >>> _, state = tx.update({"w": None}, tx.init(p))
+        >>> round(tx.update({"w": jnp.ones(1)}, state)[0]["w"].item(), 4)
+        -0.5
+    """
+    if not isinstance(getattr(tx, "update", None), RuleUpdate):
+        raise TypeError(
+            "count_per_parameter takes one of optim_rules's optimizers, inside any wrapper."
+        )
+    rule = tx.update.rule
+    return optimizer(dataclasses.replace(rule, naming=dataclasses.replace(rule.naming, steps=True)))
+
+
 def single(primitive: Primitive) -> Optimizer:
     return optimizer(Rule((primitive,)))
 

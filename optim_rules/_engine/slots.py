@@ -1,6 +1,7 @@
 """Moving state in and out under a framework's slot names."""
 
-from collections.abc import Mapping
+import collections
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -8,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optim_rules._core.primitive import ROW_MASK, STEP
 from optim_rules._engine.tree import RuleUpdate
 from optim_rules._state import ClockedState, ExactState, RuleState, find_states, is_ours, map_states
-from optim_rules._tree.paths import Tree, by_path, replace_by_path
+from optim_rules._tree.paths import Tree, by_path, replace_by_path, unboxed
 
 
 def export_slots(tx: optax.GradientTransformation, state: Tree) -> dict[str, Tree]:
@@ -33,7 +35,7 @@ def export_slots(tx: optax.GradientTransformation, state: Tree) -> dict[str, Tre
         if isinstance(tx.update, RuleUpdate) and (name := tx.update.rule.name) not in node.slots:
             raise ValueError(f"The state is that of {list(node.slots)}, but tx is {name}.")
         for name, tree in _named_slots(node).items():
-            if tree is not None:
+            if tree is not None and name != ROW_MASK:
                 tree = jax.tree.map(
                     lambda x: None if _is_masked(x) else x, tree, is_leaf=_is_masked
                 )
@@ -51,7 +53,9 @@ def import_slots(
             except that their counts, and so their schedules, are set to `step`.
         params: the parameters.
         slots: `{slot name: tree like the parameters}`. Leaves are matched by path, so a flat dict
-            with keys such as `"dense/kernel"` serves for a nested one.
+            with keys such as `"dense/kernel"` or `"dense.kernel"` serves for a nested one. The slot
+            `"step"` gives each parameter its own count, as `count_per_parameter` does; one whose
+            count is 0 needs no other slot.
         step: the number of updates already made.
 
     Examples:
@@ -68,14 +72,26 @@ def import_slots(
     ):
         raise ValueError(f"step must be the number of updates already made, got {step!r}.")
     fresh = tx.init(params)
-    known = sorted({name for node in _rule_states(fresh) for name in _named_slots(node)})
+    rules = {name for node in _rule_states(fresh) for name in node.slots}
+    if hasattr(slots, "rules") and rules.isdisjoint(slots.rules):
+        fitting = " or ".join(sorted(slots.rules)) or "no optimizer here"
+        source = getattr(slots, "source", None)
+        raise ValueError(
+            f"The slots are from {source}, which {fitting} resumes, and not {sorted(rules)}."
+        )
+    known = sorted({STEP, *(name for node in _rule_states(fresh) for name in _named_slots(node))})
     if unknown := sorted(set(slots) - set(known)):
         raise ValueError(
             f"Unknown slots {unknown}: this optimizer has {known}. Check that its arguments, such "
             "as momentum and centered, are those of the saved run."
         )
-    given = {name: by_path(tree) for name, tree in slots.items()}
     param_paths = by_path(params).keys()
+    given = {name: _under(param_paths, by_path(tree)) for name, tree in slots.items()}
+    late = {
+        path
+        for path, count in given.get(STEP, {}).items()
+        if not isinstance(count, jax.core.Tracer) and count == 0
+    }
     for name, leaves in given.items():
         if strays := sorted(leaves.keys() - param_paths):
             raise ValueError(
@@ -86,7 +102,17 @@ def import_slots(
     def fill(node: Any) -> Any:
         if isinstance(node, RuleState):
             ((rule_name, slots),) = node.slots.items()
-            filled = {name: _fill(name, tree, given) for name, tree in slots.items()}
+            like = next(
+                (tree for k, tree in slots.items() if tree is not None and k != ROW_MASK), None
+            )
+            if STEP in given and like is not None:
+                slots = {
+                    STEP: jax.tree.map(lambda _: jnp.zeros((), jnp.int32), unboxed(like))
+                } | slots
+            counts = {STEP: dict.fromkeys(param_paths, int(step))} | given
+            filled = {
+                k: x if k == ROW_MASK else _fill(k, x, counts, late) for k, x in slots.items()
+            }
             return RuleState(node.count + int(step), {rule_name: filled})
         times = {k: getattr(node, k) for k in ("stamps", "clock") if k in node._fields}
         times = jax.tree.map(lambda x: x + int(step), times)
@@ -95,10 +121,26 @@ def import_slots(
     return _set_counts(map_states(fill, fresh), int(step))
 
 
-def _fill(name: str, tree: Tree, given: Mapping[str, Mapping[str, Any]]) -> Tree:
+def _under(paths: Collection[str], leaves: Mapping[str, Any]) -> dict[str, Any]:
+    """Renames leaves to the paths that they match when dots are taken for slashes."""
+    loose = collections.defaultdict(list)
+    for path in paths:
+        loose[path.replace(".", "/")].append(path)
+    renamed: dict[str, Any] = {}
+    for key, leaf in leaves.items():
+        matches = [key] if key in paths else loose.get(key.replace(".", "/"), [key])
+        if len(matches) > 1 or matches[0] in renamed:
+            raise ValueError(f"The slot of {key!r} has no owner of its own: it matches {matches}.")
+        renamed[matches[0]] = leaf
+    return renamed
+
+
+def _fill(name: str, tree: Tree, given: Mapping[str, Mapping[str, Any]], late: set[str]) -> Tree:
     new = {}
     for path, slot in by_path(tree).items():
         if path not in given.get(name, ()):
+            if path in late:
+                continue
             raise ValueError(f"Slot {name!r} is missing for {path!r}; got slots {sorted(given)}.")
         value = given[name][path]
         value = value if isinstance(value, jax.Array) else np.asarray(value)

@@ -17,6 +17,7 @@ from jax import lax
 from optim_rules._backends.dispatch import run
 from optim_rules._backends.operations import StepRows
 from optim_rules._compat import is_static
+from optim_rules._core.primitive import ROW_MASK
 from optim_rules._core.row import working_dtype
 from optim_rules._program.folding import constant, fold, number_of
 from optim_rules._program.graph import (
@@ -67,14 +68,23 @@ class Call:
             for i, x in enumerate(self.gradients)
         ]
         marked = jax.eval_shape(self.tx.init, self.structure.unflatten(leaves))
-        expected, given = flatten(marked)[1], flatten(self.state)[1]
+        (names, expected, _), given = flatten(marked), flatten(self.state)[1]
         if len(expected) != len(given):
             raise ValueError("The state is from another optimizer, or from other parameters.")
         if any(size in self.marks.values() for x in expected for size in shape_of(x)[1:]):
             raise NotByRow("its state is not elementwise")
         slots = {}
         for i, mark in self.marks.items():
-            slots[i] = [k for k, slot in enumerate(expected) if shape_of(slot)[:1] == (mark,)]
+            slots[i] = [
+                k
+                for k, (name, slot) in enumerate(zip(names, expected))
+                # A mask's flags have their own length, whatever the table's.
+                if shape_of(slot)[:1] == (mark,)
+                or (
+                    slot is not None
+                    and f"{name}/".endswith(f"/{ROW_MASK}/{paths[i]}".rstrip("/") + "/")
+                )
+            ]
             for k in slots[i]:
                 shape = self.gradients[i].shape[:1] + expected[k].shape[1:]
                 check_shape(paths[i], "state's slot", given[k], "gradient", shape)

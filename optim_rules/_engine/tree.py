@@ -11,10 +11,11 @@ import numpy as np
 import optax
 
 from optim_rules._core.arguments import value_at
-from optim_rules._core.primitive import Slot
+from optim_rules._core.primitive import ROW_MASK, STEP, Slot
 from optim_rules._core.row import working_dtype
-from optim_rules._core.rule import Rule, Slots, Stages, stages_at
+from optim_rules._core.rule import Rule, Slots, advance_running
 from optim_rules._engine.leaves import Leaves
+from optim_rules._engine.masks import row_flags, stages_by_leaf
 from optim_rules._engine.stepper import Stepper, Update
 from optim_rules._rows.row_sparse import RowSparse
 from optim_rules._state import RuleState, filled, find_states
@@ -61,6 +62,16 @@ def init_tree(rule: Rule, params: Tree) -> RuleState:
     for name, slot in rule.slots.items():
         like = unboxed(params) if slot.per_row else params
         slots[rule.stored_name(name)] = jax.tree.map(functools.partial(new_slot, slot), like)
+    for name, number in rule.running.items():
+
+        def first(param: Any, initial: float = number.initial) -> jax.Array:
+            return jnp.full((), initial, jnp.finfo(working_dtype(jnp.result_type(param))).dtype)
+
+        slots[rule.stored_name(name)] = jax.tree.map(first, unboxed(params))
+    if rule.naming.steps:
+        slots[STEP] = jax.tree.map(lambda _: jnp.zeros((), jnp.int32), unboxed(params))
+    if (flags := row_flags(rule, params)) is not None:
+        slots[ROW_MASK] = flags
     return RuleState(count, {rule.name: slots})
 
 
@@ -71,7 +82,7 @@ def _update_tree(
     stored = _stored_slots(rule, updates, state)
     paths, gradients, structure = flatten(updates)
     columns, slot_structures = {}, {}
-    for name in rule.slots:
+    for name in (*rule.slots, *rule.running, *sorted(stored.keys() & {ROW_MASK, STEP})):
         tree = stored[rule.stored_name(name)]
         slot_paths, columns[name], slot_structures[name] = flatten(tree)
         if slot_paths != paths:
@@ -85,17 +96,30 @@ def _update_tree(
 
     active = [i for i, gradient in enumerate(gradients) if gradient is not None]
     for i in active:
-        slots = {name: column[i] for name, column in columns.items()}
-        _check_leaf(rule, paths[i], gradients[i], slots, param_leaves[i])
+        _check_leaf(
+            rule, paths[i], gradients[i], {k: x[i] for k, x in columns.items()}, param_leaves[i]
+        )
     gradients = [g if is_leaf(g) else jnp.asarray(g) for g in gradients]
     if rule.reading.clip:
         gradients = rule.reading.clip(gradients, state.count)
     stages = stages_by_leaf(rule, params, len(paths), state.count)
-    leaves = Leaves(rule, state.count, stepper)
-    for i in active:
-        slots = {name: column[i] for name, column in columns.items()}
-        gradients[i], slots = leaves.step(paths[i], stages[i], gradients[i], param_leaves[i], slots)
-        for name, slot in slots.items():
+    if ROW_MASK not in columns and params is not None and row_flags(rule, params) is not None:
+        raise ValueError(
+            "The mask has flags for single rows, so the state must come from its init."
+        )
+    shared = Leaves(rule, state.count, stepper)
+    for i, gradient in enumerate(gradients):
+        slots = {name: column[i] for name, column in columns.items() if column[i] is not None}
+        if gradient is None:
+            if slots and STEP not in slots and rule.reading.none_is_no_step:
+                shared.warn_of_shared_count(paths[i], stages[i])
+            continue
+        count, numbers = slots.pop(STEP, state.count), {k: slots.pop(k) for k in rule.running}
+        own_stages, numbers = advance_running(stages[i], count, numbers)
+        leaves = shared if count is state.count else Leaves(rule, count, stepper)
+        gradients[i], slots = leaves.step(paths[i], own_stages, gradient, param_leaves[i], slots)
+        counted = {STEP: optax.safe_increment(count)} if STEP in columns else {}
+        for name, slot in (slots | numbers | counted).items():
             columns[name][i] = slot
 
     new = {
@@ -103,27 +127,6 @@ def _update_tree(
     }
     new_state = RuleState(optax.safe_increment(state.count), {rule.name: {**stored, **new}})
     return structure.unflatten(gradients), new_state
-
-
-def stages_by_leaf(rule: Rule, params: Tree, size: int, count: jax.Array) -> list[Stages]:
-    """For each leaf, the primitives that its masks leave on, with this step's values."""
-    stages = stages_at(rule.primitives, count)
-    applies = {}
-    for primitive, mask in ((p, p.mask) for p in rule.primitives if p.mask is not None):
-        # A tree of booleans can itself be callable, as an Equinox module is.
-        is_tree = all(isinstance(leaf, bool | np.bool_) for leaf in jax.tree.leaves(mask))
-        applies[primitive] = jax.tree.leaves(
-            jax.tree.map(
-                lambda on, subtree: [bool(on)] * len(jax.tree.leaves(subtree, is_leaf)),
-                mask if is_tree else mask(params),
-                params,
-                is_leaf=is_leaf,
-            )
-        )
-    return [
-        tuple(s for s in stages if s.primitive not in applies or applies[s.primitive][i])
-        for i in range(size)
-    ]
 
 
 def _stored_slots(rule: Rule, updates: Tree, state: Any) -> Mapping[str, Tree]:
@@ -134,9 +137,10 @@ def _stored_slots(rule: Rule, updates: Tree, state: Any) -> Mapping[str, Tree]:
             f"{rule.name} needs the state that its own init returned, but got "
             f"{_describe(state)}. To restore a saved state, give init's result as the target."
         )
-    expected = {*map(rule.stored_name, rule.slots), *rule.naming.inert}
+    expected = {*map(rule.stored_name, (*rule.slots, *rule.running)), *rule.naming.inert}
+    expected |= {STEP} if rule.naming.steps else set()
     stored = state.slots.get(rule.name)
-    if stored is None or set(stored) != expected:
+    if stored is None or not expected <= set(stored) <= expected | {ROW_MASK, STEP}:
         raise ValueError(
             f"The state is from another optimizer: it is {_describe(state)}, but this is "
             f"{rule.name} with slots {sorted(expected)}."
@@ -158,9 +162,12 @@ def _check_leaf(rule: Rule, path: str, gradient: Any, slots: Slots, param: Any) 
         check_shape(path, "gradient", gradient, "parameter", shape_of(param))
     for name, slot in slots.items():
         label = f"state's slot {rule.stored_name(name)!r}"
-        if slot is None:
+        if slot is None and name != ROW_MASK:
             raise ValueError(f"At {path!r}, there is a gradient, but the {label} is None.")
-        check_shape(path, label, slot, "gradient", rule.slots[name].shape(shape_of(gradient)))
+        shape = shape_of(gradient)
+        shape = rule.slots[name].shape(shape) if name in rule.slots else shape[: name == ROW_MASK]
+        if slot is not None:
+            check_shape(path, label, slot, "gradient", shape)
 
 
 def _check_inexact(path: str, name: str, leaf: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optim_rules._backends.operations import Source
 from optim_rules._backends.xla.movement import per_row
@@ -14,7 +15,7 @@ from optim_rules._exact.forms import Quotient, Sum, closed_form
 from optim_rules._exact.idle import Clock, IdleStep
 from optim_rules._exact.motion import LANES, Motion
 from optim_rules._exact.powers import Decay, Power, is_steady
-from optim_rules._exact.replay import Replay
+from optim_rules._exact.replay import LastStep, Replay
 from optim_rules._exact.series import Coast, Series, terms_needed
 from optim_rules._rows.ids import group
 
@@ -41,7 +42,9 @@ class Plan:
         self.dtype = working_dtype(*(node.aval.dtype for node in idle.inputs))
         self.fades: dict[int, float] = {}
         form = None if idle.run_time else closed_form(idle)
-        if form is None or not self._find_shortcut(form):
+        if LastStep.fits(idle):
+            self.head, self.length = LastStep(idle), np.iinfo(np.int32).max
+        elif form is None or not self._find_shortcut(form):
             self.head, self.length, self.keeps_history, self.fades = Replay(idle), None, True, {}
 
     def _find_shortcut(self, form: Sequence[Sum]) -> bool:

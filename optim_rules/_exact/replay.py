@@ -11,7 +11,7 @@ from optim_rules._compat import vary, varying_axes
 from optim_rules._engine.traced import NotByRow
 from optim_rules._exact.idle import Clock, IdleStep, evaluate_varying
 from optim_rules._exact.motion import Motion, State
-from optim_rules._program.graph import Node
+from optim_rules._program.graph import Node, ordered
 
 
 def recorded_scalars(idle: IdleStep) -> list[Node]:
@@ -74,3 +74,19 @@ class Replay(Motion):
             .astype(node.aval.dtype)
             for k, node in enumerate(self._recorded)
         ]
+
+
+class LastStep(Replay):
+    """For a step that works the parameter out from slots that stand still, as FTRL's does."""
+
+    @staticmethod
+    def fits(idle: IdleStep) -> bool:
+        (param, *slots), (update, *new) = idle.inputs, idle.outputs
+        if idle.run_time or new != slots or update.op != "sub" or update.operands[1] is not param:
+            return False
+        return param not in ordered(update.operands[:1])
+
+    def advance(
+        self, clock: Clock, start: jax.Array, stop: jax.Array, numbers: Sequence[Any], state: State
+    ) -> State:
+        return super().advance(clock, jnp.maximum(start, stop - 1), stop, numbers, state)

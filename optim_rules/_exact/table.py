@@ -181,7 +181,10 @@ def _step(shared: tuple[Static, Clock, jax.Array, RowFunction], rows: Any) -> li
         drift, new = numbers - param, plan.faded(clock, stamp, slots)
     else:
         drift, new = plan.advance(clock, numbers, stamp, param, slots)
-    update, *slots = step(*taken, _moved(param, drift), *(x for _, x in sorted(zip(order, new))))
-    update = (drift + update.reshape(drift.shape).astype(drift.dtype)).astype(update.dtype)
+    moved = _moved(param, drift)
+    update, *slots = step(*taken, moved, *(x for _, x in sorted(zip(order, new))))
+    wide = update.reshape(drift.shape).astype(drift.dtype)
+    is_zeroed = moved.astype(drift.dtype) == -wide  # As by L1, and so it must be exactly.
+    update = jnp.where(is_zeroed, -param.astype(drift.dtype), drift + wide).astype(update.dtype)
     # A stamp is never negative, but using it orders its write after its read.
     return [update, *slots, jnp.where(stamp < 0, stamp, later)]

@@ -178,7 +178,10 @@ class Exact(Update):
             raise ValueError(f"The state is from another optimizer than {self._rule.name}.")
         layouts = self._layouts(params, {path: x.ndim for path, x in by_path(state.stamps).items()})
         if any(layout.size != len(flatten(state.inner)[1]) for layout in layouts.values()):
-            raise ValueError("The state is from another optimizer, or from other parameters.")
+            raise ValueError(
+                "The state is from another optimizer, or from other parameters. One with a step "
+                "count for each parameter needs count_per_parameter inside sparse.exact."
+            )
         return layouts
 
     def _layouts(self, params: Tree, axes: Mapping[str, int]) -> dict[str, Layout]:

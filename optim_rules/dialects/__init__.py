@@ -5,6 +5,7 @@ No module here imports its framework.
 
 from optim_rules.dialects import (
     caffe2,
+    fbgemm,
     keras,
     keras_legacy,
     paddle,
@@ -16,6 +17,7 @@ from optim_rules.dialects import (
 
 __all__ = [
     "caffe2",
+    "fbgemm",
     "keras",
     "keras_legacy",
     "paddle",

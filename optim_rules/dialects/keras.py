@@ -6,7 +6,14 @@ it sums them: build the gradient with `sum_duplicates=False` to get that.
 
 from typing import Annotated, Any
 
-from optim_rules._core.arguments import BelowOne, Fraction, NonNegative, Positive, Refused
+from optim_rules._core.arguments import (
+    BelowOne,
+    Fraction,
+    NonNegative,
+    NonPositive,
+    Positive,
+    Refused,
+)
 from optim_rules._core.rule import Duplicates
 from optim_rules._engine.optimizer import Optimizer, chain, dialect
 from optim_rules.primitives import (
@@ -18,10 +25,12 @@ from optim_rules.primitives import (
 from optim_rules.primitives.adam import adam_moments
 from optim_rules.primitives.clip import clipping
 from optim_rules.primitives.decay import shrink_weights
+from optim_rules.primitives.ftrl import follow_leader
+from optim_rules.primitives.lion import sign_of_momentum
 from optim_rules.primitives.momentum import momentum_if_any
 from optim_rules.primitives.rate import negate, scale
 
-__all__ = ["adadelta", "adagrad", "adam", "adamw", "rmsprop", "sgd"]
+__all__ = ["adadelta", "adagrad", "adam", "adamw", "ftrl", "lion", "rmsprop", "sgd"]
 
 Ema = Annotated[bool, Refused("Average the parameters with optax.incremental_update.")]
 LossScale = Annotated[Any, Refused("Put optax.scale(1 / factor) in front, with optax.chain.")]
@@ -194,6 +203,66 @@ def adamw(
     """`AdamW`: `adam` with decay on. A sparse step costs the table; see `sparse.exact`."""
     clips = clipnorm, clipvalue, global_clipnorm
     return adam(learning_rate, beta_1, beta_2, epsilon, amsgrad, weight_decay, *clips)
+
+
+@dialect("keras")
+def ftrl(
+    learning_rate: Positive = 0.001,
+    learning_rate_power: NonPositive = -0.5,
+    initial_accumulator_value: NonNegative = 0.1,
+    l1_regularization_strength: NonNegative = 0.0,
+    l2_regularization_strength: NonNegative = 0.0,
+    l2_shrinkage_regularization_strength: NonNegative = 0.0,
+    beta: NonNegative = 0.0,
+    weight_decay: NonNegative | None = None,
+    clipnorm: Positive | None = None,
+    clipvalue: Positive | None = None,
+    global_clipnorm: Positive | None = None,
+    use_ema: Ema = False,
+    ema_momentum: float = 0.99,
+    ema_overwrite_frequency: int | None = None,
+    loss_scale_factor: LossScale = None,
+    gradient_accumulation_steps: Accumulation = None,
+    name: str | None = None,
+) -> Optimizer:
+    """`Ftrl`. A sparse step costs the table and zeroes rows never listed; see `sparse.exact`."""
+    rule = follow_leader(
+        learning_rate,
+        learning_rate_power,
+        initial_accumulator_value,
+        l1_regularization_strength,
+        l2_regularization_strength,
+        l2_shrinkage_regularization_strength,
+        beta,
+        0.0 if weight_decay is None else weight_decay,
+    )
+    return chain(rule, **_gradient_handling(clipnorm, clipvalue, global_clipnorm))
+
+
+@dialect("keras")
+def lion(
+    learning_rate: NonNegative = 0.001,
+    beta_1: Fraction = 0.9,
+    beta_2: Fraction = 0.99,
+    weight_decay: NonNegative | None = None,
+    clipnorm: Positive | None = None,
+    clipvalue: Positive | None = None,
+    global_clipnorm: Positive | None = None,
+    use_ema: Ema = False,
+    ema_momentum: float = 0.99,
+    ema_overwrite_frequency: int | None = None,
+    loss_scale_factor: LossScale = None,
+    gradient_accumulation_steps: Accumulation = None,
+    name: str | None = None,
+) -> Optimizer:
+    """`Lion`. A sparse step costs the table; see `sparse.exact`."""
+    return chain(
+        sign_of_momentum(beta_1, beta_2),
+        scale_by_learning_rate(learning_rate),
+        shrink_weights(weight_decay, learning_rate),
+        slot_names=dict(mu="momentum"),
+        **_gradient_handling(clipnorm, clipvalue, global_clipnorm),
+    )
 
 
 def _gradient_handling(clipnorm: Any, clipvalue: Any, global_clipnorm: Any) -> dict[str, Any]:

@@ -23,10 +23,22 @@ from optim_rules.primitives import (
     scale_by_rss,
 )
 from optim_rules.primitives.adam import adam_moments
+from optim_rules.primitives.adam_kin import adamax_moments, nadam_moments, radam_moments
 from optim_rules.primitives.momentum import momentum_if_any
-from optim_rules.primitives.rate import inverse_time, negate
+from optim_rules.primitives.rate import negate, slow_down
 
-__all__ = ["adadelta", "adagrad", "adam", "adamw", "rmsprop", "sgd", "sparse_adam"]
+__all__ = [
+    "adadelta",
+    "adagrad",
+    "adam",
+    "adamax",
+    "adamw",
+    "nadam",
+    "radam",
+    "rmsprop",
+    "sgd",
+    "sparse_adam",
+]
 
 _ADAM_SLOTS = dict(mu="exp_avg", nu="exp_avg_sq", nu_max="max_exp_avg_sq")
 
@@ -137,7 +149,8 @@ def adagrad(
         maximize,
         add_decayed_weights(weight_decay),
         scale_by_rss(initial_accumulator_value, eps, eps_in_sqrt=False),
-        scale_by_learning_rate(inverse_time(lr, lr_decay)),
+        slow_down(lr_decay),
+        scale_by_learning_rate(lr),
         slot_names=dict(sum_of_squares="sum"),
     )
 
@@ -158,13 +171,8 @@ def adam(
     decoupled_weight_decay: bool = False,
 ) -> Optimizer:
     """`Adam`: epsilon is added after the bias correction."""
-    moments, decay = adam_moments(*betas, eps, amsgrad=amsgrad), add_decayed_weights(weight_decay)
-    return _chain(
-        maximize,
-        *((moments, decay) if decoupled_weight_decay else (decay, moments)),
-        scale_by_learning_rate(lr),
-        slot_names=_ADAM_SLOTS,
-    )
+    moments = adam_moments(*betas, eps, amsgrad=amsgrad)
+    return _like_adam(moments, lr, weight_decay, decoupled_weight_decay, maximize)
 
 
 @dialect("pytorch")
@@ -180,11 +188,70 @@ def adamw(
     capturable: bool = False,
     differentiable: bool = False,
     fused: bool | None = None,
+    decoupled_weight_decay: bool = True,
 ) -> Optimizer:
-    """`AdamW`."""
-    return adam(
-        lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True
+    """`AdamW`. Its saved groups hold `decoupled_weight_decay`, so that is accepted too."""
+    moments = adam_moments(*betas, eps, amsgrad=amsgrad)
+    return _like_adam(moments, lr, weight_decay, decoupled_weight_decay, maximize)
+
+
+@dialect("pytorch")
+def adamax(
+    lr: NonNegative = 0.002,
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999),
+    eps: NonNegative = 1e-8,
+    weight_decay: NonNegative = 0.0,
+    foreach: bool | None = None,
+    *,
+    maximize: bool = False,
+    differentiable: bool = False,
+    capturable: bool = False,
+) -> Optimizer:
+    """`Adamax`: epsilon is added to the gradient's size, inside the maximum."""
+    return _chain(
+        maximize,
+        add_decayed_weights(weight_decay),
+        adamax_moments(*betas, eps),
+        scale_by_learning_rate(lr),
+        slot_names=dict(mu="exp_avg", nu="exp_inf"),
     )
+
+
+@dialect("pytorch")
+def nadam(
+    lr: NonNegative = 0.002,
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999),
+    eps: NonNegative = 1e-8,
+    weight_decay: NonNegative = 0.0,
+    momentum_decay: NonNegative = 0.004,
+    decoupled_weight_decay: bool = False,
+    *,
+    foreach: bool | None = None,
+    maximize: bool = False,
+    capturable: bool = False,
+    differentiable: bool = False,
+) -> Optimizer:
+    """`NAdam`, whose momentum warms up, unlike that of `optax.nadam`."""
+    moments = nadam_moments(*betas, eps, momentum_decay)
+    return _like_adam(moments, lr, weight_decay, decoupled_weight_decay, maximize)
+
+
+@dialect("pytorch")
+def radam(
+    lr: NonNegative = 0.001,
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999),
+    eps: NonNegative = 1e-8,
+    weight_decay: NonNegative = 0.0,
+    decoupled_weight_decay: bool = False,
+    *,
+    foreach: bool | None = None,
+    maximize: bool = False,
+    capturable: bool = False,
+    differentiable: bool = False,
+) -> Optimizer:
+    """`RAdam`: epsilon is added before the bias correction."""
+    moments = radam_moments(*betas, eps)
+    return _like_adam(moments, lr, weight_decay, decoupled_weight_decay, maximize)
 
 
 @dialect("pytorch")
@@ -206,5 +273,14 @@ def sparse_adam(
     )
 
 
+def _like_adam(
+    moments: Optimizer, lr: Any, weight_decay: Any, decoupled: bool, maximize: bool
+) -> Optimizer:
+    decay = add_decayed_weights(weight_decay)
+    parts = (moments, decay) if decoupled else (decay, moments)
+    return _chain(maximize, *parts, scale_by_learning_rate(lr), slot_names=_ADAM_SLOTS)
+
+
 def _chain(maximize: bool, *parts: Optimizer | None, **options: Any) -> Optimizer:
-    return chain(negate() if maximize else None, *parts, complex_as_pairs=True, **options)
+    first = negate() if maximize else None
+    return chain(first, *parts, complex_as_pairs=True, none_is_no_step=True, **options)

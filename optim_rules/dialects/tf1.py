@@ -1,6 +1,6 @@
 """`tf.train` of TensorFlow 1, which is `tf.compat.v1.train` today."""
 
-from optim_rules._core.arguments import BelowOne, Fraction, NonNegative, Positive
+from optim_rules._core.arguments import BelowOne, Fraction, NonNegative, NonPositive, Positive
 from optim_rules._engine.optimizer import Optimizer, chain, dialect
 from optim_rules.primitives import (
     scale_by_adadelta,
@@ -9,10 +9,11 @@ from optim_rules.primitives import (
     scale_by_rss,
 )
 from optim_rules.primitives.adam import adam_moments
+from optim_rules.primitives.ftrl import follow_leader
 from optim_rules.primitives.momentum import momentum_if_any
 from optim_rules.primitives.rate import negate, scale
 
-__all__ = ["adadelta", "adagrad", "adam", "rmsprop", "sgd"]
+__all__ = ["adadelta", "adagrad", "adam", "ftrl", "rmsprop", "sgd"]
 
 
 @dialect("tf1")
@@ -110,3 +111,30 @@ def adam(
         slot_names=dict(mu="m", nu="v"),
         absent_rows_move=True,
     )
+
+
+@dialect("tf1")
+def ftrl(
+    learning_rate: Positive,
+    learning_rate_power: NonPositive = -0.5,
+    initial_accumulator_value: NonNegative = 0.1,
+    l1_regularization_strength: NonNegative = 0.0,
+    l2_regularization_strength: NonNegative = 0.0,
+    use_locking: bool = False,
+    name: str = "Ftrl",
+    accum_name: str | None = None,
+    linear_name: str | None = None,
+    l2_shrinkage_regularization_strength: NonNegative = 0.0,
+    beta: NonNegative | None = None,
+) -> Optimizer:
+    """`FtrlOptimizer`. Lazy, so a row keeps its first value until it is listed."""
+    rule = follow_leader(
+        learning_rate,
+        learning_rate_power,
+        initial_accumulator_value,
+        l1_regularization_strength,
+        l2_regularization_strength,
+        l2_shrinkage_regularization_strength,
+        0.0 if beta is None else beta,
+    )
+    return chain(rule, slot_names=dict(accumulator="accum"))

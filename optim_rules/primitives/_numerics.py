@@ -1,5 +1,6 @@
 """Squares, roots and quotients that never turn finite input into NaN, and never hide one."""
 
+import math
 from typing import Any
 
 import jax
@@ -66,3 +67,10 @@ def place_epsilon(eps: Any, in_sqrt: Any) -> tuple[Any, Any]:
     if isinstance(in_sqrt, bool):
         return (eps, 0.0) if in_sqrt else (0.0, eps)
     return eps * in_sqrt, eps * (1 - in_sqrt)
+
+
+def bias(decay: Any, t: jax.Array) -> jax.Array:
+    """1 - decay**t without cancellation, which costs float32 two digits at 0.999."""
+    if isinstance(decay, float) and decay:
+        return -jnp.expm1(t * math.log(decay))
+    return 1 - decay**t

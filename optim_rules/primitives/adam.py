@@ -1,6 +1,5 @@
 """Adam's scaling."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from optim_rules._core.arguments import BelowOne, NonNegative
 from optim_rules._core.primitive import Primitive, Slot
 from optim_rules._core.row import Row
 from optim_rules._engine.optimizer import Optimizer, factory, single
-from optim_rules.primitives._numerics import bounded_with_square, divide_by_root
+from optim_rules.primitives._numerics import bias, bounded_with_square, divide_by_root
 
 
 @factory
@@ -50,13 +49,6 @@ def _optax_bias(decay: Any, t: jax.Array) -> jax.Array:
     return 1 - decay**t
 
 
-def _precise_bias(decay: Any, t: jax.Array) -> jax.Array:
-    """1 - decay**t without cancellation, which costs float32 two digits at 0.999."""
-    if isinstance(decay, float) and decay:
-        return -jnp.expm1(t * math.log(decay))
-    return 1 - decay**t
-
-
 def adam_moments(
     b1: Any,
     b2: Any,
@@ -67,7 +59,7 @@ def adam_moments(
     nesterov: bool = False,
     amsgrad: bool = False,
     eps_before_correction: bool = False,
-    bias: Callable[[Any, jax.Array], jax.Array] = _precise_bias,
+    bias: Callable[[Any, jax.Array], jax.Array] = bias,
 ) -> Optimizer:
     """`scale_by_adam`, with the variations that dialects need.
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import jax
 
+from optim_rules._backends.xla.movement import keep_rows
 from optim_rules._core.arguments import Finite, derive, is_off
-from optim_rules._core.primitive import Primitive
+from optim_rules._core.primitive import ROW_MASK, Primitive
 from optim_rules._core.row import Row
 from optim_rules._engine.optimizer import Optimizer, chain, factory, single
 
@@ -16,8 +17,9 @@ def add_decayed_weights(weight_decay: Finite = 0.0, mask: Any = None) -> Optimiz
 
     Args:
         weight_decay: the factor.
-        mask: booleans in a prefix of the parameters' tree, or a function from the parameters
-            to that. Leaves marked False do not decay.
+        mask: flags in a prefix of the parameters' tree, or a function from the parameters to
+            that. Leaves marked False do not decay. A leaf may have an array with one flag a row,
+            which `init` copies into the state.
 
     Examples:
         >>> tx, p = add_decayed_weights(0.5), jnp.array([4.0])
@@ -31,7 +33,8 @@ def add_decayed_weights(weight_decay: Finite = 0.0, mask: Any = None) -> Optimiz
 
 
 def _step(g: jax.Array, row: Row, weight_decay: Any) -> jax.Array:
-    return g + weight_decay * row.param
+    decay = weight_decay * row.param
+    return g + (keep_rows(row.slots[ROW_MASK], decay) if ROW_MASK in row.slots else decay)
 
 
 def shrink_weights(weight_decay: Any, learning_rate: Any) -> Optimizer | None:

@@ -43,3 +43,12 @@ def inverse_time(rate: Any, decay: Any) -> Any:
     if is_off(decay):
         return rate
     return lambda count: value_at(rate, count) / (1 + value_at(decay, count) * count.astype(float))
+
+
+def slow_down(decay: Any) -> Optimizer | None:
+    """Divides by `1 + decay * count`, with the parameter's own count if it has one."""
+
+    def step(g: jax.Array, row: Row, decay: Any) -> jax.Array:
+        return g * (1 / (1 + decay * (row.step_number - 1)))
+
+    return None if is_off(decay) else single(Primitive(step, dict(decay=decay)))
