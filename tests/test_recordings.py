@@ -51,8 +51,8 @@ def caffe2_outputs(case, i, update):
     return {"output_grad": -update, "output_update": update}
 
 
-def test_there_are_397_targets():
-    assert (len(CASES), len(TARGETS)) == (411, 397)
+def test_there_are_423_targets():
+    assert (len(CASES), len(TARGETS)) == (437, 423)
 
 
 @pytest.mark.parametrize("case", TARGETS, ids=lambda case: case["id"])
