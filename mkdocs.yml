@@ -2,8 +2,12 @@ site_name: optim_rules
 theme: readthedocs
 nav:
   - index.md
+  - trainer.md
+  - recommender.md
   - choosing.md
   - porting.md
+  - pytorch.md
+  - checkpoints.md
   - sparse.md
   - performance.md
   - api.md
@@ -11,13 +15,3 @@ nav:
 not_in_nav: results/*
 validation:
   anchors: warn
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            show_root_heading: true
-            show_source: false
-            show_root_toc_entry: true
-            members_order: __all__

@@ -1,6 +1,7 @@
 """The pairs that are timed, by section."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from workloads import Work
 
@@ -32,7 +33,7 @@ NAMES = dict(
     lion="Lion",
     adam_l2="Adam with L2",
 )
-LOOKUPS = {
+LOOKUPS: dict[str, Any] = {
     "single ids": {},
     "single ids, uniform": dict(spread="uniform"),
     "bags of 20": dict(ids=40_960, bag=20),
@@ -45,7 +46,14 @@ DENSE_RULES = "momentum", "rmsprop", "centered_momentum", "adadelta", "adagrad",
 DENSE_PEERS = dict(optax="ours", pytorch="as_pytorch_fused", tensorflow="as_tensorflow_fused")
 
 
-def against(peer, ours, rules, kind="update", spreads=SPREADS, agree_for=3):
+def against(
+    peer: str,
+    ours: str,
+    rules: Sequence[str],
+    kind: str = "update",
+    spreads: Sequence[str] = SPREADS,
+    agree_for: int = 3,
+) -> list[Comparison]:
     return [
         Comparison(
             f"{NAMES[rule]}, {spread}", ours, Work(rule, kind, spread=spread), peer, agree_for
@@ -55,7 +63,7 @@ def against(peer, ours, rules, kind="update", spreads=SPREADS, agree_for=3):
     ]
 
 
-def dense(**shape):
+def dense(**shape: Any) -> list[Comparison]:
     return [
         Comparison(NAMES[rule], ours, Work(rule, "dense", **shape), peer)
         for rule in DENSE_RULES
@@ -63,7 +71,7 @@ def dense(**shape):
     ]
 
 
-def sweep(field, values, **fixed):
+def sweep(field: str, values: Sequence[Any], **fixed: Any) -> list[Comparison]:
     return [
         Comparison(f"{field} = {value:,}", "ours", Work(**fixed, **{field: value}), "optax", 1)
         for value in values

@@ -1,5 +1,8 @@
 """Benchmark results as console lines, a page of tables, and a chart."""
 
+from pathlib import Path
+from typing import Any
+
 TITLES = dict(
     sparse="Sparse update",
     train="Lookup, gradient and update",
@@ -24,26 +27,26 @@ PEERS = dict(
 )
 
 
-def number(x):
+def number(x: float) -> str:
     return f"{x:.0f}" if x >= 100 else f"{x:.1f}" if x >= 10 else f"{x:.2f}"
 
 
-def machine_line(machine):
+def machine_line(machine: dict[str, Any]) -> str:
     versions = ", ".join(f"{PEERS.get(k, 'JAX')} {v}" for k, v in machine["versions"].items())
     return f"{machine['device']}; {versions}. Bandwidth: {machine['bytes_per_s'] / 1e9:.0f} GB/s."
 
 
-def speedup(result):
+def speedup(result: dict[str, Any]) -> str:
     low, middle, high = map(number, result["ratio"])
     return f"{middle}x ({low}-{high})"
 
 
-def compile_times(result):
+def compile_times(result: dict[str, Any]) -> str:
     theirs = result["peer_facts"].get("compile_s")
     return f"{result['facts']['compile_s']:.1f}" + (f" / {theirs:.1f}" if theirs else "")
 
 
-def console_line(result):
+def console_line(result: dict[str, Any]) -> str:
     return (
         f"  {result['label']:42}{number(result['ms']):>6} ms  {PEERS[result['peer']]:23}"
         f"{number(result['peer_ms']):>6} ms  {speedup(result):20}"
@@ -51,7 +54,7 @@ def console_line(result):
     )
 
 
-def table(results, machine):
+def table(results: Any, machine: dict[str, Any]) -> str:
     lines = [
         "| Work | Against | Ours, ms | Theirs, ms | Speed-up (quartiles) | Ours / floor "
         "| Scratch, MB | Peak, MB | Compile, s |",
@@ -75,7 +78,7 @@ def table(results, machine):
     return "\n".join(lines)
 
 
-def chart(path, machine, results):
+def chart(path: Any, machine: dict[str, Any], results: Any) -> None:
     import matplotlib.pyplot as plt
 
     shown = [
@@ -104,7 +107,7 @@ def chart(path, machine, results):
     figure.savefig(path, dpi=110)
 
 
-def write(page, machine, results):
+def write(page: Path, machine: dict[str, Any], results: Any) -> None:
     parts = [
         f"# Results: {machine['device']}, JAX {machine['versions']['jax']}",
         "Written by `benchmarks/run.py`; [Performance](../performance.md) gives the method.",

@@ -13,26 +13,30 @@ import json
 import multiprocessing
 import os
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import report
-from comparisons import SECTIONS
+from comparisons import SECTIONS, Comparison
+from workloads import Runner, Work
 
 PEER_PACKAGES = dict(tensorflow="tensorflow", pytorch="torch", fbgemm="fbgemm_gpu")
-_runners, _batch_numbers = {}, {}
+_runners: dict[str, Runner] = {}
+_batch_numbers: dict[str, Iterator[int]] = {}
 
 
-def module_of(side):
+def module_of(side: str) -> Any:
     return importlib.import_module(f"side_{side if side in PEER_PACKAGES else 'jax'}")
 
 
-def identify(side):
+def identify(side: str) -> tuple[str, str]:
     return module_of(side).PLATFORM, module_of(side).VERSION
 
 
-def prepare(key, side, work, steps):
+def prepare(key: str, side: str, work: Work, steps: int) -> tuple[dict[str, float], np.ndarray]:
     """Builds a side, and returns its facts and its probed rows after a few steps."""
     runner = _runners[key] = module_of(side).build(side, work)
     for i in range(steps):
@@ -44,9 +48,10 @@ def prepare(key, side, work, steps):
     return runner.facts, rows
 
 
-def take_turn(key, seconds):
+def take_turn(key: str, seconds: float) -> float:
     """The median time of a step, in ms, leaving out the first."""
-    times, deadline = [], time.perf_counter() + seconds
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
     while len(times) < 2 or time.perf_counter() < deadline:
         started = time.perf_counter()
         _runners[key].step(next(_batch_numbers[key]))
@@ -54,11 +59,11 @@ def take_turn(key, seconds):
     return 1e3 * float(np.median(times[1:]))
 
 
-def release(key):
+def release(key: str) -> None:
     del _runners[key]
 
 
-def compare(comparison, call, rounds):
+def compare(comparison: Comparison, call: Callable[..., Any], rounds: int) -> dict[str, Any]:
     label, ours, work, peer, agree_for, peer_work = comparison
     facts, rows = prepare("ours", ours, work, agree_for)
     peer_facts, peer_rows = call(peer, prepare, "peer", peer, peer_work or work, agree_for)
@@ -87,7 +92,7 @@ def compare(comparison, call, rounds):
     )
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"default: all of {', '.join(SECTIONS)}")
     parser.add_argument("--rounds", type=int, default=9, help="turns for each side")
@@ -99,11 +104,11 @@ def main():
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     machine = module_of("ours").describe()
-    results = {}
+    results: dict[str, list[Any]] = {}
     with contextlib.ExitStack() as stack:
-        workers = {}
+        workers: dict[str, ProcessPoolExecutor] = {}
 
-        def call(side, function, *args):
+        def call(side: str, function: Callable[..., Any], *args: Any) -> Any:
             if side not in PEER_PACKAGES:
                 return function(*args)
             return workers[side].submit(function, *args).result()

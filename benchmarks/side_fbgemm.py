@@ -8,13 +8,13 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     ComputeDevice,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
-from workloads import EPSILON, RATE, Runner
+from workloads import EPSILON, RATE, Runner, Work
 
 VERSION = fbgemm_gpu.__version__
 PLATFORM = "cpu"
 
 
-def build(side, work):
+def build(side: str, work: Work) -> Runner:
     bags = SplitTableBatchedEmbeddingBagsCodegen(
         [(work.rows, work.width, EmbeddingLocation.HOST, ComputeDevice.CPU)] * work.tables,
         optimizer=EmbOptimType[f"EXACT_{work.rule.upper()}"],
@@ -29,7 +29,7 @@ def build(side, work):
     batches = torch.tensor(work.batches()).long().flatten(1)
     offsets = torch.arange(0, work.tables * work.ids + 1, work.bag)
 
-    def advance(i):
+    def advance(i: int) -> None:
         bags(batches[i % len(batches)], offsets).backward(gradient)
 
     return Runner(advance, lambda ids: tables[0][ids].numpy(), {})

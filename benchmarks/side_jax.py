@@ -4,19 +4,20 @@ import functools
 import itertools
 import os
 import time
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from workloads import DECAY, EPSILON, MOMENTUM, RATE, Runner
+from workloads import DECAY, EPSILON, MOMENTUM, RATE, Runner, Work
 
 import optim_rules as rules
 from optim_rules import sparse
 from optim_rules.dialects import caffe2, pytorch, tf1
 
 
-def optimizer(library, rule, rate=RATE):
+def optimizer(library: Any, rule: str, rate: Any = RATE) -> Any:
     """The rule from `optax` or `optim_rules`, which share their arguments."""
     rms = dict(decay=DECAY, eps=EPSILON)
     return {
@@ -33,7 +34,7 @@ def optimizer(library, rule, rate=RATE):
     }[rule]()
 
 
-def dialect(side, work):
+def dialect(side: str, work: Work) -> Any:
     """The rule as the peer named in `side` computes it."""
     momentum = MOMENTUM * work.rule.endswith("_momentum")
     centered = work.rule.startswith("centered")
@@ -53,7 +54,7 @@ def dialect(side, work):
     }.get((side, kind)) or optimizer(rules, work.rule)
 
 
-def recommender_loss(params, ids, features):
+def recommender_loss(params: Any, ids: Any, features: jax.Array) -> Any:
     """Pooled embeddings and dense features through a two-layer network, to a click."""
     features = features[: len(features) // 4]  # Four ids a table for each example.
     dense = features[:, :13]
@@ -67,14 +68,14 @@ def recommender_loss(params, ids, features):
     return optax.sigmoid_binary_cross_entropy(logits, features[:, 13] > 0).mean(), None
 
 
-def lookup_loss(params, ids, gradient):
+def lookup_loss(params: Any, ids: Any, gradient: jax.Array) -> Any:
     """Returns the rows, as a peer's forward pass does, and gives them a known gradient."""
     bags = [i.reshape(len(gradient), -1) for i in ids]
     rows = [table[i].sum(1) for table, i in zip(params["tables"], bags)]
     return sum(jnp.vdot(r, gradient) for r in rows), rows
 
 
-def build(side, work):
+def build(side: str, work: Work) -> Runner:
     """Sides: optax, optax_given (a ready dense gradient), ours, exact, in_turn and as_<peer>.
 
     The side "layers" is the recommender given its pooled rows, and returning their gradient.
@@ -87,8 +88,10 @@ def build(side, work):
     if side.startswith("exact"):
         tx = sparse.exact(optimizer(optax if "stock" in side else rules, work.rule, rate), "tables")
     params = {"tables": [jnp.array(work.table()) for _ in range(work.tables)]}
-    given = jnp.array(work.gradient())
-    batches = [None] if work.kind == "dense" else [list(map(jnp.array, b)) for b in work.batches()]
+    given: Any = jnp.array(work.gradient())
+    batches: Any = (
+        [None] if work.kind == "dense" else [list(map(jnp.array, b)) for b in work.batches()]
+    )
     if side == "optax_given":
         given = jnp.zeros((work.rows, work.width)).at[batches[0][0]].add(given)
     if work.kind == "dense" or side == "optax_given":
@@ -101,7 +104,7 @@ def build(side, work):
     if side == "layers":
         params["tables"] = [table[: work.ids // 4] for table in params["tables"]]
 
-    def gradient(params, state, ids, given):
+    def gradient(params: Any, state: Any, ids: Any, given: Any) -> Any:
         if side == "layers":
             grads, _ = jax.grad(recommender_loss, has_aux=True)(params, None, given)
             return grads | {"tables": [None] * work.tables}, grads["tables"]
@@ -111,7 +114,7 @@ def build(side, work):
             if on_optax:
                 pairs = zip(params["tables"], ids)
                 return {"tables": [jnp.zeros_like(t).at[i].add(given) for t, i in pairs]}, None
-            options = dict(num_rows=work.rows, sum_duplicates=side != "in_turn")
+            options: Any = dict(num_rows=work.rows, sum_duplicates=side != "in_turn")
             return {"tables": [sparse.RowSparse.from_rows(i, given, **options) for i in ids]}, None
         loss = lookup_loss if work.kind == "train" else recommender_loss
         if on_optax:
@@ -119,7 +122,7 @@ def build(side, work):
         read = sparse.catch_up(tx, state) if side.startswith("exact") else None
         return sparse.grad(loss, "tables", has_aux=True, read=read)(params, ids, given)
 
-    def step(params, state, ids, given):
+    def step(params: Any, state: Any, ids: Any, given: Any) -> Any:
         grads, output = gradient(params, state, ids, given)
         if fused:
             return *rules.apply_gradients(tx, grads, state, params), output
@@ -133,15 +136,15 @@ def build(side, work):
     lowered = jax.jit(step, donate_argnums=(0, 1)).lower(*live, batches[0], given)
     compiled, facts = facts_of(lowered, started)
 
-    def advance(i):
+    def advance(i: int) -> None:
         *live[:], _ = compiled(*live, batches[i % len(batches)], given)
         live[0]["tables"][-1].block_until_ready()
 
-    def read(ids):
+    def read(ids: Any) -> np.ndarray:
         params = sparse.current_params(tx, *live) if side.startswith("exact") else live[0]
         return np.asarray(params["tables"][0][ids])
 
-    def advance_and_flush(i):
+    def advance_and_flush(i: int) -> None:
         advance(i)
         live[:] = jax.block_until_ready(flush(*live))
 
@@ -149,7 +152,7 @@ def build(side, work):
     return Runner(advance_and_flush if "flushed" in side else advance, read, facts)
 
 
-def facts_of(lowered, started):
+def facts_of(lowered: Any, started: float) -> tuple[Any, dict[str, float]]:
     compiled = lowered.compile()
     memory = compiled.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -161,20 +164,20 @@ def facts_of(lowered, started):
     return compiled, facts
 
 
-def build_trainer(tx, params, batches, given):
+def build_trainer(tx: Any, params: Any, batches: Any, given: Any) -> Runner:
     trainer = sparse.Trainer(lambda p, batch: lookup_loss(p, *batch), tx, "tables", has_aux=True)
     live, started = [trainer.init(params)], time.perf_counter()
     step = jax.jit(trainer.step, donate_argnums=0).lower(live[0], (batches[0], given))
     facts = facts_of(step, started)[1]
 
-    def advance(i):
+    def advance(i: int) -> None:
         live[0], _ = trainer.step(live[0], (batches[i % len(batches)], given))
         jax.block_until_ready(live[0].stored)
 
     return Runner(advance, lambda ids: np.asarray(trainer.params(live[0])["tables"][0][ids]), facts)
 
 
-def describe():
+def describe() -> dict[str, Any]:
     """The device, and its bandwidth when reading and writing an array far larger than a cache."""
     x, times = jnp.ones(2**29, jnp.float32), []
     increment = jax.jit(lambda x: x + 1, donate_argnums=0)

@@ -1,16 +1,17 @@
 """PyTorch's optimizers: fused where there is such a kernel, otherwise the faster of two paths."""
 
 import time
+from typing import Any
 
 import torch
-from workloads import DECAY, EPSILON, MOMENTUM, RATE, Runner
+from workloads import DECAY, EPSILON, MOMENTUM, RATE, Runner, Work
 
 VERSION = torch.__version__
 PLATFORM = "gpu" if torch.cuda.is_available() else "cpu"
 DEVICE = "cuda" if PLATFORM == "gpu" else "cpu"
 
 
-def optimizer(work, params, **path):
+def optimizer(work: Work, params: Any, **path: Any) -> Any:
     rms = dict(lr=RATE, alpha=DECAY, eps=EPSILON)
     adam = torch.optim.Adam if work.kind == "dense" else torch.optim.SparseAdam
     kind, options = {
@@ -24,7 +25,7 @@ def optimizer(work, params, **path):
     return kind(params, **options, **path)
 
 
-def build_path(work, **path):
+def build_path(work: Work, **path: Any) -> Runner:
     params = [
         torch.nn.Parameter(torch.tensor(work.table(), device=DEVICE)) for _ in range(work.tables)
     ]
@@ -36,7 +37,7 @@ def build_path(work, **path):
     else:
         batches = torch.tensor(work.batches(), device=DEVICE).long()
 
-    def advance(i):
+    def advance(i: int) -> None:
         if work.kind != "dense":
             for param, ids in zip(params, batches[i % len(batches)]):
                 param.grad = torch.sparse_coo_tensor(
@@ -49,13 +50,13 @@ def build_path(work, **path):
     return Runner(advance, lambda ids: params[0].detach()[ids].cpu().numpy(), {})
 
 
-def build(side, work):
+def build(side: str, work: Work) -> Runner:
     if work.kind != "dense":
         return build_path(work)
     if work.rule in ("momentum", "adam") or (work.rule == "adagrad" and DEVICE == "cpu"):
         return build_path(work, fused=True)
 
-    def seconds(foreach):
+    def seconds(foreach: bool) -> float:
         runner, times = build_path(work, foreach=foreach), []
         for i in range(6):
             started = time.perf_counter()

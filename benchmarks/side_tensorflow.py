@@ -1,13 +1,15 @@
 """TensorFlow's own kernels, called directly inside one compiled graph."""
 
+from typing import Any
+
 import tensorflow as tf
-from workloads import DECAY, EPSILON, MOMENTUM, RATE, Runner
+from workloads import DECAY, EPSILON, MOMENTUM, RATE, Runner, Work
 
 VERSION = tf.__version__
 PLATFORM = "gpu" if tf.config.list_physical_devices("GPU") else "cpu"
 
 
-def kernel(rule):
+def kernel(rule: str) -> tuple[str, Any, dict[str, float]]:
     """The kernel's name, its slots with their first values, and its other inputs."""
     rms = dict(rho=DECAY, epsilon=EPSILON, momentum=MOMENTUM)
     return {
@@ -21,7 +23,7 @@ def kernel(rule):
     }[rule]
 
 
-def build(side, work):
+def build(side: str, work: Work) -> Runner:
     name, first_values, inputs = kernel(work.rule)
     shape = work.rows, work.width
     leaves = [
@@ -34,7 +36,7 @@ def build(side, work):
     count = tf.Variable(0.0)
 
     @tf.function
-    def step(ids):
+    def step(ids: Any) -> Any:
         options = dict(inputs, lr=RATE)
         if name == "Adam":
             t = count.assign_add(1.0)
@@ -52,7 +54,7 @@ def build(side, work):
 
     graph = step.get_concrete_function(batches[0])
 
-    def advance(i):
+    def advance(i: int) -> None:
         graph(batches[i % len(batches)])
         if PLATFORM == "gpu":
             tf.test.experimental.sync_devices()

@@ -6,6 +6,7 @@ The model is the demo's. All three modes get the same rate, start and batches.
 import argparse
 import time
 from pathlib import Path
+from typing import Any
 
 import jax
 import matplotlib.pyplot as plt
@@ -17,19 +18,21 @@ from optim_rules import demo, sparse
 from optim_rules.demo._corpus import Corpus, read_text
 
 TABLES = ["subwords", "contexts"]
-STYLES = dict(
+STYLES: dict[str, Any] = dict(
     dense=dict(color="#9aa3ad", linewidth=5),
     lazy=dict(color="#e65100"),
     exact=dict(color="#1565c0", linestyle="--"),
 )
 
 
-def curve(mode, rule, params, batches, held_out):
-    """Rows of (steps, seconds, held-out loss). Evaluation and its flush are not timed."""
+def curve(
+    mode: str, rule: str, params: Any, batches: Any, held_out: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of (steps, their seconds, held-out loss), and the last parameters."""
     tx = getattr(optax if mode == "dense" else rules, rule)(**demo.OPTIMIZERS[rule])
     tx = sparse.exact(tx, TABLES) if mode == "exact" else tx
 
-    def step(params, state, batch):
+    def step(params: Any, state: Any, batch: Any) -> Any:
         read = sparse.catch_up(tx, state) if mode == "exact" else None
         gradient = (
             jax.grad(demo.loss_fn)
@@ -38,9 +41,11 @@ def curve(mode, rule, params, batches, held_out):
         )
         return rules.apply_gradients(tx, gradient(params, batch), state, params)
 
-    def evaluate():
-        current = sparse.current_params(tx, params, state) if mode == "exact" else params
-        return float(demo.loss_fn(current, held_out)) / len(held_out.subwords)
+    def current() -> Any:
+        return sparse.current_params(tx, params, state) if mode == "exact" else params
+
+    def evaluate() -> float:
+        return float(demo.loss_fn(current(), held_out)) / len(held_out.subwords)
 
     state = tx.init(params)
     compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, batches[0]).compile()
@@ -51,10 +56,10 @@ def curve(mode, rule, params, batches, held_out):
         seconds += time.perf_counter() - started
         if i % (len(batches) // 10) == 0:
             points.append((i, seconds, evaluate()))
-    return np.array(points)
+    return np.array(points), np.concatenate(jax.tree.leaves(current()))
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="for instance Debian's gcide.dict.dz")
     parser.add_argument("--chart", type=Path, default="text.png")
@@ -66,12 +71,19 @@ def main():
     held_out = corpus.batch(rng, 65_536, held_out=True)
 
     figure, axes = plt.subplots(2, 2, figsize=(8.5, 5.5), sharey=True, layout="constrained")
-    print("| Rule | Mode | Held-out loss | Seconds |\n|---|---|--:|--:|")
+    print(
+        "| Rule | Mode | Held-out loss | Seconds | From dense: largest, rms |\n|---|---|--:|--:|--:|"
+    )
     for (by_steps, by_time), rule, title in zip(axes, ("sgd", "adam"), ("Momentum", "Adam")):
+        last = {}
         for mode, style in STYLES.items():
             params = demo.init_params(args.buckets, len(corpus.vocabulary))
-            steps, seconds, loss = curve(mode, rule, params, batches, held_out).T
-            print(f"| {title} | {mode} | {loss[-1]:.4f} | {seconds[-1]:.1f} |", flush=True)
+            points, last[mode] = curve(mode, rule, params, batches, held_out)
+            (steps, seconds, loss), error = points.T, np.abs(last[mode] - last["dense"])
+            errors = f"{error.max():.1e}, {np.sqrt(np.mean(error**2)):.1e}"
+            print(
+                f"| {title} | {mode} | {loss[-1]:.4f} | {seconds[-1]:.1f} | {errors} |", flush=True
+            )
             by_steps.plot(steps, loss, label=mode, **style)
             by_time.semilogx(seconds[1:], loss[1:], **style)
         by_steps.set(title=title, xlabel="steps", ylabel="held-out loss")

@@ -10,11 +10,12 @@ of its own, and run this with no network:
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 ROWS, IDS = 1_000_000, 8192
 
 
-def check_isolation():
+def check_isolation() -> None:
     """Runs before JAX is imported, since that can load libtpu."""
     needed = ["TPU_SKIP_MDS_QUERY", "TPU_ACCELERATOR_TYPE", "TPU_WORKER_HOSTNAMES", "JAX_PLATFORMS"]
     routes = Path("/proc/net/route").read_text().splitlines()[1:]
@@ -22,7 +23,7 @@ def check_isolation():
         sys.exit(__doc__)
 
 
-def main():
+def main() -> None:
     import jax
     import jax.numpy as jnp
     import optax
@@ -39,11 +40,11 @@ def main():
         exact=sparse.exact(rules.adam(0.01), "t"),
     )
 
-    def scratch_mb(mode, width, stored_width):
+    def scratch_mb(mode: str, width: int, stored_width: int) -> str:
         tx = optimizers[mode]
 
-        def step(params, state, ids):
-            def loss(p):
+        def step(params: Any, state: Any, ids: Any) -> Any:
+            def loss(p: Any) -> Any:
                 return jnp.sin(p["t"][ids][..., :width]).sum()
 
             read = sparse.catch_up(tx, state) if mode == "exact" else None
@@ -53,7 +54,7 @@ def main():
 
         params = {"t": jax.ShapeDtypeStruct((ROWS, stored_width), jnp.float32)}
         inputs = params, jax.eval_shape(tx.init, params), jax.ShapeDtypeStruct((IDS,), jnp.int32)
-        compiled = (
+        compiled: Any = (
             jax.jit(step, in_shardings=sharding, donate_argnums=(0, 1)).lower(*inputs).compile()
         )
         return f"{compiled.memory_analysis().temp_size_in_bytes / 1e6:,.1f}"

@@ -65,3 +65,21 @@ def producer(x: Any) -> str | None:
         x = x.val
     eqn = getattr(x, "parent", None)
     return eqn and eqn.params.get("name", eqn.primitive.name)
+
+
+def all_gather_invariant(x: jax.Array, axis: Hashable) -> jax.Array:
+    if hasattr(lax, "pcast"):
+        return lax.all_gather(x, axis, tiled=True, to="invarying")
+    return _lax.all_gather_invariant(x, axis, tiled=True)
+
+
+def manual_axes() -> frozenset[Hashable]:
+    """The axes of the `shard_map` or `pmap` around this call."""
+    return frozenset(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def raw_value(variable: Any) -> Any:
+    """What an NNX variable holds. Flax 0.11 has it as an attribute."""
+    return (
+        variable.get_raw_value() if hasattr(type(variable), "get_raw_value") else variable.raw_value
+    )

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from optim_rules._backends.operations import Entries
+from optim_rules._compat import manual_axes
 from optim_rules._rows.ids import checked_ids, flatten_entries
 from optim_rules._rows.row_sparse import RowSparse, from_entries, listing_of, with_values
-from optim_rules._rows.scope import gather_entries, manual_axes
+from optim_rules._rows.scope import gather_entries
 from optim_rules._tree.paths import Tree, check_shape, flatten, leaves_like, shape_of
 
 

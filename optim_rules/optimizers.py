@@ -1,4 +1,7 @@
-"""The optimizers, with Optax's arguments and defaults. On a `RowSparse` they are lazy."""
+"""The optimizers, with Optax's arguments and defaults. On a `RowSparse` they are lazy.
+
+As in Optax, a rate of None scales nothing, and so does not turn the step downhill.
+"""
 
 from typing import Any
 
@@ -25,7 +28,7 @@ from optim_rules.primitives.ftrl import follow_leader
 
 @factory
 def sgd(
-    learning_rate: Finite,
+    learning_rate: Finite | None,
     momentum: Fraction | None = None,
     nesterov: bool = False,
     accumulator_dtype: Any = None,
@@ -45,7 +48,7 @@ def sgd(
 
 @factory
 def rmsprop(
-    learning_rate: Finite,
+    learning_rate: Finite | None,
     decay: Fraction = 0.9,
     eps: NonNegative = 1e-8,
     initial_scale: NonNegative = 0.0,
@@ -93,7 +96,9 @@ def adadelta(
 
 @factory
 def adagrad(
-    learning_rate: Finite, initial_accumulator_value: NonNegative = 0.1, eps: NonNegative = 1e-7
+    learning_rate: Finite | None,
+    initial_accumulator_value: NonNegative = 0.1,
+    eps: NonNegative = 1e-7,
 ) -> Optimizer:
     """Adagrad: `scale_by_rss`, then the rate. Lazy and dense Adagrad are the same rule.
 
@@ -109,7 +114,7 @@ def adagrad(
 
 @factory
 def adam(
-    learning_rate: Finite,
+    learning_rate: Finite | None,
     b1: BelowOne = 0.9,
     b2: BelowOne = 0.999,
     eps: NonNegative = 1e-8,
@@ -133,7 +138,7 @@ def adam(
 
 @factory
 def adamw(
-    learning_rate: Finite,
+    learning_rate: Finite | None,
     b1: BelowOne = 0.9,
     b2: BelowOne = 0.999,
     eps: NonNegative = 1e-8,

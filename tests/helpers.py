@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -79,9 +80,9 @@ def densify(tree):
 
 
 def assert_close(got, expected, rtol=1e-5, atol=1e-6):
-    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    chex.assert_trees_all_equal_structs(got, expected)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected)):
-        assert np.shape(a) == np.shape(b)
+        chex.assert_equal_shape([np.asarray(a), np.asarray(b)])
         a, b = (np.asarray(x).astype(complex) for x in (a, b))
         np.testing.assert_allclose(a, b, rtol, atol, equal_nan=False)
 

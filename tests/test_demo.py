@@ -38,10 +38,11 @@ def test_the_demo_learns(monkeypatch, capsys):
         TEXT.encode(),
         TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
         TEXT.replace("ö", "o\u0308").encode("utf-16"),
+        TEXT.encode("utf-16-le"),
         gzip.compress(TEXT.encode("utf-8-sig"), mtime=0),
         TEXT.encode() + b"\x92" + b" " * 10**6,
     ],
-    ids=["plain", "windows", "utf-16", "gzip", "stray byte"],
+    ids=["plain", "windows", "utf-16", "no mark", "gzip", "stray byte"],
 )
 def test_forms_of_one_text(data, tmp_path):
     (tmp_path / "text").write_bytes(data)
@@ -55,11 +56,9 @@ def test_forms_of_one_text(data, tmp_path):
         (None, "No such file"),
         (b"", "it has 0 words"),
         (b"1 2 3 go " * 200, "10 of them different"),
-        ("Größe".encode("latin-1"), "not UTF-8"),
-        ("plain".encode("utf-16-le"), "not UTF-8"),
         (gzip.compress(TEXT.encode(), mtime=0)[:-9], "ended before"),
     ],
-    ids=["missing", "empty", "one word", "latin-1", "no mark", "cut short"],
+    ids=["missing", "empty", "one word", "cut short"],
 )
 def test_unusable_files_get_one_line(data, message, tmp_path):
     if data is not None:

@@ -57,11 +57,13 @@ WRAPPERS = {
 }
 
 
-@pytest.mark.parametrize("sum_duplicates", [True, False])
-@pytest.mark.parametrize("kind", WRAPPERS)
+@pytest.mark.parametrize(
+    ("kind", "sum_duplicates"),  # Stock clipping needs the sums.
+    [(kind, x) for kind in WRAPPERS for x in (True, False) if x or kind != "chain"],
+)
 def test_wrappers_equal_dense_training(kind, sum_duplicates):
     objective = poisoned if kind == "apply_if_finite" else loss
-    gradient = sparse.grad(objective, "embed", sum_duplicates=sum_duplicates or kind == "chain")
+    gradient = sparse.grad(objective, "embed", sum_duplicates=sum_duplicates)
     assert_close(
         run(WRAPPERS[kind](rules), gradient), run(WRAPPERS[kind](optax), jax.grad(objective))
     )
@@ -212,7 +214,11 @@ def test_each_optax_transformation_equals_dense_or_raises_or_is_listed_in_the_ma
 
         try:
             got = jax.jit(lambda updates=updates: updates(lambda g: g))()
-        except Exception:
+        except (TypeError, ValueError) as error:
+            # Either the error names the way out, or dense gradients fail too.
+            if not re.search(r"sparse\.lazy|RowSparse", str(error)):
+                with pytest.raises(type(error)):
+                    jax.eval_shape(lambda updates=updates: updates(densify))
             outcomes["raises"].add(name)
             continue
         expected = jax.jit(lambda updates=updates: updates(densify))()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import pytest
+import reference
 
 ROOT = Path(__file__).parents[1]
 
@@ -34,3 +35,7 @@ def test_pages_that_need_pytorch():
     for page in PAGES:
         if any("import torch" in block for block in blocks(page)):
             run(page, blocks(page))
+
+
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text("utf-8") == reference.render(), "run python tests/reference.py"

@@ -2,11 +2,12 @@
 
 import inspect
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from helpers import OWN, assert_close, normal, train
+from helpers import OWN, assert_close, densify, normal, train
 
 import optim_rules as rules
 from optim_rules import primitives
@@ -35,6 +36,8 @@ CASES = [
     ("rmsprop", dict(learning_rate=0.1, centered=True, bias_correction=True, eps=0.1)),
     ("adadelta", dict(learning_rate=0.5, rho=0.7, eps=0.1, weight_decay=0.1)),
     ("adadelta", dict(learning_rate=1.0, rho=0.0, eps=0.1)),
+    *((name, dict(learning_rate=None)) for name in OWN if name != "adadelta"),
+    ("adamw", dict(learning_rate=0.1, weight_decay=0.3, mask={"a": 0, "b": [1, jnp.array(True)]})),
     ("adagrad", dict(learning_rate=schedule, initial_accumulator_value=0.0, eps=0.1)),
     ("adam", dict(learning_rate=0.1)),
     ("adam", dict(learning_rate=schedule, b1=0.7, b2=0.8, eps=0.1, eps_root=0.2, nesterov=True)),
@@ -88,3 +91,12 @@ def test_map_params_finds_the_slots():
     state = optax.tree.map_params(tx, lambda x: x + 1, tx.init({"w": jnp.zeros(2)}))
     assert state.count == 0
     assert_close(rules.export_slots(tx, state), {k: {"w": jnp.ones(2)} for k in ("mu", "nu")})
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_narrow_gradients_give_updates_as_wide_as_the_parameters(dtype, backend):
+    tx, params, narrow = rules.adam(1e-9), [jnp.zeros(2)] * 2, jnp.ones(2, dtype)
+    rows = rules.sparse.RowSparse.from_rows([0, 1], narrow, 2)
+    for update in densify(tx.update([narrow, rows], tx.init(params), params)[0]):
+        chex.assert_type(update, jnp.float32)
+        assert_close(update, jnp.full(2, -1e-9), 1e-4, 0)

@@ -1,5 +1,7 @@
 """Every target recording, under jit, within its own tolerance."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -28,7 +30,7 @@ def stacked_inputs(case):
 def replay(case):
     tx = build(case)
 
-    @jax.jit(donate_argnums=(0, 1))
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params, state, gradient):
         if case["sparse"]:
             gradient = RowSparse.from_rows(*gradient, len(params), sum_duplicates=False)

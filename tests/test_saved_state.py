@@ -3,6 +3,7 @@
 import json
 import pickle
 
+import first_format
 import flax.serialization
 import jax
 import optax
@@ -94,6 +95,23 @@ def test_released_runs_open_whole_and_carry_on(name):
         run = flax.serialization.from_state_dict(trainer.init(released.PARAMS), saved["run"])
         assert_close(flax.serialization.to_state_dict(run), saved["run"], 0, 0)
         assert_close(trainer.params(released.advance_run(name, run)), saved["later"])
+
+
+@pytest.mark.parametrize("library", ["pickle", "orbax"])
+def test_files_that_the_first_release_wrote_carry_on(library):
+    saved = pickle.loads((first_format.FOLDER / "first.pickle").read_bytes())
+    runs = jax.tree.map(jax.numpy.asarray, saved["runs"])
+    if library == "orbax":
+        target = {name: first_format.fresh(name) for name in runs}
+        params, state = target["stacked"]
+        by_field = state.stamps | {"t": state.stamps["t"][:, 0]}
+        target["stacked"] = params, state._replace(stamps=by_field)
+        with ocp.StandardCheckpointer() as checkpointer:
+            runs = checkpointer.restore(first_format.FOLDER.resolve() / "first.orbax", target)
+        assert_close(runs, saved["runs"], 0, 0)
+    for name, run in runs.items():
+        later = first_format.advance(name, run, first_format.BATCHES[3:])
+        assert_close(first_format.settled(name, later), saved["later"][name])
 
 
 def test_pickles_find_the_state_classes():

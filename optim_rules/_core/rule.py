@@ -127,13 +127,15 @@ class Rule:
         slots: Slots,
         squares: jax.Array | None = None,
     ) -> tuple[jax.Array, Slots]:
-        """Returns the update, in the gradient's dtype, and the new slots."""
+        """Returns the update, as wide as the gradient and the parameter, and the new slots."""
+        own = jnp.result_type(gradient, gradient if param is None else param)
         dtype = working_dtype(gradient.dtype, *(slot.dtype for slot in slots.values()))
+        own = dtype if dtype.kind == "c" and own.kind != "c" else own
         as_pairs = self.reading.complex_as_pairs and dtype.kind == "c"
-        return run(stages, gradient, Row(dict(slots), param, count, dtype, as_pairs, squares))
+        return _run(stages, gradient, Row(dict(slots), param, count, dtype, as_pairs, squares), own)
 
 
-def run(stages: Stages, gradient: jax.Array, row: Row) -> tuple[jax.Array, Slots]:
+def _run(stages: Stages, gradient: jax.Array, row: Row, dtype: Any) -> tuple[jax.Array, Slots]:
     x = row.load(gradient)
     real = jnp.finfo(row.dtype).dtype
     for stage in stages:
@@ -142,5 +144,4 @@ def run(stages: Stages, gradient: jax.Array, row: Row) -> tuple[jax.Array, Slots
             k: v.astype(real) if isinstance(v, jax.Array) else v for k, v in stage.values.items()
         }
         x = stage.primitive.step(x, row, **values)
-    widened = row.dtype.kind == "c" and not jnp.iscomplexobj(gradient)
-    return row.store(x, row.dtype if widened else gradient.dtype), row.slots
+    return row.store(x, dtype), row.slots

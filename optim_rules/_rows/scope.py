@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from optim_rules._compat import producer, varying_axes
+from optim_rules._compat import all_gather_invariant, manual_axes, producer, varying_axes
 from optim_rules._program.graph import UNCHANGED
 
 PACK = "Pass sparse.pack(tree) across the boundary, and call sparse.unpack on the other side."
@@ -85,11 +85,6 @@ class Seal:
             )
 
 
-def manual_axes() -> frozenset[Hashable]:
-    """The axes of the `shard_map` or `pmap` around this call."""
-    return frozenset(jax.sharding.get_abstract_mesh().manual_axes)
-
-
 def is_tracked(axis: Hashable) -> bool:
     """Whether types say if a value varies along `axis`, as they do under `check_vma`."""
     return axis in varying_axes(lax.axis_index(axis))
@@ -109,4 +104,6 @@ def _different_rows(axes: set[Hashable]) -> TypeError:
 
 
 def gather_entries(x: jax.Array, axis: Hashable) -> jax.Array:
-    return lax.all_gather(x, axis, tiled=True, to="invarying" if is_tracked(axis) else "varying")
+    return (
+        all_gather_invariant(x, axis) if is_tracked(axis) else lax.all_gather(x, axis, tiled=True)
+    )

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from optim_rules._compat import raw_value
 from optim_rules._rows.row_sparse import RowSparse
 
 Tree = Any
@@ -84,7 +85,7 @@ def replace_by_path(tree: Tree, new: dict[str, Any]) -> Tree:
 def unboxed(tree: Tree) -> Tree:
     """Takes arrays out of their NNX variables, whose sharding is wrong for another rank."""
     return jax.tree.map(
-        lambda x: x.get_raw_value() if _is_variable(x) else x, tree, is_leaf=_is_variable
+        lambda x: raw_value(x) if _is_variable(x) else x, tree, is_leaf=_is_variable
     )
 
 

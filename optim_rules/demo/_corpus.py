@@ -1,10 +1,9 @@
 """The demo's data: words from a text, their hashed subwords, and skip-gram batches."""
 
-import codecs
 import collections
 import gzip
+import json
 import re
-import sys
 import unicodedata
 import zlib
 from pathlib import Path
@@ -33,14 +32,7 @@ def read_text(path: Path | None) -> str:
     data = path.read_bytes()
     if data.startswith(b"\x1f\x8b"):
         data = gzip.decompress(data)
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    strays = text.count("\ufffd") - data.count("\ufffd".encode()) + text.count("\0")
-    if strays > len(text) // 1_000_000:  # Large corpora often have a few stray bytes.
-        raise ValueError("it is not UTF-8 text; convert it, for instance with iconv")
-    if strays > 0:
-        print(f"Skipping {strays} bytes that are not UTF-8 text.", file=sys.stderr)
-    return text
+    return data.decode(json.detect_encoding(data), errors="replace")  # Corpora have stray bytes.
 
 
 def split_words(text: str) -> list[str]:
