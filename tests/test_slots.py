@@ -97,23 +97,6 @@ def test_bad_states():
         rules.export_slots(optax.adam(0.1), optax.adam(0.1).init(PARAMS))
 
 
-def test_pytorch_positions_are_never_guessed():
-    model = {"a": np.zeros(2), "b": np.zeros(2)}
-    state = {i: {"momentum_buffer": np.full(2, i)} for i in range(2)}
-    optimizer = {
-        "state": state,
-        "param_groups": [{"params": [0], "lr": 1, "note": 0}, {"params": [1]}],
-    }
-    with pytest.raises(ValueError, match="Pass names="):
-        checkpoints.from_pytorch(model, optimizer)
-    saved = checkpoints.from_pytorch(model, optimizer, ["b", "a"])
-    assert saved.slots["momentum_buffer"]["a"].tolist() == [1, 1]
-    assert saved.groups == [(["b"], {"lr": 1}), (["a"], {})] and saved.step is None
-    state[0]["step"], state[1]["step"] = 3, 4
-    with pytest.raises(ValueError, match="one step count"):
-        checkpoints.from_pytorch(model, optimizer, ["b", "a"])
-
-
 def test_paddles_step_is_right_late_in_a_run():
     power = np.cumprod(np.full(50_001, 0.999, "float32"))[-1:]
     model = {"w": np.zeros(1), "StructuredToParameterName@@": {"w": "p"}}

@@ -1,61 +1,86 @@
 """PyTorch's state dicts, in both directions."""
 
-import inspect
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from optim_rules.checkpoints._common import Arrays, Checkpoint, common_step, slot_like, to_array
-from optim_rules.dialects import pytorch
-
-# Groups also hold schedulers' notes and users' own keys.
-_PYTORCH_ARGUMENTS = frozenset(
-    name
-    for factory in pytorch.__all__
-    for name in inspect.signature(getattr(pytorch, factory)).parameters
-)
+from optim_rules._tree.paths import Tree, flatten
+from optim_rules.checkpoints._common import Checkpoint, Slots, slot_like, to_array
+from optim_rules.checkpoints._pytorch_files import parts_of
+from optim_rules.checkpoints._pytorch_names import owners, respell, stated_names
+from optim_rules.checkpoints._pytorch_rules import SCALARS, arguments_of, needed_slots, rules_of
+from optim_rules.checkpoints._pytorch_schedule import scheduled
 
 
 def from_pytorch(
-    model: Mapping[str, Any], optimizer: Mapping[str, Any], names: Sequence[str] | None = None
+    model: Mapping[str, Any],
+    optimizer: Mapping[str, Any] | None = None,
+    names: Sequence[str] | None = None,
+    *,
+    scheduler: Mapping[str, Any] | Callable[[float], Any] | None = None,
+    steps_per_epoch: int | None = None,
+    ignore: Collection[str] = (),
 ) -> Checkpoint:
-    """Reads the state dicts of a model and its optimizer, as `torch.load` returns them.
+    """Reads the state dicts of a run, as `torch.load` returns them.
 
     Args:
-        model: the model's state dict.
+        model: the model's state dict; or, alone, a checkpoint that holds the model's, the
+            optimizer's and perhaps a scheduler's, as Lightning's does.
         optimizer: the optimizer's. SGD's holds no step count.
         names: the parameters in the order that the optimizer got them, group after group. PyTorch
             keys state by position, so this is needed unless the optimizer was built from
-            `named_parameters()`, or as one group from `model.parameters()`, or no two parameters
-            have the same shape.
+            `named_parameters()`, or no two parameters have the same shape. Without it, a single
+            group is taken in the model's order, with a warning.
+        scheduler: the scheduler's state dict, or a function from a group's base rate to its
+            schedule. The groups then hold schedules, which are checked against the saved rates.
+        steps_per_epoch: the updates between calls of `scheduler.step()`. Not needed if the file
+            shows that it is 1.
+        ignore: keys of the parameter groups to leave out.
     """
-    arrays = {name: to_array(tensor) for name, tensor in model.items() if hasattr(tensor, "shape")}
-    position_names = _pytorch_names(optimizer, names) or _infer_names(arrays, optimizer)
-    if unknown := [name for name in position_names.values() if name not in arrays]:
-        raise ValueError(f"{unknown} are not in the model, which has {list(arrays)}.")
-    slots: dict[str, Arrays] = defaultdict(dict)
-    steps = {}
-    for position, entries in optimizer["state"].items():
-        name = position_names[position]
+    model, optimizer, scheduler, step = parts_of(model, optimizer, scheduler)
+    if steps_per_epoch is not None and (scheduler is None or steps_per_epoch < 1):
+        raise ValueError(f"steps_per_epoch={steps_per_epoch} must be positive, with a scheduler.")
+    states = {
+        key: {slot: value for slot, value in entries.items() if value is not None}
+        for key, entries in optimizer["state"].items()
+    }
+    ignore = [ignore] if isinstance(ignore, str) else ignore
+    saved = [{k: v for k, v in g.items() if k not in ignore} for g in optimizer["param_groups"]]
+    arguments = list(map(arguments_of, saved))
+    rules = sorted({rule for group in saved for rule in _rules(group, states)})
+    name_of = owners(model, optimizer, names)
+    params = {name: to_array(model[name]) for name in name_of.values()}
+
+    slots: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, entries in states.items():
+        name = name_of[key]
         for slot, value in entries.items():
-            if slot == "step":
-                steps[name] = int(value)
-            elif value is not None:
-                slots[slot][name] = slot_like(arrays[name], value, f"{slot} of {name}")
+            if slot != "step":
+                slots[slot][name] = _slot(params[name], slot, value, name)
+
+    if counts := [int(entries["step"]) for entries in states.values() if "step" in entries]:
+        step = max(*counts, step or 0)
+    elif step is None and "sgd" not in rules and not slots:
+        step = 0
+    elif step is None and steps_per_epoch == 1 and isinstance(scheduler, Mapping):
+        step = scheduler.get("last_epoch")
+    if own_counts := _own_counts(saved, states, step):
+        slots["step"] = {name_of[key]: count for key, count in own_counts.items()}
+
     groups = [
         (
-            [position_names[position] for position in group["params"]],
-            {key: value for key, value in group.items() if key in _PYTORCH_ARGUMENTS},
+            [name_of[key] for key in group["params"]],
+            constants | scheduled(group, scheduler, step, steps_per_epoch),
         )
-        for group in optimizer["param_groups"]
+        for group, constants in zip(saved, arguments)
     ]
-    params = {name: arrays[name] for name in position_names.values()}
-    return Checkpoint(params, dict(slots), common_step(steps), groups)
+    source = f"PyTorch's {' or '.join(rules)}"
+    return Checkpoint(params, Slots(slots, source, (f"pytorch.{r}" for r in rules)), step, groups)
 
 
 def to_pytorch(
     optimizer: Any,
-    slots: Mapping[str, Mapping[str, Any]],
+    slots: Mapping[str, Tree],
     step: int,
     names: Sequence[str] | None = None,
 ) -> None:
@@ -63,66 +88,79 @@ def to_pytorch(
 
     Args:
         optimizer: built on the model's parameters, with the run's arguments.
-        slots: from `export_slots`, with each tree a dict by name in PyTorch's layout.
+        slots: from `export_slots`, under PyTorch's names and in its layout. The trees may be
+            nested.
         step: the number of updates made.
         names: as in `from_pytorch`; not needed with `named_parameters()`.
     """
+    if not hasattr(optimizer, "param_groups"):
+        raise TypeError(f"Pass the torch.optim optimizer itself, not a {type(optimizer).__name__}.")
     saved = optimizer.state_dict()
-    position_names = _pytorch_names(saved, names)
-    if not position_names:
+    name_of = stated_names(saved, names)
+    if not name_of:
         raise ValueError("Pass names=, or build the optimizer from model.named_parameters().")
-    tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    values: dict[Any, dict[str, Any]] = {key: {} for key in name_of}
+    for slot, tree in slots.items():
+        leaves = dict(zip(*flatten(tree)[:2]))
+        for key, path in respell(name_of, leaves, f"the slot {slot!r}").items():
+            if leaves[path] is not None:
+                values[key][slot] = leaves[path]
+
     saved["state"] = {}
-    for (position, name), tensor in zip(position_names.items(), tensors):
-        entries: dict[str, Any] = {}
-        for slot, tree in slots.items():
-            if name not in tree:
-                raise ValueError(f"Slot {slot!r} has no {name!r}; it has {list(tree)}.")
-            if tree[name] is not None:
-                entries[slot] = tensor.new_tensor(
-                    slot_like(tensor, tree[name], f"{slot} of {name}")
-                )
-        if entries.keys() - {"momentum_buffer"}:
-            entries["step"] = step
-        if entries and step:  # SGD takes a missing buffer to mean the first step.
-            saved["state"][position] = entries
-    if step:
+    for group, live in zip(saved["param_groups"], optimizer.param_groups):
+        for key, tensor in zip(group["params"], live["params"]):
+            name, count = name_of[key], int(values[key].pop("step", step))
+            if count and (values[key] or not slots):  # None in every slot marks a frozen parameter.
+                _check_slots(group, values[key].keys(), name)
+            entries = {
+                slot: tensor.new_tensor(_slot(tensor, slot, value, name))
+                for slot, value in values[key].items()
+            }
+            if entries.keys() - {"momentum_buffer"}:
+                entries["step"] = count
+            # No state means the first step, except to Adagrad, which makes its state at once.
+            if entries and (count or "sum" in entries):
+                saved["state"][key] = entries
+    if saved["state"]:
         optimizer.load_state_dict(saved)
 
 
-def _pytorch_names(optimizer: Mapping[str, Any], names: Sequence[str] | None) -> dict[int, str]:
-    groups = optimizer["param_groups"]
-    positions = [position for group in groups for position in group["params"]]
-    if names is None:
-        names = [name for group in groups for name in group.get("param_names", ())]
-        if not names:
-            return {}
-    if len(set(names)) != len(positions) or len(names) != len(positions):
-        raise ValueError(f"The optimizer has {len(positions)} parameters, but names is {names}.")
-    return dict(zip(positions, names))
-
-
-def _infer_names(arrays: Arrays, optimizer: Mapping[str, Any]) -> dict[int, str]:
-    """Matches state to parameters by shape, or by the order of `model.parameters()`."""
-    groups = optimizer["param_groups"]
-    positions = [position for group in groups for position in group["params"]]
-    buffers = ("running_mean", "running_var", "num_batches_tracked")
-    candidates = [name for name in arrays if not name.endswith(buffers)]
-    shapes = [
-        {
-            tuple(v.shape)
-            for k, v in optimizer["state"].get(p, {}).items()
-            if k != "step" and v is not None
-        }
-        for p in positions
-    ]
-    fits = [[name for name in candidates if shape <= {arrays[name].shape}] for shape in shapes]
-    if all(len(fit) == 1 for fit in fits):
-        return {position: fit[0] for position, fit in zip(positions, fits)}
-    in_order = all(name in fit for name, fit in zip(candidates, fits))
-    if len(groups) == 1 and len(candidates) == len(positions) and in_order:
-        return dict(zip(positions, candidates))
+def _rules(group: Mapping[str, Any], states: Mapping[Any, Mapping[str, Any]]) -> list[str]:
+    slots = {slot for key in group["params"] for slot in states.get(key, ())} - {"step"}
+    if rules := rules_of(group, slots):
+        return rules
     raise ValueError(
-        "PyTorch keys optimizer state by position, and the shapes do not tell which parameter is "
-        f"which. Pass names=, in the order that the optimizer got them, from {candidates}."
+        f"No rule of the PyTorch dialect has the slots {sorted(slots)} and the arguments "
+        f"{sorted(group.keys() - {'params', 'param_names'})}, so the run cannot be carried over."
     )
+
+
+def _own_counts(
+    groups: Sequence[Mapping[str, Any]], states: Mapping[Any, Mapping[str, Any]], step: int | None
+) -> dict[Any, int]:
+    """Each parameter's count of updates, if one shared count does not serve."""
+    counts, needed = {}, False
+    for group in groups:
+        plain_sgd = not group.keys() & {"eps", "betas"} and not group.get("momentum")
+        for key in group["params"]:
+            entries = states.get(key, {})
+            # SGD keeps no count, and asks only whether a step is the parameter's first.
+            counts[key] = int(entries.get("step", step or 1)) if entries else 0
+            behind = "step" in entries and counts[key] != step
+            needed |= behind or not (entries or plain_sgd)
+    return counts if needed else {}
+
+
+def _check_slots(group: Mapping[str, Any], given: Collection[str], name: str) -> None:
+    wanted = [needed_slots(rule, group) for rule in rules_of(group, ())]
+    if wanted and set(given) not in wanted:
+        raise ValueError(
+            f"{name!r} has the slots {sorted(given)}, but this optimizer keeps "
+            f"{sorted(wanted[0])}. Build it with the run's class and arguments."
+        )
+
+
+def _slot(param: Any, slot: str, value: Any, name: str) -> Any:
+    if slot in SCALARS:
+        return to_array(value).reshape(())
+    return slot_like(param, value, f"{slot} of {name}")

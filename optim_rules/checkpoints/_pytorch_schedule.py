@@ -1,0 +1,138 @@
+"""From a PyTorch scheduler's state to the schedules that carry on from it."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from optim_rules.checkpoints._pytorch_rules import SCHEDULER_KEYS
+from optim_rules.dialects import pytorch_schedulers as schedulers
+from optim_rules.dialects.pytorch_schedulers import Schedule
+
+# The state does not name its class, but holds the arguments of these under their own names.
+_BY_ARGUMENTS: dict[frozenset[str], Any] = {
+    frozenset({"step_size", "gamma"}): schedulers.step_lr,
+    frozenset({"milestones", "gamma"}): schedulers.multi_step_lr,
+    frozenset({"gamma"}): schedulers.exponential_lr,
+    frozenset({"factor", "total_iters"}): schedulers.constant_lr,
+    frozenset({"start_factor", "end_factor", "total_iters"}): schedulers.linear_lr,
+    frozenset({"total_iters", "power"}): schedulers.polynomial_lr,
+    frozenset({"T_max", "eta_min"}): schedulers.cosine_annealing_lr,
+    frozenset({"T_0", "T_mult", "eta_min"}): schedulers.cosine_annealing_warm_restarts,
+}
+_PROGRESS = ("base_lrs", "last_epoch", "verbose", "T_i", "T_cur")
+_AS_FUNCTION = "a function from a group's base rate to its schedule"
+
+
+def scheduled(
+    group: Mapping[str, Any], scheduler: Any, step: int | None, steps_per_epoch: int | None
+) -> dict[str, Any]:
+    """The arguments of a group that its scheduler sets, as functions of the count of updates."""
+    if scheduler is None:
+        if notes := sorted(group.keys() & SCHEDULER_KEYS):
+            raise ValueError(
+                f"A parameter group has {notes}, so a scheduler sets its rate. Pass scheduler=, "
+                f"its state dict or {_AS_FUNCTION}; or ignore={notes} to freeze the rate."
+            )
+        return {}
+    if callable(scheduler):
+        rate = scheduler(float(group.get("initial_lr", group["lr"])))
+        if not callable(rate):
+            raise TypeError(f"scheduler must be {_AS_FUNCTION}, but it returned {rate!r}.")
+        period, lead = steps_per_epoch or 1, 0
+        position = None if step is None else step // period
+    else:
+        rate = _rebuild(scheduler, group)
+        position = scheduler["last_epoch"]
+        period, lead = _pace(position, step, steps_per_epoch)
+
+    def by_update(schedule: Schedule) -> Schedule:
+        return schedulers.per_epoch(lambda count: schedule(count + lead), period)
+
+    changed: dict[str, Any] = {"lr": by_update(rate)}
+    if "max_momentum" in group:
+        if not hasattr(rate, "momentum"):
+            raise ValueError(
+                "A parameter group has base_momentum and max_momentum, but the schedule has no "
+                "`.momentum`, as one_cycle_lr's has."
+            )
+        if "betas" in group:
+            changed["betas"] = (by_update(rate.momentum), float(group["betas"][1]))
+        else:
+            changed["momentum"] = by_update(rate.momentum)
+    # After its last step OneCycleLR holds a rate that no update uses.
+    end = math.inf if callable(scheduler) else scheduler.get("total_steps", math.inf)
+    if position is not None and position < end:
+        _check_rate(float(rate(position)), group, position)
+    return changed
+
+
+def _pace(position: int, step: int | None, steps_per_epoch: int | None) -> tuple[int, int]:
+    """The updates to a step of the scheduler, and how many steps it is ahead."""
+    if steps_per_epoch is None and position and position == step:
+        return 1, 0
+    if steps_per_epoch == 1 and step is not None and position > step:
+        return 1, position - step  # A gradient scaler skips updates, and the scheduler goes on.
+    if steps_per_epoch and (step is None or step // steps_per_epoch == position):
+        return steps_per_epoch, 0
+    updates = "an unknown number of" if step is None else step
+    raise ValueError(
+        f"The scheduler has made {position} steps in {updates} updates, and steps_per_epoch is "
+        f"{steps_per_epoch}. Set it to the number of updates between calls of scheduler.step(), "
+        "which may be 1. The file must have been saved after that call."
+    )
+
+
+def _check_rate(rate: float, group: Mapping[str, Any], position: int) -> None:
+    saved, base = float(group["lr"]), float(group.get("initial_lr", 0))
+    if not math.isclose(rate, saved, rel_tol=1e-5, abs_tol=2e-7 * base):
+        raise ValueError(
+            f"After {position} steps the schedule gives a rate of {rate:.7g}, but the file has "
+            f"{saved:.7g}. Something else set the rate, or this is not the run's scheduler."
+        )
+
+
+def _rebuild(state: Mapping[str, Any], group: Mapping[str, Any]) -> Any:
+    if "patience" in state:
+        raise ValueError(
+            "ReduceLROnPlateau follows the loss, and cannot be carried over. Pass only the model "
+            "and the optimizer to get the current rate, and chain optax.contrib.reduce_on_plateau."
+        )
+    if "initial_lr" not in group:
+        raise ValueError("A parameter group has no initial_lr, so this is not its scheduler.")
+    if isinstance(state.get("T_cur"), float):
+        raise ValueError(
+            "The scheduler was stepped as step(epoch), with values that are not saved. As "
+            f"scheduler=, pass {_AS_FUNCTION}."
+        )
+    if "_schedule_phases" in state and "_anneal_func_type" in state:
+        return _one_cycle(state, group)
+    parts = state.get("_schedulers", ())
+    if "_milestones" in state and not any("_schedule_phases" in part for part in parts):
+        return schedulers.sequential_lr([_rebuild(p, group) for p in parts], state["_milestones"])
+    arguments = {k: v for k, v in state.items() if k not in _PROGRESS and not k.startswith("_")}
+    if (build := _BY_ARGUMENTS.get(frozenset(arguments))) is None:
+        kind = "LambdaLR, whose function is not saved," if "lr_lambdas" in state else list(state)
+        raise ValueError(
+            f"The scheduler {kind} cannot be rebuilt from its state. As scheduler=, pass "
+            f"{_AS_FUNCTION}."
+        )
+    if "milestones" in arguments:
+        arguments["milestones"] = Counter(arguments["milestones"]).elements()
+    return build(float(group["initial_lr"]), **arguments)
+
+
+def _one_cycle(state: Mapping[str, Any], group: Mapping[str, Any]) -> Schedule:
+    phases = state["_schedule_phases"]
+    initial, peak, final = (float(group[key]) for key in ("initial_lr", "max_lr", "min_lr"))
+    return schedulers.one_cycle_lr(
+        peak,
+        state["total_steps"],
+        pct_start=(phases[0]["end_step"] + 1) / state["total_steps"],
+        anneal_strategy=state["_anneal_func_type"],
+        cycle_momentum=state["cycle_momentum"],
+        div_factor=peak / initial if peak else 1.0,
+        final_div_factor=initial / final if peak else 1.0,
+        three_phase=len(phases) == 3,
+        **{key: group[key] for key in ("base_momentum", "max_momentum") if key in group},
+    )
