@@ -1,45 +1,170 @@
-"""Keras 3's loaded models."""
+"""Keras 3's models, loaded or live."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
 from typing import Any
 
-from optim_rules.checkpoints._common import Arrays, Checkpoint, to_array
+from optim_rules.checkpoints._common import Arrays, Checkpoint, Slots, to_array
 
-_KERAS_SLOTS = (
+# With the same arguments, Adam and AdamW are one rule in Keras.
+_RULES = {
+    "Adadelta": ["keras.adadelta"],
+    "Adagrad": ["keras.adagrad"],
+    "Adam": ["keras.adam", "keras.adamw"],
+    "AdamW": ["keras.adam", "keras.adamw"],
+    "Ftrl": ["keras.ftrl"],
+    "Lion": ["keras.lion"],
+    "RMSprop": ["keras.rmsprop"],
+    "SGD": ["keras.sgd"],
+}
+_SLOTS = (
     "accumulated_delta_var",
     "accumulated_grad",
     "accumulator",
     "average_gradient",
+    "linear",
     "momentum",
     "velocity",
     "velocity_hat",
 )
 
 
-def from_keras(model: Any) -> Checkpoint:
-    """Reads a compiled Keras 3 model, as `keras.saving.load_model` returns it.
+def from_keras(model: Any, *, ignore_constraints: bool = False) -> Checkpoint:
+    """Reads a compiled Keras 3 model, live or as `keras.saving.load_model` returns it.
 
-    Parameters go by their path below the model, such as `"dense/kernel"`. The one group holds
-    the optimizer's configuration; replace a schedule in it with a JAX one.
+    Parameters go by their path below the model, such as `"dense/kernel"`. A group holds the
+    optimizer's configuration; replace a schedule in it with a JAX one. Parameters that are
+    excluded from weight decay form a second group.
+
+    Args:
+        model: the model.
+        ignore_constraints: says that you apply the variables' constraints after each update.
     """
+    optimizer = _optimizer(model)
+    names = _names(model)
+    # The optimizer's own list has the order of its slots; the model's changes with freezing.
+    built_for = optimizer._trainable_variables
+    known = {id(variable) for variable in model.variables}
+    if strays := [getattr(v, "path", v.name) for v in built_for if id(v) not in known]:
+        raise ValueError(f"The optimizer also trains {strays}, which are not in the model.")
+    trained = {names[id(v)]: v for v in built_for if id(v) in names}
+    _check_variables(trained, ignore_constraints)
+
+    # A slot is named after its variable's path. Those that share a name come in `built_for` order.
+    owners: dict[str, deque[tuple[str, str | None]]] = defaultdict(deque)
+    for variable in built_for:
+        for slot in _SLOTS:
+            key = f"{re.sub('[/:]', '_', variable.path)}_{slot}"
+            owners[key].append((slot, names.get(id(variable))))
+    slots: dict[str, Arrays] = defaultdict(dict)
+    for variable in optimizer.variables:
+        if owners.get(variable.name):
+            slot, name = owners[variable.name].popleft()
+            if name is not None:
+                slots[slot][name] = to_array(variable)
+
+    return Checkpoint(
+        {names[id(v)]: to_array(v) for v in model.trainable_variables},
+        Slots(slots, f"Keras's {type(optimizer).__name__}", _rules(type(optimizer))),
+        int(to_array(optimizer.iterations)),
+        _groups(optimizer, trained),
+    )
+
+
+def _optimizer(model: Any) -> Any:
+    variables = getattr(model, "trainable_variables", None)
+    if variables is None:
+        raise TypeError(
+            f"from_keras takes a model, got {type(model).__name__}. Pass "
+            "keras.saving.load_model(path)."
+        )
+    if not all(hasattr(variable, "path") for variable in variables):
+        raise TypeError(
+            "This is not a Keras 3 model. Save it and its legacy optimizer with "
+            "tf.train.Checkpoint, and use from_tensorflow."
+        )
     optimizer = getattr(model, "optimizer", None)
+    if type(optimizer).__name__ == "LossScaleOptimizer":  # It unscales before the rule runs.
+        optimizer = getattr(optimizer, "inner_optimizer", None)
     if optimizer is None or not optimizer.built:
         raise ValueError("The model has no trained optimizer; load it with compile=True.")
-    paths = [variable.path for variable in model.trainable_variables]
-    if len(set(paths)) < len(paths):
-        raise ValueError(f"The model's variables need distinct paths, but are {paths}.")
-    names = {path: path.removeprefix(f"{model.name}/") for path in paths}
-    params = {names[v.path]: to_array(v) for v in model.trainable_variables}
-    slots: dict[str, Arrays] = defaultdict(dict)
-    owners = {
-        f"{re.sub('[/:]', '_', path)}_{slot}": (slot, name)
-        for path, name in names.items()
-        for slot in _KERAS_SLOTS
+    every = optimizer.gradient_accumulation_steps
+    if every and (pending := int(to_array(optimizer._iterations)) % every):
+        raise ValueError(
+            f"The optimizer has accumulated {pending} of gradient_accumulation_steps={every} "
+            "gradients, which cannot be carried over. Save after an update."
+        )
+    return optimizer
+
+
+def _rules(kind: type) -> list[str]:
+    """A user's subclass has its parent's rule if it only sets arguments."""
+    for base in kind.__mro__:
+        if base.__module__.startswith("keras."):
+            return _RULES.get(base.__name__, [])
+        methods = {name for name, value in vars(base).items() if callable(value)}
+        if methods - {"__init__", "get_config"}:
+            break
+    return []
+
+
+def _names(model: Any) -> dict[int, str]:
+    """Distinct names by the variables' ids. A repeated path gains its nested models' names."""
+    paths = {id(v): v.path.removeprefix(f"{model.name}/") for v in model.trainable_variables}
+    uses = Counter(paths.values())
+    names = {key: path for key, path in paths.items() if uses[path] == 1}
+    taken, nested = set(names.values()), dict(_nested_paths(model, ""))
+    for key in [key for key in paths if key not in names]:
+        name = stem = nested.get(key, paths[key])
+        number = 0
+        while name in taken:
+            number += 1
+            name = f"{stem}_{number}"
+        names[key] = name
+        taken.add(name)
+    return names
+
+
+def _nested_paths(model: Any, prefix: str) -> Iterator[tuple[int, str]]:
+    for layer in getattr(model, "layers", ()):
+        if hasattr(layer, "layers"):
+            inner = f"{prefix}{layer.name}/"
+            for variable in layer.trainable_variables:
+                yield id(variable), inner + variable.path.split(f"{layer.name}/", 1)[-1]
+            yield from _nested_paths(layer, inner)
+
+
+def _check_variables(trained: dict[str, Any], ignore_constraints: bool) -> None:
+    if overwritten := [name for name, v in trained.items() if v.overwrite_with_gradient]:
+        raise ValueError(
+            f"Keras overwrites {overwritten} with their gradients (overwrite_with_gradient), "
+            "which no optimizer here does."
+        )
+    constraints = {
+        name: getattr(v.constraint, "__name__", type(v.constraint).__name__)
+        for name, v in trained.items()
+        if v.constraint is not None
     }
-    for variable in optimizer.variables:
-        if variable.name in owners:
-            slot, name = owners[variable.name]
-            slots[slot][name] = to_array(variable)
-    groups = [(list(params), optimizer.get_config())]
-    return Checkpoint(params, dict(slots), int(to_array(optimizer.iterations)), groups)
+    if constraints and not ignore_constraints:
+        raise ValueError(
+            f"Keras applies the constraints {constraints} after each update, and they cannot be "
+            "carried over. Apply them after apply_updates, and pass ignore_constraints=True."
+        )
+
+
+def _groups(optimizer: Any, trained: dict[str, Any]) -> list[tuple[list[str], dict[str, Any]]]:
+    config = optimizer.get_config()
+    decayed: list[str] = []
+    exempt: list[str] = []
+    for name, variable in trained.items():
+        is_exempt = config.get("weight_decay") and not optimizer._use_weight_decay(variable)
+        (exempt if is_exempt else decayed).append(name)
+    if decayed and exempt and config.get("global_clipnorm"):
+        raise ValueError(
+            f"exclude_from_weight_decay puts {exempt} in a group of their own, but global_clipnorm "
+            "spans both groups. Set the optimizer's global_clipnorm to None, and chain "
+            "optax.clip_by_global_norm in front of optax.partition."
+        )
+    groups = [(decayed, config), (exempt, config | {"weight_decay": 0.0})]
+    return [group for group in groups if group[0]]
