@@ -10,7 +10,9 @@ from optim_rules._core.arguments import (
     BelowOne,
     Finite,
     Fraction,
+    Hyperparameter,
     NonNegative,
+    Range,
     Refused,
     is_off,
     is_on,
@@ -29,6 +31,19 @@ from optim_rules.primitives.rate import negate, scale
 
 __all__ = ["adadelta", "adagrad", "adam", "adamw", "rmsprop", "sgd"]
 
+
+class _DecayRange(Range):
+    """Also takes a `paddle.regularizer.L2Decay`, which means the same as its coefficient."""
+
+    def __call__(self, name: str, value: Any) -> Hyperparameter:
+        if hasattr(value, "_coeff"):
+            if (kind := type(value).__name__) != "L2Decay":
+                raise ValueError(f"{name}={kind} is not supported. Add its penalty to the loss.")
+            value = value._coeff
+        return super().__call__(name, value)
+
+
+L2 = Annotated[Hyperparameter, _DecayRange("[0, inf)", lambda x: x >= 0)]
 Parameters = Annotated[Any, Refused("Pass them to init; for groups, use optax.partition.")]
 GradClip = Annotated[
     Any, Refused("Put optax.clip_by_global_norm or optax.clip in front, with optax.chain.")
@@ -50,7 +65,7 @@ def rmsprop(
     momentum: Fraction = 0.0,
     centered: bool = False,
     parameters: Parameters = None,
-    weight_decay: NonNegative | None = None,
+    weight_decay: L2 | None = None,
     grad_clip: GradClip = None,
     name: str | None = None,
 ) -> Optimizer:
@@ -73,7 +88,7 @@ def adadelta(
     epsilon: NonNegative = 1e-6,
     rho: Fraction = 0.95,
     parameters: Parameters = None,
-    weight_decay: NonNegative | None = None,
+    weight_decay: L2 | None = None,
     grad_clip: GradClip = None,
     name: str | None = None,
 ) -> Optimizer:
@@ -92,7 +107,7 @@ def sgd(
     momentum: Fraction = 0.9,
     parameters: Parameters = None,
     use_nesterov: bool = False,
-    weight_decay: NonNegative | None = None,
+    weight_decay: L2 | None = None,
     grad_clip: GradClip = None,
     multi_precision: MultiPrecision = False,
     rescale_grad: Finite = 1.0,
@@ -120,7 +135,7 @@ def adagrad(
     learning_rate: NonNegative,
     epsilon: NonNegative = 1e-6,
     parameters: Parameters = None,
-    weight_decay: NonNegative | None = None,
+    weight_decay: L2 | None = None,
     grad_clip: GradClip = None,
     name: str | None = None,
     initial_accumulator_value: NonNegative = 0.0,
@@ -142,7 +157,7 @@ def adam(
     beta2: BelowOne = 0.999,
     epsilon: NonNegative = 1e-8,
     parameters: Parameters = None,
-    weight_decay: NonNegative | None = None,
+    weight_decay: L2 | None = None,
     grad_clip: GradClip = None,
     lazy_mode: bool = False,
     multi_precision: MultiPrecision = False,
