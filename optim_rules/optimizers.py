@@ -1,8 +1,18 @@
-"""The optimizers, with Optax's arguments and defaults. On a `RowSparse` they are lazy."""
+"""The optimizers, with Optax's arguments and defaults. On a `RowSparse` they are lazy.
+
+As in Optax, a rate of None scales nothing, and so does not turn the step downhill.
+"""
 
 from typing import Any
 
-from optim_rules._core.arguments import BelowOne, Finite, Fraction, NonNegative
+from optim_rules._core.arguments import (
+    BelowOne,
+    Finite,
+    Fraction,
+    NonNegative,
+    NonPositive,
+    Positive,
+)
 from optim_rules._engine.optimizer import Optimizer, chain, factory
 from optim_rules.primitives import (
     add_decayed_weights,
@@ -13,11 +23,12 @@ from optim_rules.primitives import (
     scale_by_rss,
     trace,
 )
+from optim_rules.primitives.ftrl import follow_leader
 
 
 @factory
 def sgd(
-    learning_rate: Finite,
+    learning_rate: Finite | None,
     momentum: Fraction | None = None,
     nesterov: bool = False,
     accumulator_dtype: Any = None,
@@ -37,7 +48,7 @@ def sgd(
 
 @factory
 def rmsprop(
-    learning_rate: Finite,
+    learning_rate: Finite | None,
     decay: Fraction = 0.9,
     eps: NonNegative = 1e-8,
     initial_scale: NonNegative = 0.0,
@@ -85,7 +96,9 @@ def adadelta(
 
 @factory
 def adagrad(
-    learning_rate: Finite, initial_accumulator_value: NonNegative = 0.1, eps: NonNegative = 1e-7
+    learning_rate: Finite | None,
+    initial_accumulator_value: NonNegative = 0.1,
+    eps: NonNegative = 1e-7,
 ) -> Optimizer:
     """Adagrad: `scale_by_rss`, then the rate. Lazy and dense Adagrad are the same rule.
 
@@ -101,7 +114,7 @@ def adagrad(
 
 @factory
 def adam(
-    learning_rate: Finite,
+    learning_rate: Finite | None,
     b1: BelowOne = 0.9,
     b2: BelowOne = 0.999,
     eps: NonNegative = 1e-8,
@@ -125,7 +138,7 @@ def adam(
 
 @factory
 def adamw(
-    learning_rate: Finite,
+    learning_rate: Finite | None,
     b1: BelowOne = 0.9,
     b2: BelowOne = 0.999,
     eps: NonNegative = 1e-8,
@@ -147,4 +160,38 @@ def adamw(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
         add_decayed_weights(weight_decay, mask),
         scale_by_learning_rate(learning_rate),
+    )
+
+
+@factory
+def ftrl(
+    learning_rate: Positive,
+    learning_rate_power: NonPositive = -0.5,
+    initial_accumulator_value: NonNegative = 0.1,
+    l1_regularization_strength: NonNegative = 0.0,
+    l2_regularization_strength: NonNegative = 0.0,
+    l2_shrinkage_regularization_strength: NonNegative = 0.0,
+    beta: NonNegative = 0.0,
+) -> Optimizer:
+    """FTRL-Proximal, whose L1 term makes weights exactly 0, with Keras's argument names.
+
+        accumulator += g**2
+        scale = accumulator**-learning_rate_power
+        linear += g + 2 * l2_shrinkage * p - (scale - old scale) / learning_rate * p
+        p = (clip(linear, -l1, l1) - linear) / ((scale + beta) / learning_rate + 2 * l2)
+
+    Examples:
+        >>> tx = ftrl(1.0, initial_accumulator_value=0.0, l1_regularization_strength=1.0)
+        >>> p = jnp.ones(2)
+        >>> rules.apply_gradients(tx, jnp.array([-2.0, 0.5]), tx.init(p), p)[0].tolist()
+        [1.5, 0.0]
+    """
+    return follow_leader(
+        learning_rate,
+        learning_rate_power,
+        initial_accumulator_value,
+        l1_regularization_strength,
+        l2_regularization_strength,
+        l2_shrinkage_regularization_strength,
+        beta,
     )

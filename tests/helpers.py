@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,16 +15,18 @@ from optim_rules import dialects
 from optim_rules.sparse import RowSparse
 
 OWN = ["sgd", "rmsprop", "adadelta", "adagrad", "adam", "adamw"]
-FACTORIES = {name: getattr(rules, name) for name in OWN} | {
+FACTORIES = {name: getattr(rules, name) for name in [*OWN, "ftrl"]} | {
     f"{dialect}.{name}": getattr(getattr(dialects, dialect), name)
     for dialect in dialects.__all__
     for name in getattr(dialects, dialect).__all__
+    if hasattr(getattr(getattr(dialects, dialect), name), "__wrapped__")
+    and getattr(getattr(dialects, dialect), name).__module__.endswith(dialect)
 }
 # These treat a sparse gradient as a dense one, at the table's cost.
 DENSE_ON_SPARSE = {"tf1.adam", "keras_legacy.adam", "pytorch.sgd"} | {
     f"{dialect}.{name}"
     for dialect, names in dict(
-        keras="rmsprop adadelta sgd adam adamw", paddle="rmsprop sgd adam"
+        keras="rmsprop adadelta sgd adam adamw ftrl lion", paddle="rmsprop sgd adam"
     ).items()
     for name in names.split()
 }
@@ -77,9 +80,9 @@ def densify(tree):
 
 
 def assert_close(got, expected, rtol=1e-5, atol=1e-6):
-    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    chex.assert_trees_all_equal_structs(got, expected)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected)):
-        assert np.shape(a) == np.shape(b)
+        chex.assert_equal_shape([np.asarray(a), np.asarray(b)])
         a, b = (np.asarray(x).astype(complex) for x in (a, b))
         np.testing.assert_allclose(a, b, rtol, atol, equal_nan=False)
 

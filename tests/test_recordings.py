@@ -1,5 +1,7 @@
 """Every target recording, under jit, within its own tolerance."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -17,17 +19,18 @@ def stacked_inputs(case):
         return np.array([step["grad"] for step in case["steps"]], case["dtype"])
     longest = max(len(step["indices"]) for step in case["steps"])
     ids = np.full((len(case["steps"]), longest), -1)
-    values = np.full((*ids.shape, 3), np.nan, case["dtype"])
+    width = len(case["params"][0])
+    values = np.full((*ids.shape, width), np.nan, case["dtype"])
     for i, step in enumerate(case["steps"]):
         ids[i, : len(step["indices"])] = step["indices"]
-        values[i, : len(step["indices"])] = np.reshape(step["values"], (-1, 3))
+        values[i, : len(step["indices"])] = np.reshape(step["values"], (-1, width))
     return ids, values
 
 
 def replay(case):
     tx = build(case)
 
-    @jax.jit(donate_argnums=(0, 1))
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params, state, gradient):
         if case["sparse"]:
             gradient = RowSparse.from_rows(*gradient, len(params), sum_duplicates=False)
@@ -50,8 +53,8 @@ def caffe2_outputs(case, i, update):
     return {"output_grad": -update, "output_update": update}
 
 
-def test_there_are_397_targets():
-    assert (len(CASES), len(TARGETS)) == (411, 397)
+def test_there_are_423_targets():
+    assert (len(CASES), len(TARGETS)) == (437, 423)
 
 
 @pytest.mark.parametrize("case", TARGETS, ids=lambda case: case["id"])
