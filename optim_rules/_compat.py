@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.export  # JAX 0.7 does not import it by itself.
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn

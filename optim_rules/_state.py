@@ -33,10 +33,15 @@ class Signature:
         self.fingerprint = fingerprint
 
 
-class _SignedKey(str):
-    """A dict's key is the one place in a released tree that can carry more than it shows."""
+class NotedKey(str):
+    """A dict's key with a note, which changes neither the tree's structure nor what is saved."""
 
-    signature: Signature
+    note: Any
+
+    def __new__(cls, name: str, note: Any = None) -> "NotedKey":
+        key = super().__new__(cls, name)
+        key.note = note
+        return key
 
     def __reduce__(self) -> Any:
         return str, (str(self),)
@@ -114,9 +119,7 @@ class Run(NamedTuple):
 def signed(state: ExactState | ClockedState, signature: Signature) -> Any:
     def sign(entries: dict[str, Any]) -> dict[str, Any]:
         ((name, value),) = entries.items()
-        key = _SignedKey(name)
-        key.signature = signature
-        return {key: value}
+        return {NotedKey(name, signature): value}
 
     if isinstance(state, ClockedState):
         return state._replace(clock=sign(state.clock))
@@ -124,7 +127,7 @@ def signed(state: ExactState | ClockedState, signature: Signature) -> Any:
 
 
 def _signature(entries: dict[str, Any]) -> Signature:
-    return getattr(next(iter(entries)), "signature", Signature())
+    return getattr(next(iter(entries)), "note", None) or Signature()
 
 
 def is_ours(node: Any) -> bool:

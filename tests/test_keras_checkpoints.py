@@ -43,6 +43,10 @@ def stand_in(variables, kind="SGD", built_for=None, **config):
     )
 
 
+def resuming(saved):
+    return next(iter(saved.slots)).note.rules
+
+
 def test_slots_follow_their_variables_when_names_collide():
     a, b, c = variable("a/b_c", 10), variable("a_b/c", 20), variable("a_b/c", 30)
     saved = from_keras(stand_in([a, b, c], built_for=[c, a, b]))
@@ -51,7 +55,7 @@ def test_slots_follow_their_variables_when_names_collide():
 
 
 def test_slots_carry_their_rule():
-    assert from_keras(stand_in([variable("w")])).slots.rules == {"keras.sgd"}
+    assert resuming(from_keras(stand_in([variable("w")]))) == {"keras.sgd"}
     saved = from_keras(stand_in([variable("w")], "Lamb"))
     with pytest.raises(ValueError, match="Lamb"):
         rules.import_slots(dialect.sgd(momentum=0.9), saved.params, saved.slots, saved.step)
@@ -186,8 +190,8 @@ def test_a_subclass_keeps_its_rule_unless_it_changes_the_step(keras):
         def update_step(self, gradient, variable, learning_rate):
             super().update_step(gradient, variable, 2 * learning_rate)
 
-    assert "keras.adam" in from_keras(trained(network(keras), Preset())).slots.rules
-    assert not from_keras(trained(network(keras), Doubled())).slots.rules
+    assert "keras.adam" in resuming(from_keras(trained(network(keras), Preset())))
+    assert not resuming(from_keras(trained(network(keras), Doubled())))
 
 
 @frameworks

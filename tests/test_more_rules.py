@@ -14,7 +14,7 @@ from test_kernels import draw, two_steps
 
 import optim_rules as rules
 from optim_rules import sparse
-from optim_rules.checkpoints._common import Slots
+from optim_rules.checkpoints._common import of_rule
 from optim_rules.dialects import fbgemm, pytorch
 
 PENALTIES = dict(l1_regularization_strength=0.02, l2_regularization_strength=0.01, beta=0.5)
@@ -180,8 +180,13 @@ def test_dotted_names_match_a_nested_tree_and_slots_know_their_rule():
         {"momentum_buffer": {"fc.weight": np.full(2, 3.0)}},
     )
     state = rules.import_slots(
-        pytorch.sgd(momentum=0.5), params, Slots(slots, "SGD", ["pytorch.sgd"]), 1
+        pytorch.sgd(momentum=0.5), params, of_rule(slots, "SGD", ["pytorch.sgd"]), 1
     )
     assert state.slots["pytorch.sgd"]["momentum_buffer"]["fc"]["weight"].tolist() == [3, 3]
     with pytest.raises(ValueError, match=r"from LARS, which no optimizer here resumes"):
-        rules.import_slots(pytorch.sgd(momentum=0.5), params, Slots(slots, "LARS", []), 1)
+        rules.import_slots(
+            pytorch.sgd(momentum=0.5),
+            params,
+            jax.tree.map(np.transpose, of_rule(slots, "LARS", [])),
+            1,
+        )

@@ -123,5 +123,7 @@ def test_public_signatures_only_grow():
     pinned, current = json.loads(released.SIGNATURES.read_text()), released.signatures()
     assert pinned.keys() == current.keys(), "run python tests/released.py"
     for name, parameters in pinned.items():
-        assert current[name][: len(parameters)] == parameters
+        assert len(current[name]) >= len(parameters)
+        for old, new in zip(parameters, current[name]):
+            assert new == old or (old[2] == "required" and new[:2] == old[:2])
         assert all(default != "required" for *_, default in current[name][len(parameters) :])

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,13 @@ from optim_rules._core.primitive import ROW_MASK, STEP
 from optim_rules._engine.tree import RuleUpdate
 from optim_rules._state import ClockedState, ExactState, RuleState, find_states, is_ours, map_states
 from optim_rules._tree.paths import Tree, by_path, replace_by_path, unboxed
+
+
+class Origin(NamedTuple):
+    """The note on a slot's name from a file: its rule, and those of ours that can resume it."""
+
+    source: str
+    rules: frozenset[str]
 
 
 def export_slots(tx: optax.GradientTransformation, state: Tree) -> dict[str, Tree]:
@@ -73,12 +80,12 @@ def import_slots(
         raise ValueError(f"step must be the number of updates already made, got {step!r}.")
     fresh = tx.init(params)
     rules = {name for node in _rule_states(fresh) for name in node.slots}
-    if hasattr(slots, "rules") and rules.isdisjoint(slots.rules):
-        fitting = " or ".join(sorted(slots.rules)) or "no optimizer here"
-        source = getattr(slots, "source", None)
-        raise ValueError(
-            f"The slots are from {source}, which {fitting} resumes, and not {sorted(rules)}."
-        )
+    for origin in (getattr(name, "note", None) for name in slots):
+        if origin and rules.isdisjoint(origin.rules):
+            fitting = " or ".join(sorted(origin.rules)) or "no optimizer here"
+            raise ValueError(
+                f"The slots are from {origin.source}, which {fitting} resumes, and not {sorted(rules)}."
+            )
     known = sorted({STEP, *(name for node in _rule_states(fresh) for name in _named_slots(node))})
     if unknown := sorted(set(slots) - set(known)):
         raise ValueError(

@@ -125,7 +125,9 @@ def _with_nnx_state(
 
     def pure(p: Tree) -> tuple[Any, Any]:
         given = dict(enumerate(first.flatten_up_to(p)))
-        copies = nnx.merge(graph, nnx.State({i: given[i] for i in params}), rest, copy=True)
+        copies = nnx.merge(
+            graph, nnx.State({i: given[i].raw_mapping for i in params}), rest, copy=True
+        )
         p, args, kwargs = structure.unflatten((dict(enumerate(leaves)) | given | copies).values())
         loss, aux = fun(p, *args, **kwargs)
         return loss, (aux, nnx.state(copies))

@@ -6,20 +6,24 @@ from typing import Any
 
 import numpy as np
 
+from optim_rules._engine.slots import Origin
+from optim_rules._state import NotedKey
+
 Arrays = dict[str, np.ndarray]
 
 
-class Slots(dict[str, Arrays]):
+def of_rule(slots: Mapping[str, Arrays], source: str, rules: Iterable[str]) -> dict[str, Arrays]:
     """Slots from a file that shows its rule, so that `import_slots` can refuse another.
 
-    Attributes:
+    The names carry it, which leaves a plain dict, and outlasts transposing the arrays.
+
+    Args:
+        slots: by name.
         source: the rule, as its framework names it.
         rules: the names of our optimizers that can resume it, such as "pytorch.adam".
     """
-
-    def __init__(self, slots: Mapping[str, Arrays], source: str, rules: Iterable[str]) -> None:
-        super().__init__(slots)
-        self.source, self.rules = source, frozenset(rules)
+    origin = Origin(source, frozenset(rules))
+    return {NotedKey(name, origin): arrays for name, arrays in slots.items()}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
-from optim_rules.checkpoints._common import Arrays, Checkpoint, Slots, to_array
+from optim_rules.checkpoints._common import Arrays, Checkpoint, of_rule, to_array
 
 # With the same arguments, Adam and AdamW are one rule in Keras.
 _RULES = {
@@ -66,7 +66,7 @@ def from_keras(model: Any, *, ignore_constraints: bool = False) -> Checkpoint:
 
     return Checkpoint(
         {names[id(v)]: to_array(v) for v in model.trainable_variables},
-        Slots(slots, f"Keras's {type(optimizer).__name__}", _rules(type(optimizer))),
+        of_rule(slots, f"Keras's {type(optimizer).__name__}", _rules(type(optimizer))),
         int(to_array(optimizer.iterations)),
         _groups(optimizer, trained),
     )

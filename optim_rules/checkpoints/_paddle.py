@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optim_rules.checkpoints import _powers
-from optim_rules.checkpoints._common import Arrays, Checkpoint, Slots, slot_like, to_array
+from optim_rules.checkpoints._common import Arrays, Checkpoint, of_rule, slot_like, to_array
 
 _NAME_TABLE = "StructuredToParameterName@@"
 _POWERS = {"beta1_pow_acc": "beta1", "beta2_pow_acc": "beta2"}
@@ -86,7 +86,7 @@ def from_paddle(
             "step, so write yours to go on from that state.",
             stacklevel=2,
         )
-    arrays: dict[str, Arrays] = Slots(slots, source, rules) if found else {}
+    arrays: dict[str, Arrays] = of_rule(slots, source, rules) if found else {}
     return Checkpoint(params, arrays, step)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from optim_rules._tree.paths import Tree, flatten
-from optim_rules.checkpoints._common import Checkpoint, Slots, slot_like, to_array
+from optim_rules.checkpoints._common import Checkpoint, of_rule, slot_like, to_array
 from optim_rules.checkpoints._pytorch_files import parts_of
 from optim_rules.checkpoints._pytorch_names import owners, respell, stated_names
 from optim_rules.checkpoints._pytorch_rules import SCALARS, arguments_of, needed_slots, rules_of
@@ -75,7 +75,7 @@ def from_pytorch(
         for group, constants in zip(saved, arguments)
     ]
     source = f"PyTorch's {' or '.join(rules)}"
-    return Checkpoint(params, Slots(slots, source, (f"pytorch.{r}" for r in rules)), step, groups)
+    return Checkpoint(params, of_rule(slots, source, (f"pytorch.{r}" for r in rules)), step, groups)
 
 
 def to_pytorch(

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from optim_rules.checkpoints import _powers
-from optim_rules.checkpoints._common import Arrays, Checkpoint, Slots
+from optim_rules.checkpoints._common import Arrays, Checkpoint
 
 _RMSPROP, _ADAM = ["tf1.rmsprop", "tf_contrib.rmsprop"], ["tf1.adam", "tf_contrib.lazy_adam"]
 # A rule's slots in the order of their creation, which is how TensorFlow 1 numbers them.
@@ -113,7 +113,7 @@ def from_tensorflow(
     rules = [rule for part in found for rule in part.rules] if all(p.rules for p in found) else []
     groups = [(list(part.slots), part.arguments) for part in found]
     has_arguments = any(part.arguments for part in found)
-    return Checkpoint(params, Slots(slots, source, rules), step, groups if has_arguments else [])
+    return Checkpoint(params, of_rule(slots, source, rules), step, groups if has_arguments else [])
 
 
 def _kind(leaf: str, renamed: Mapping[str, str]) -> tuple[str, int] | None:

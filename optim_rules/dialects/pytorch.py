@@ -15,6 +15,19 @@ from optim_rules._core.arguments import (
     is_on,
 )
 from optim_rules._engine.optimizer import Optimizer, chain, dialect
+from optim_rules.dialects.pytorch_schedulers import (
+    constant_lr,
+    cosine_annealing_lr,
+    cosine_annealing_warm_restarts,
+    exponential_lr,
+    linear_lr,
+    multi_step_lr,
+    one_cycle_lr,
+    per_epoch,
+    polynomial_lr,
+    sequential_lr,
+    step_lr,
+)
 from optim_rules.primitives import (
     add_decayed_weights,
     scale_by_adadelta,
@@ -38,6 +51,19 @@ __all__ = [
     "rmsprop",
     "sgd",
     "sparse_adam",
+]
+__all__ += [
+    "constant_lr",
+    "cosine_annealing_lr",
+    "cosine_annealing_warm_restarts",
+    "exponential_lr",
+    "linear_lr",
+    "multi_step_lr",
+    "one_cycle_lr",
+    "per_epoch",
+    "polynomial_lr",
+    "sequential_lr",
+    "step_lr",
 ]
 
 _ADAM_SLOTS = dict(mu="exp_avg", nu="exp_avg_sq", nu_max="max_exp_avg_sq")
