@@ -71,9 +71,7 @@ def main() -> None:
     held_out = corpus.batch(rng, 65_536, held_out=True)
 
     figure, axes = plt.subplots(2, 2, figsize=(8.5, 5.5), sharey=True, layout="constrained")
-    print(
-        "| Rule | Mode | Held-out loss | Seconds | From dense: largest, rms |\n|---|---|--:|--:|--:|"
-    )
+    print("| Rule | Mode | Held-out loss | Seconds | Max, rms from dense |\n|---|---|--:|--:|--:|")
     for (by_steps, by_time), rule, title in zip(axes, ("sgd", "adam"), ("Momentum", "Adam")):
         last = {}
         for mode, style in STYLES.items():

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-_lax: Any = lax  # For what only older versions have.
+# For what only older versions have.
+_lax: Any = lax
+_core: Any = jax.core
 
 
 def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
@@ -76,6 +78,8 @@ def all_gather_invariant(x: jax.Array, axis: Hashable) -> jax.Array:
 
 def manual_axes() -> frozenset[Hashable]:
     """The axes of the `shard_map` or `pmap` around this call."""
+    if not hasattr(lax, "pcast"):  # In JAX 0.7, a pmap has no mesh.
+        return frozenset(_core.trace_ctx.axis_env.axis_names())
     return frozenset(jax.sharding.get_abstract_mesh().manual_axes)
 
 

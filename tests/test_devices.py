@@ -18,6 +18,7 @@ from sharded_training import ROWS, RULES, moves_a_table, train, train_on_mesh
 
 import optim_rules as rules
 from optim_rules import sparse
+from optim_rules._compat import vary
 
 pytestmark = pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices")
 SPECS = {"row": P("x", None), "column": P(None, "x"), "replicated": P()}
@@ -111,7 +112,9 @@ def mapped(kind, function):
 
     def local(params, ids):
         varying = kind == "shard_map, varying"
-        return function(jax.lax.pcast(params, "x", to="varying") if varying else params, ids)
+        return function(
+            jax.tree.map(lambda x: vary(x, frozenset("x")), params) if varying else params, ids
+        )
 
     mesh = jax.make_mesh((4,), ("x",), axis_types=(AxisType.Auto,))
     options = dict(in_specs=(P(), P("x")), out_specs=P(), check_vma=kind != "shard_map, unchecked")

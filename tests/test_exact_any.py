@@ -118,6 +118,63 @@ def test_a_closed_form_equals_the_replay(case, x64, monkeypatch):
     assert_close(got, expected, 1e-8, 1e-8)
 
 
+def counting(update, first=0, slots=lambda params: ()):
+    """A user's own transformation: `update(g, p, count, *slots)` gives the update and the slots."""
+
+    def step(updates, state, params):
+        results = {
+            k: update(g, params[k], state[0], *(s[k] for s in state[1])) for k, g in updates.items()
+        }
+        new = tuple({k: x[1 + i] for k, x in results.items()} for i in range(len(state[1])))
+        return {k: x[0] for k, x in results.items()}, (state[0] + 1, new)
+
+    return optax.GradientTransformation(lambda params: (jnp.int32(first), slots(params)), step)
+
+
+def own_amsgrad(g, p, count, v, most):
+    v = 0.9 * v + 0.1 * g * g
+    most = jnp.maximum(most, v)
+    return -0.1 * g / jnp.sqrt(most + 1e-3), v, most
+
+
+def own_adam(g, p, t, m, v):
+    m, v = 0.9 * m + 0.1 * g, 0.99 * v + 0.01 * g * g
+    return -0.1 * m / (jnp.sqrt(v / (1 - 0.99**t)) + 1e-3), m, v
+
+
+ones, zeros = optax.tree.ones_like, optax.tree.zeros_like
+UNUSUAL = {
+    "an idle first step": pytorch.sgd(lambda c: jnp.where(c == 0, 0, 0.2), weight_decay=0.5),
+    "a maximum that starts low": counting(own_amsgrad, slots=lambda p: (ones(p), zeros(p))),
+    "a count from 1": counting(own_adam, 1, lambda p: (zeros(p), zeros(p))),
+    "a count from below 0": counting(lambda g, p, c: [-0.1 * g - 0.05 * jnp.cos(1.0 * c) * p], -25),
+    "a callback": optax.adamw(
+        lambda c: jax.pure_callback(lambda c: np.float32(0.1), jnp.float32(0), c)
+    ),
+}
+
+
+@pytest.mark.parametrize("case", UNUSUAL)
+def test_unusual_transformations(case):
+    assert_equals_dense(UNUSUAL[case], start(), skewed_ids(40), tolerance=1e-4)
+
+
+def test_tables_whose_steps_differ_only_by_an_index_keep_their_own_plans():
+    def scaled(i):
+        return optax.chain(
+            optax.trace(0.9), optax.stateless_with_tree_map(lambda u, _: -rates[i] * u)
+        )
+
+    def both(params, ids):
+        return jnp.sin(params["a"][ids] + params["b"][ids]).sum()
+
+    rates, params = jnp.array([0.01, 0.1]), {"a": normal(0, 300, 2), "b": normal(1, 300, 2)}
+    dense = optax.partition(dict(a=scaled(0), b=scaled(1)), dict(a="a", b="b"))
+    tx = sparse.exact(dense, ["a", "b"])
+    got = sparse.current_params(tx, *train(tx, params, skewed_ids(9), both, ["a", "b"]))
+    assert_close(got, train(dense, params, skewed_ids(9), both, None)[0], 1e-4, 1e-5)
+
+
 def test_a_cut_on_a_plateau():
     tx = sparse.exact(optax.chain(optax.sgd(1.0, 0.9), plateau(factor=0.5, patience=1)), "t")
     params = {"t": jnp.zeros(2)}

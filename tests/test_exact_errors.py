@@ -23,6 +23,10 @@ def _promotion_as_optax_expects():
         (optax.adafactor(0.1), "not elementwise"),
         (optax.chain(optax.adam(0.1), optax.clip_by_global_norm(1.0)), "not elementwise"),
         (optax.clip_by_block_rms(1.0), "number of rows"),
+        (
+            optax.stateless_with_tree_map(lambda g, p: g / jnp.array(g.shape).prod()),
+            "number of rows",
+        ),
         (optax.noisy_sgd(0.1, key=0), "noise"),
         (optax.stateless_with_tree_map(lambda g, p: g - g.max()), "not elementwise"),
         (optax.stateless_with_tree_map(lambda g, p: g / (g + 1).sum()), "not elementwise"),
@@ -64,6 +68,17 @@ def test_another_rate_or_a_changed_update_raises(library, wrap):
         two_steps(tx, lambda u: jax.tree.map(lambda x: 0.1 * x, u), wrap)
     chosen = two_steps(tx, lambda u: jax.tree.map(lambda x: jnp.where(x.sum() < 9, x, 0), u), wrap)
     assert sparse.current_params(tx, *chosen)["t"].tolist() == [-1.5, -1]
+
+
+@pytest.mark.filterwarnings("ignore:.*share a jitted function")
+def test_two_runs_may_share_a_jitted_function():
+    snapshot = jax.jit(lambda run: jax.tree.map(jnp.copy, run))
+    for rate in (1.0, 2.0):
+        tx = sparse.exact(rules.sgd(rate, 0.5), "t")
+        assert sparse.current_params(tx, *snapshot(two_steps(tx)))["t"].tolist() == [
+            -1.5 * rate,
+            -rate,
+        ]
 
 
 def test_an_injected_value_outside_exact_raises():

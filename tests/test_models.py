@@ -195,7 +195,10 @@ def test_a_sharded_nnx_table_with_state_of_one_number_a_row(axis_type):
 
     @nnx.jit
     def step(model, optimizer):
-        gradient = sparse.grad(lambda m: m(jnp.array([5]), placement).sum(), "embedding")
+        gradient = sparse.grad(
+            lambda m: m.embedding[...].at[jnp.array([5])].get(out_sharding=placement).sum(),
+            "embedding",
+        )
         optimizer.update(model, gradient(model))
 
     with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("x",), (axis_type,))):

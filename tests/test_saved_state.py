@@ -123,7 +123,9 @@ def test_public_signatures_only_grow():
     pinned, current = json.loads(released.SIGNATURES.read_text()), released.signatures()
     assert pinned.keys() == current.keys(), "run python tests/released.py"
     for name, parameters in pinned.items():
-        assert len(current[name]) >= len(parameters)
-        for old, new in zip(parameters, current[name]):
-            assert new == old or (old[2] == "required" and new[:2] == old[:2])
-        assert all(default != "required" for *_, default in current[name][len(parameters) :])
+        now = {x[0]: (i, x) for i, x in enumerate(current[name])}
+        for place, (key, kind, default) in enumerate(parameters):
+            i, (_, new_kind, new_default) = now.pop(key)
+            assert new_kind == kind and default in (new_default, "required")
+            assert i == place or kind == "KEYWORD_ONLY"
+        assert all(default != "required" for _, (*_, default) in now.values())

@@ -84,7 +84,8 @@ def import_slots(
         if origin and rules.isdisjoint(origin.rules):
             fitting = " or ".join(sorted(origin.rules)) or "no optimizer here"
             raise ValueError(
-                f"The slots are from {origin.source}, which {fitting} resumes, and not {sorted(rules)}."
+                f"The slots are from {origin.source}, which {fitting} resumes, "
+                f"and not {sorted(rules)}."
             )
     known = sorted({STEP, *(name for node in _rule_states(fresh) for name in _named_slots(node))})
     if unknown := sorted(set(slots) - set(known)):

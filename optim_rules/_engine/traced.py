@@ -19,7 +19,7 @@ from optim_rules._backends.operations import StepRows
 from optim_rules._compat import is_static
 from optim_rules._core.primitive import ROW_MASK
 from optim_rules._core.row import working_dtype
-from optim_rules._program.folding import constant, fold, number_of
+from optim_rules._program.folding import constant, digest, fold, number_of
 from optim_rules._program.graph import (
     ELEMENTWISE,
     REDUCTIONS,
@@ -138,10 +138,10 @@ class Traced:
         of_tables = {key for i in call.tables for key in self._keys(i)}
         self.known = {node: given[key] for key, node in self.inputs.items() if key not in of_tables}
 
-    def arithmetic(self) -> list[tuple[str, str]]:
+    def arithmetic(self) -> list[tuple[Any, ...]]:
         """The operations and their constants, without shapes."""
         return [
-            (node.op, str(node.params["value"]) if node.op == "literal" else "")
+            (node.op, digest(node), node.params.get("y"))
             for node in self.nodes
             if node.op not in RESHAPES | UNCHANGED
         ]

@@ -34,6 +34,7 @@ class Analysis:
 
     tx: Any
     trust_closures: bool
+    is_ours: bool = False
     _layouts: dict[Any, dict[str, Layout]] = dataclasses.field(default_factory=dict)
     _plans: dict[Any, Plan] = dataclasses.field(default_factory=dict)
 
@@ -53,7 +54,7 @@ class Analysis:
         return self._layouts[key]
 
     def idle_step(self, traced: Traced, i: int, axes: int) -> IdleStep:
-        return IdleStep(traced, i, axes, trust_closures=self.trust_closures)
+        return IdleStep(traced, i, axes, trust_closures=self.trust_closures, is_ours=self.is_ours)
 
     def _layout(self, traced: Traced, i: int, axes: int, context: Any) -> Layout:
         if axes > 1 and not traced.is_elementwise(i):
@@ -61,7 +62,7 @@ class Analysis:
         idle = self.idle_step(traced, i, axes)
         counters = [*idle.counters.values()]
         # Tables that share a plan share its traces and kernels.
-        key = idle.fingerprint, *(node.aval for node in idle.inputs), *counters, context
+        key = idle.structure, context
         if key not in self._plans or idle.is_traced:
             self._plans[key] = Plan(idle)
         return Layout(

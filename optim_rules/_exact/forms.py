@@ -76,7 +76,7 @@ def closed_form(idle: IdleStep) -> list[Sum] | None:
             continue
         if node not in idle.by_row:
             values[node] = _scalar(node)
-        elif node.op == "max":
+        elif node.op == "max" and idle.is_ours:
             values[node] = _running_maximum(idle, node, values)
         elif all(values[x] is not None for x in node.operands):
             values[node] = _apply(node, *(values[x] for x in node.operands))
@@ -158,8 +158,7 @@ def _running_maximum(idle: IdleStep, node: Node, values: Mapping[Node, Any]) -> 
         return None
     slot = idle.outputs.index(other)
     fade = values[other][slot].number if values[other].keys() == {slot} else None
-    is_rooted = any(x.op in ("sqrt", "rsqrt") for x in ordered(idle.outputs)) or not idle.moves
-    return values[old] if fade is not None and 0 <= fade <= 1 and is_rooted else None
+    return values[old] if fade is not None and 0 <= fade <= 1 else None
 
 
 def _merge(function: Callable[..., Any], x: Sum, y: Sum, *more: Factor) -> Sum:

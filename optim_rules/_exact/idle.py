@@ -11,7 +11,7 @@ import numpy as np
 
 from optim_rules._compat import vary, varying_axes
 from optim_rules._engine.traced import Traced
-from optim_rules._program.folding import constant, fold, number_of
+from optim_rules._program.folding import constant, digest, fold, number_of
 from optim_rules._program.graph import ELEMENTWISE, RESHAPES, Node, dependents, ordered
 
 
@@ -66,10 +66,14 @@ class IdleStep:
         by_row: the nodes that depend on the inputs.
         scalars: the other nodes that those use, constants aside.
         counters: the state's leaves that count steps and reach `scalars`, with their positions.
+        is_ours: the step is one of our rules, whose count starts at 0 and whose maxima hold.
         run_time: the scalars that cannot be worked out again from the counters.
     """
 
-    def __init__(self, traced: Traced, i: int, axes: int, *, trust_closures: bool) -> None:
+    def __init__(
+        self, traced: Traced, i: int, axes: int, *, trust_closures: bool, is_ours: bool
+    ) -> None:
+        self.is_ours = is_ours
         gate = find_gate(traced)
         (gradient, *self.inputs), outputs = traced.row_nodes(i, axes)
         given = {gradient: constant(gradient.aval, 0)}
@@ -97,6 +101,7 @@ class IdleStep:
         self.counters = {node: counters[node] for node in nodes if node in counters}
         closures = [x for x in nodes if isinstance(x.params.get("value"), jax.core.Tracer)]
         unknown = [x for x in nodes if x.op == "input" and x not in {*self.inputs, *counters}]
+        unknown += [x for x in nodes if "callback" in x.op]
         self.is_traced = bool(closures)
         self.run_time = dependents(nodes, unknown if trust_closures else unknown + closures)
         self.run_time &= set(self.scalars)
@@ -111,7 +116,7 @@ class IdleStep:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Equal for steps with the same arithmetic and constants, in any shape and dtype."""
+        """Tells steps with other constants apart, whatever their shapes and dtypes."""
         names: dict[Node, Any] = {node: k for k, node in enumerate(self.inputs)}
         for node in ordered(self.outputs, lambda node: node not in self.run_time):
             operands = [names.get(x) for x in node.operands]
@@ -120,9 +125,26 @@ class IdleStep:
             elif node.op in RESHAPES | {"convert_element_type"}:
                 names[node] = operands[0]
             elif node not in names:
-                text = repr((node.op, operands, node.params.get("y"), _digest(node)))
+                text = repr((node.op, operands, node.params.get("y"), _rounded(node)))
                 names[node] = hashlib.sha256(text.encode()).hexdigest()
         return repr([names[node] for node in self.outputs])
+
+    @functools.cached_property
+    def structure(self) -> tuple[Any, ...]:
+        """Equal only for steps that are the same in every detail, and so can share a plan."""
+        nodes = [*self.inputs, *self.counters]
+        nodes += [
+            x for x in ordered(self.outputs, lambda x: x not in self.run_time) if x not in nodes
+        ]
+        places = {node: k for k, node in enumerate(nodes)}
+
+        def described(node: Node) -> tuple[Any, ...]:
+            if node in self.run_time:
+                return node.aval, bool(self.counters_of([node]))
+            params = digest(node) if "value" in node.params else tuple(sorted(node.params.items()))
+            return node.op, node.aval, params, *(places[x] for x in node.operands)
+
+        return *map(described, nodes), *(places[x] for x in self.outputs)
 
     def counters_of(self, nodes: Iterable[Node]) -> list[int]:
         """Which of the counters some nodes depend on, as positions in `Clock.offsets`."""
@@ -167,7 +189,7 @@ def _is_spread(node: Node) -> bool:
 def _counts(old: Node, new: Node | None, gate: Gate | None) -> bool:
     """Whether a leaf of the state goes up by one at each step, perhaps to a ceiling."""
     new = gate.open_case(new, old) if gate and new else new
-    if new is None or old.shape or not jnp.issubdtype(old.aval.dtype, jnp.integer):
+    if new is None or old.shape or old.aval.dtype not in (np.int32, np.int64):
         return False
     (new,) = fold([new], {})
     if new.op == "select_n" and len(new.operands) == 3:
@@ -183,9 +205,6 @@ def _counts(old: Node, new: Node | None, gate: Gate | None) -> bool:
     return new.op == "add" and others == [1]
 
 
-def _digest(node: Node) -> bytes | None:
-    value = node.params.get("value")
-    if value is None or isinstance(value, jax.core.Tracer):
-        return None
-    is_float = jnp.issubdtype(node.aval.dtype, jnp.floating)
-    return np.asarray(value, np.float32 if is_float else None).tobytes()
+def _rounded(node: Node) -> Any:
+    number = number_of(node)
+    return digest(node) if number is None else number.astype(np.complex64).tobytes()

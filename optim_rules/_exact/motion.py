@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optim_rules._backends.dispatch import run
 from optim_rules._backends.operations import Entries, MapRows, Source
@@ -55,4 +56,6 @@ def number_at(idle: IdleStep, factor: Factor, count: int) -> float | None:
     numbers = idle.numbers_at(factor.nodes, count)
     if any(x is None for x in numbers):
         return None
-    return factor.at(dict(zip(factor.nodes, map(float, numbers))))
+    with np.errstate(all="ignore"):
+        number = float(factor.at(dict(zip(factor.nodes, map(np.float64, numbers)))))
+    return number if np.isfinite(number) else None

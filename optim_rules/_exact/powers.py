@@ -34,7 +34,10 @@ def is_steady(idle: IdleStep, factors: Sequence[Factor]) -> bool:
         )
 
     nodes = [node for factor in factors for node in factor.nodes]
-    counts = any(x in idle.counters for x in ordered(nodes, lambda node: not asks_if_first(node)))
+    counts = any(
+        x in idle.counters
+        for x in ordered(nodes, lambda node: not (idle.is_ours and asks_if_first(node)))
+    )
     if counts or len(idle.counters_of(nodes)) > 1:
         return False
     return all(number_at(idle, factor, count) is not None for factor in factors for count in (0, 1))
@@ -60,6 +63,7 @@ class Power(Motion):
         nodes = [node for row in rows.values() for factor in row.values() for node in factor.nodes]
         self._rows, self._counters = rows, idle.counters_of(nodes)
         self._opening = {at: np.array([0, x], dtype) for at, x in first.items() if first != step}
+        self._opens = first != step
         self._digits = []
         with np.errstate(all="ignore"):  # Powers of a diverging rule overflow.
             for _ in range(0, 31, _DIGIT_BITS):
@@ -79,7 +83,7 @@ class Power(Motion):
             return {at: take(x, index.reshape(()), 1) for at, x in table.items()}
 
         gap, matrix = stop - start, {}
-        if self._opening:
+        if self._opens:
             opens = ((start + clock.offsets[self._counters[0]] == 0) & (gap > 0)).astype(gap.dtype)
             gap, matrix = gap - opens, pick(self._opening, opens)
         for i, table in enumerate(self._digits):
@@ -118,6 +122,7 @@ class Decay(Motion):
     def coefficients(self, clock: Clock, start: jax.Array, stop: jax.Array) -> list[jax.Array]:
         start, stop = (x + clock.offsets[self._counter] for x in (start, stop))
         first = start + jnp.minimum(-start % _BLOCK, stop - start)
+        first = jnp.maximum(first, jnp.minimum(stop, 0))  # The table starts at 0.
         last = jnp.maximum(jnp.minimum(stop - stop % _BLOCK, _TABULATED_STEPS), first)
         sums = (read_rows(x, last // _BLOCK) - read_rows(x, first // _BLOCK) for x in self._table)
         return by_lanes(self._with_ends, clock, start, first, last, stop, *sums)

@@ -61,9 +61,8 @@ class Coast:
         if not any(epsilons):
             return cls(quotient, below, length, 1)
         # The quotient is a sigmoid in log(stretch), analytic within pi of the real axis.
-        ratio = max(
-            a / b for a, b in zip(scales, [number_at(idle, root.scale, c + length) for c in counts])
-        )
+        later: Any = [number_at(idle, root.scale, count + length) for count in counts]
+        ratio = max(a / (b or a) for a, b in zip(scales, later))
         span = (math.log(ratio) - length * math.log(below)) / 2
         error = 1e-8 if dtype == np.float64 else 1e-5
         nodes = math.ceil(-math.log(error) / math.asinh(2 * math.pi / span)) if span > 0 else 1

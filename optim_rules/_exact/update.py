@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -47,6 +48,7 @@ class Exact(Update):
     tx: optax.GradientTransformationExtraArgs
     tables: Tables
     idle_tx: optax.GradientTransformationExtraArgs | None = None
+    _used: set[str] = dataclasses.field(default_factory=set)
 
     def init(self, params: Tree) -> State:
         inner = self.tx.init(params)
@@ -59,7 +61,11 @@ class Exact(Update):
         axes = {
             path: 2 if x.ndim > 2 and x.shape[0] < x.shape[1] else 1 for path, x in tables.items()
         }
+        self._used.add("init")
         try:
+            if self.idle_tx and 2 in axes.values():  # The real step may need whole fields too.
+                with _explained():
+                    Analysis(self.tx, trust_closures=False).layouts(params, axes)
             layouts = self._layouts(params, axes)
         except ByField:
             layouts = self._layouts(params, axes := dict.fromkeys(axes, 1))
@@ -90,6 +96,7 @@ class Exact(Update):
             )
         like = params if params is not None else jax.tree.map(_like, gradients, is_leaf=_is_sparse)
         tables, given, now = self.open(like, state), by_path(gradients), state.now
+        self._used.add("update")
         for path, gradient in given.items():
             _check_gradient(path, gradient, tables.get(path))
         if absent := [k for k, x in tables.items() if k not in given and not x.plan.idle.is_still]:
@@ -157,13 +164,23 @@ class Exact(Update):
             tables[path] = ExactTable(
                 plan, param, [leaves[k] for k in layout.slots], stamps[path], clock
             )
-        if {state.signature.fingerprint, _fingerprint(tables)} - {None} > {_fingerprint(tables)}:
-            raise ValueError(
-                "The state's rows still owe steps to an optimizer with other arguments. Pass that "
-                "one, and call sparse.flush with it before switching. To change an argument "
-                "during a run, put a schedule or inject_hyperparams inside sparse.exact."
-            )
+        self._check_signature(state, _fingerprint(tables))
         return tables
+
+    def _check_signature(self, state: State, own: Any) -> None:
+        if None in (own, state.signature.fingerprint) or own == state.signature.fingerprint:
+            return
+        message = (
+            "The state's rows still owe steps to an optimizer with other arguments. Pass that "
+            "one, and call sparse.flush with it before switching. To change an argument "
+            "during a run, put a schedule or inject_hyperparams inside sparse.exact."
+        )
+        if not self._used:
+            raise ValueError(message)
+        # This one has a run of its own, and jit returns the signature of the first state it saw.
+        warnings.warn(
+            f"{message} If two runs only share a jitted function, all is well.", stacklevel=2
+        )
 
     def layouts(self, params: Tree, state: State) -> dict[str, Layout]:
         def is_masked(x: Any) -> bool:
@@ -213,7 +230,7 @@ class Exact(Update):
         values = [x for primitive in primitives for x in primitive.hyperparameters.values()]
         is_injected = any(isinstance(x, jax.core.Tracer) for x in values)
         tx = self.tx._replace(update=self._reading(clip=None)) if self._rule else self.tx
-        return Analysis(self.idle_tx or tx, trust_closures=bool(self._rule) and not is_injected)
+        return Analysis(self.idle_tx or tx, bool(self._rule) and not is_injected, bool(self._rule))
 
     @functools.cached_property
     def _lazy(self) -> LazyUpdate:

@@ -5,6 +5,7 @@ into NaN, it stays as it is.
 """
 
 import functools
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -85,3 +86,15 @@ def _simplified(node: Node, operands: tuple[Node, ...]) -> Node | None:
 
 # For each operation, the operands that can leave the other as it is, and with what number.
 _NEUTRAL = {"add": {0: 0, 1: 0}, "sub": {1: 0}, "mul": {0: 1, 1: 1}, "div": {1: 1}}
+
+
+def digest(node: Node) -> bytes | None:
+    """The numbers of a constant array whose value is known."""
+    value = node.params.get("value")
+    if (
+        value is None
+        or isinstance(value, jax.core.Tracer)
+        or not isinstance(node.aval.dtype, np.dtype)
+    ):
+        return None
+    return hashlib.sha256(np.asarray(value).tobytes()).digest()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from optim_rules.checkpoints import _powers
-from optim_rules.checkpoints._common import Arrays, Checkpoint
+from optim_rules.checkpoints._common import Arrays, Checkpoint, of_rule
 
 _RMSPROP, _ADAM = ["tf1.rmsprop", "tf_contrib.rmsprop"], ["tf1.adam", "tf_contrib.lazy_adam"]
 # A rule's slots in the order of their creation, which is how TensorFlow 1 numbers them.
