@@ -162,7 +162,7 @@ def test_finite_gradients_never_give_nan(name):
     params = jnp.zeros(6)
     state = tx.init(params)._replace(count=jnp.int32(2**31 - 200))
     params, state = train(tx, params, gradients, state=state)
-    assert finite(params) and not np.isnan(jax.tree.leaves(state.slots)).any()
+    assert finite(params) and not any(np.isnan(x).any() for x in jax.tree.leaves(state.slots))
     assert params[1] == 0 and state.count == 2**31 - 1
 
 

@@ -122,4 +122,6 @@ def test_dense_and_sparse_steps_lower_for_accelerators(name):
 
     export = jax.export.export(jax.jit(step), platforms=["tpu", "cuda"])
     module = export(params, tx.init(params), jnp.zeros(4, int), jnp.zeros((4, 4))).mlir_module()
-    assert "stablehlo.sort" in module and "stablehlo.while" not in module
+    # JAX 0.12 ships a loop with each running sum, as the definition of that operation.
+    functions = [x for x in module.split("func.func") if "@chlo.scan" not in x.partition("(")[0]]
+    assert "stablehlo.sort" in module and not any("stablehlo.while" in x for x in functions)
