@@ -15,7 +15,10 @@ import optim_rules as rules
 NAMES = [name for name in rules.__all__ if hasattr(optax, name) and name != "apply_updates"]
 MODULES = ["optax._src.alias_test", "optax._src.transform_test"]
 MODULES += ["optax.transforms._accumulation_test", "optax.transforms._adding_test"]
-MUST_DIFFER = {}
+MUST_DIFFER = {
+    "test_explicit_dtype(9|10|11)$": "slots of 16-bit parameters are float32",
+    "underflow_raises": "epsilon is added in float32, where it does not underflow",
+}
 
 
 class Swap:
