@@ -12,19 +12,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
 
 from optim_rules._core.rule import Duplicates, Rule
-from optim_rules._engine.stepper import Applied, Stepper, TableStep, Update
+from optim_rules._engine.stepper import Stepper, Update
 from optim_rules._engine.traced import NotByRow, Traced
 from optim_rules._engine.tree import RuleUpdate
 from optim_rules._exact.analysis import Analysis, ByField, Layout
 from optim_rules._exact.idle import Clock, find_gate
 from optim_rules._exact.replay import recorded_scalars
+from optim_rules._exact.stepping import CatchingUp, as_rows, check_gradient, set_back
 from optim_rules._exact.table import ExactTable
 from optim_rules._lazy import LazyUpdate
 from optim_rules._program.graph import evaluate
-from optim_rules._rows.row_sparse import RowSparse, listing_of, relisted, sealed
+from optim_rules._rows.row_sparse import RowSparse
 from optim_rules._state import ClockedState, ExactState, Signature, filled, signed
 from optim_rules._tree.paths import (
     Tree,
@@ -43,7 +43,11 @@ _LAST_COUNT = np.iinfo(np.int32).max
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Exact(Update):
-    """Attributes: `idle_tx` is what an absent row goes through, if that is not `tx` itself."""
+    """What `sparse.exact` returns as `update`.
+
+    Attributes:
+        idle_tx: what an absent row goes through, if that is not `tx` itself.
+    """
 
     tx: optax.GradientTransformationExtraArgs
     tables: Tables
@@ -95,47 +99,57 @@ class Exact(Update):
                 f"{type(state).__name__}. To convert one, use export_slots and import_slots."
             )
         like = params if params is not None else jax.tree.map(_like, gradients, is_leaf=_is_sparse)
-        tables, given, now = self.open(like, state), by_path(gradients), state.now
+        tables, given = self.open(like, state), by_path(gradients)
         self._used.add("update")
         for path, gradient in given.items():
-            _check_gradient(path, gradient, tables.get(path))
+            check_gradient(path, gradient, tables.get(path))
         if absent := [k for k, x in tables.items() if k not in given and not x.plan.idle.is_still]:
             raise ValueError(f"In exact mode every table needs a gradient, but {absent} have None.")
-        listed = {k: _listed(given[k], table.axes) for k, table in tables.items() if k in given}
+        listed = {k: as_rows(given[k], table.axes) for k, table in tables.items() if k in given}
         gradients = replace_by_path(gradients, listed)
 
-        history: dict[str, jax.Array] = {}
         if isinstance(state, ExactState):
-            catching = _CatchingUp(stepper.fused, tables, self._slot_order, now + 1)
+            catching = CatchingUp(
+                stepper.fused, tables=tables, later=state.now + 1, slot_order=self._slot_order
+            )
             updates, inner = self._summing.run(gradients, state.inner, params, extra, catching)
             # The count stops at its last value, so from then on the stamps go back instead.
-            stamps = _set_back(catching.stamps, now == _LAST_COUNT, 1)
+            stamps = set_back(catching.stamps, state.now == _LAST_COUNT, 1)
             new: State = ExactState(inner, replace_by_path(state.stamps, stamps))
         else:
+            trace = self._lazy.trace if self.idle_tx is None else self._lazy.checked_trace
             with _explained():
-                trace = self._lazy.trace if self.idle_tx is None else self._lazy.checked_trace
                 traced = trace(gradients, state.inner, params, extra)
-            gate, paths = find_gate(traced), flatten(gradients)[0]
-            later = now + (
-                1 if gate is None else traced.value_of(gate.switch).astype(np.int32) == gate.on
-            )
-            catching = _CatchingUp(stepper.fused, tables, None, later.astype(np.int32))
-            updates, inner = self._lazy.step(traced, paths, catching)
-            if self.idle_tx is None:
-                history = {k: self._record(traced, paths.index(k), tables[k]) for k in listed}
-            is_full = catching.later == _LAST_COUNT  # A ring keeps its places over 2**30 steps.
-            new = ClockedState(
-                inner,
-                replace_by_path(state.stamps, _set_back(catching.stamps, is_full, 2**30)),
-                {"now": jnp.where(is_full, catching.later - 2**30, catching.later)},
-                replace_by_path(state.history, history),
-            )
+            updates, new = self._step_traced(traced, flatten(gradients)[0], state, tables, stepper)
         dense = {
             k: x.todense()
             for k, x in by_path(updates).items()
             if _is_sparse(x) and not _is_sparse(given[k])
         }
         return replace_by_path(updates, dense), signed(new, Signature(self, _fingerprint(tables)))
+
+    def _step_traced(
+        self,
+        traced: Traced,
+        paths: list[str],
+        state: ClockedState,
+        tables: dict[str, ExactTable],
+        stepper: Stepper,
+    ) -> tuple[Tree, ClockedState]:
+        gate = find_gate(traced)
+        counts = True if gate is None else traced.value_of(gate.switch).astype(np.int32) == gate.on
+        later = state.now + jnp.asarray(counts, np.int32)
+        catching = CatchingUp(stepper.fused, tables=tables, later=later)
+        updates, inner = self._lazy.step(traced, paths, catching)
+        recorded = traced.call.tables if self.idle_tx is None else ()
+        history = {paths[i]: self._record(traced, i, tables[paths[i]]) for i in recorded}
+        is_full = later == _LAST_COUNT  # A ring keeps its places over 2**30 steps.
+        return updates, ClockedState(
+            inner,
+            replace_by_path(state.stamps, set_back(catching.stamps, is_full, 2**30)),
+            {"now": jnp.where(is_full, later - 2**30, later)},
+            replace_by_path(state.history, history),
+        )
 
     def open(self, params: Tree, state: State) -> dict[str, ExactTable]:
         """Each table, from `params`, which may have more leaves than this transformation sees."""
@@ -256,26 +270,6 @@ class Exact(Update):
         return RuleUpdate(dataclasses.replace(self._rule, reading=reading))
 
 
-@dataclasses.dataclass(frozen=True)
-class _CatchingUp(Stepper):
-    """Collects the new stamps as it steps the tables."""
-
-    tables: Mapping[str, ExactTable] = dataclasses.field(default_factory=dict)
-    slot_order: list[int] | None = None
-    later: Any = None
-    stamps: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
-
-    def table(self, step: TableStep) -> tuple[RowSparse | Applied, list[jax.Array]]:
-        table = self.tables[step.path]
-        order = self.slot_order or range(len(step.slots))
-        update, (*slots, self.stamps[step.path]) = super().table(
-            table.before(step, order, self.later)
-        )
-        return sealed(update) if isinstance(
-            update, RowSparse
-        ) and table.plan.idle.moves else update, slots
-
-
 @contextlib.contextmanager
 def _explained() -> Iterator[None]:
     try:
@@ -285,16 +279,6 @@ def _explained() -> Iterator[None]:
             "Exact mode needs a transformation that treats each row by itself, and this one mixes "
             f"rows: {reason}. Give the tables another rule with optax.partition, or train densely."
         ) from None
-
-
-def _set_back(stamps: dict[str, jax.Array], wanted: jax.Array, steps: int) -> dict[str, jax.Array]:
-    """A loop of one pass or none, since a `cond` would copy the stamps at every step."""
-
-    def earlier(x: jax.Array) -> jax.Array:
-        return jnp.where((x < 0) | (x > steps), x - steps, 0)  # A negative one has overflowed.
-
-    passes = np.int32(0), wanted.astype(np.int32)
-    return lax.fori_loop(*passes, lambda _, stamps: jax.tree.map(earlier, stamps), stamps)
 
 
 def _history_shape(plan: Any, num_rows: int) -> tuple[int, int]:
@@ -314,29 +298,3 @@ def _like(gradient: Any) -> Any:
     return (
         jax.ShapeDtypeStruct(gradient.shape, gradient.dtype) if _is_sparse(gradient) else gradient
     )
-
-
-def _listed(gradient: Any, axes: int) -> RowSparse:
-    if not _is_sparse(gradient):
-        gradient = RowSparse.from_rows(jnp.arange(len(gradient)), gradient, len(gradient))
-    return relisted(gradient, axes)
-
-
-def _check_gradient(path: str, gradient: Any, table: ExactTable | None) -> None:
-    listing = listing_of(gradient) if _is_sparse(gradient) else None
-    if listing and not table:
-        raise ValueError(
-            f"The gradient at {path!r} is sparse, but sparse.exact's `tables` does not select it, "
-            "so it would be trained lazily. Select it, or route it elsewhere with optax.partition."
-        )
-    if listing and listing.stepped_lazily:
-        raise ValueError(
-            f"A lazy stage in front of sparse.exact has skipped the absent rows of {path!r}. Put "
-            "the whole chain inside sparse.exact."
-        )
-    if table and table.needs_read and not (listing and listing.caught_up):
-        raise ValueError(
-            f"This rule changes rows while they are absent, so the gradient at {path!r} was taken "
-            "at stale rows. Use sparse.value_and_grad(..., read=sparse.catch_up(tx, state)), with "
-            "`tables` selecting this one."
-        )

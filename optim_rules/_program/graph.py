@@ -51,7 +51,7 @@ class Node:
 
 
 class Graph:
-    """Attributes: `inputs`, `outputs`, and `effects`, the nodes that print or check."""
+    """A jaxpr's `inputs` and `outputs`, and its `effects`, the nodes that print or check."""
 
     def __init__(self, closed: Any) -> None:
         self.inputs = [Node("input", v.aval) for v in open_jaxpr(closed)[0].invars]
