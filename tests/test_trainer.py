@@ -298,7 +298,7 @@ def test_misuse_names_the_way_out():
     "tx",
     [
         optax.chain(optax.add_noise(1.0, 0.0, key=0), CHAIN),
-        optax.contrib.dpsgd(0.1, 1.0, 1.0, key=0),
+        optax.contrib.dpsgd(0.1, 1.0, 1.0, 0),
     ],
 )
 def test_noise_raises(tx, exact):

@@ -93,7 +93,7 @@ def id_dtype(num_rows: int) -> type[np.signedinteger]:
 
 def flatten_entries(ids: jax.Array, values: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """Reshapes ids to a vector, and values to one row for each."""
-    values = jnp.asarray(values)
+    ids, values = jnp.asarray(ids), jnp.asarray(values)
     if values.shape[: ids.ndim] != ids.shape:
         raise ValueError(
             f"values has shape {values.shape}, but must hold one row for each of the indices, "
