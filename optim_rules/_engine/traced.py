@@ -184,7 +184,7 @@ class Traced:
             cast = functools.partial(lax.convert_element_type, new_dtype=wide)
             term = Node("convert_element_type", term.aval.update(dtype=wide), (term,), compute=cast)
             within = functools.partial(reduce, axes=tuple(range(1, len(term.shape))))
-            each = Node(node.op, term.aval.update(shape=(1,)), (term,), compute=within)
+            each = Node(node.op, jax.core.ShapedArray((1,), wide), (term,), compute=within)
             step = self._function([gradient], [each])
             (terms,), _ = run(StepRows(step, listing.groups, entries, take=take))
             terms = jnp.where(
