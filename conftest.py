@@ -1,13 +1,15 @@
-"""Four virtual CPU devices, the choice of cases, and the names that doctests use."""
+"""Four virtual CPU devices, the quick and the slow cases, and the names that doctests use."""
 
 import collections
+import fnmatch
 import gc
 import os
 
 import jax
 import pytest
 
-# The tests are nearly all compilation. This skips LLVM's optimizer; XLA's own passes still run.
+# The tests are nearly all compilation, so they skip LLVM's optimizer. XLA's own passes still run,
+# and test_end_to_end.py has no flags at all.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
 if not hasattr(jax, "enable_x64"):  # JAX 0.7
@@ -20,24 +22,26 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sweep", action="store_true", help="run every case of every test")
+    parser.addoption("--sweep", action="store_true", help="run the slow cases too")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Without --sweep, a test with many cases runs about a third of them, always the same ones."""
-    if config.getoption("--sweep") or config.getoption("-k"):
-        return
-    cases = collections.defaultdict(list)
+    """Marks as slow the cases that a test's `quick` mark does not name, and leaves them out."""
+    cases = collections.defaultdict(dict)
     for item in items:
-        cases[item.nodeid.partition("[")[0]].append(item)
-    dropped = set()
-    for name, group in cases.items():
-        if name.endswith("::test_recording"):  # Each is the only check of its numbers.
-            dropped.update(item for item in group if item.callspec.params["backend"] == "xla")
-        elif len(group) > 3 and not group[0].get_closest_marker("frameworks"):
-            dropped.update(item for i, item in enumerate(group) if i % 3)
-    config.hook.pytest_deselected(items=[item for item in items if item in dropped])
-    items[:] = [item for item in items if item not in dropped]
+        if mark := item.get_closest_marker("quick"):
+            cases[item.originalname, item.path, mark.args][item.callspec.id] = item
+    names_cases = any("[" in argument for argument in config.args)
+    for (test, _, patterns), by_id in cases.items():
+        matches = {pattern: fnmatch.filter(by_id, pattern) for pattern in patterns}
+        if not names_cases and (stale := [x for x in patterns if not matches[x]]):
+            raise pytest.UsageError(f"{test} has no cases {stale}, only {list(by_id)}.")
+        for name in by_id.keys() - set().union(*matches.values()):
+            by_id[name].add_marker(pytest.mark.slow)
+    if not (config.getoption("--sweep") or config.getoption("-k") or names_cases):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
+        items[:] = [x for x in items if not x.get_closest_marker("slow")]
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +58,20 @@ def _doctest_names(doctest_namespace):
 @pytest.fixture
 def x64():
     with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
+def standard_dtypes():
+    """JAX's usual promotion of dtypes, which stock Optax needs."""
+    with jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@pytest.fixture
+def standard_promotion(standard_dtypes):
+    """That of ranks too, which models need."""
+    with jax.numpy_rank_promotion("allow"):
         yield
 
 

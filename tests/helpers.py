@@ -37,6 +37,24 @@ every_optimizer = pytest.mark.parametrize("name", FACTORIES)
 KINDS = [*OWN, "caffe2.adadelta", "caffe2.rowwise_adagrad", "caffe2.sgd", "keras.adam"]
 KINDS += ["keras_legacy.rmsprop", "paddle.sgd", "pytorch.adam", "tf_contrib.rmsprop"]
 every_kind = pytest.mark.parametrize("name", KINDS)
+# FTRL and the other rules that `KINDS` leaves out: a factory and its arguments.
+PENALTIES = dict(l1_regularization_strength=0.02, l2_regularization_strength=0.01, beta=0.5)
+OTHER_RULES = {
+    "ftrl": ("ftrl", PENALTIES),
+    "shrinking ftrl": (
+        "tf1.ftrl",
+        dict(l2_shrinkage_regularization_strength=0.1, learning_rate_power=-0.7),
+    ),
+    "keras.ftrl": ("keras.ftrl", PENALTIES | dict(weight_decay=0.1)),
+    "lion": ("keras.lion", dict(weight_decay=0.1)),
+    "adamax": ("pytorch.adamax", {}),
+    "nadam": ("pytorch.nadam", {}),
+    "radam": ("pytorch.radam", dict(weight_decay=0.1, decoupled_weight_decay=True)),
+    **{
+        x: ("fbgemm.rowwise_adagrad", dict(weight_decay=0.1, weight_decay_mode=x))
+        for x in ("l2", "decouple")
+    },
+}
 
 
 def arguments(name, rate=0.05, **overrides):

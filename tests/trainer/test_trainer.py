@@ -1,7 +1,6 @@
 """The Trainer gives dense training's result, and cannot be made to show a stale row."""
 
 import pickle
-import warnings
 
 import equinox as eqx
 import flax.linen as nn
@@ -15,21 +14,17 @@ import pytest
 from flax import nnx
 from helpers import assert_close, assert_costs_rows, normal
 from jax.sharding import AxisType
-from test_exact import ROWS, changing, loss, skewed_ids, start
-from test_models import Net, arrays
+from models import Net, arrays
+from training import ROWS, changing, loss, skewed_ids, start
 
 import optim_rules as rules
 from optim_rules import sparse
-from optim_rules.dialects import keras, pytorch, tf1
+from optim_rules.dialects import keras
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 BATCHES = skewed_ids(40)
 CHAIN = optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(0.05, weight_decay=0.1))
-
-
-@pytest.fixture(autouse=True)
-def _promotion_as_optax_expects():
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
 
 
 def advance(trainer, run, batches=BATCHES):
@@ -52,6 +47,7 @@ def densely(tx, params, batches=BATCHES, objective=loss, state=None):
     return jax.lax.scan(step, (params, state or tx.init(params), params), batches)[0]
 
 
+@pytest.mark.quick("tx0")
 @pytest.mark.parametrize(
     "tx",
     [
@@ -105,6 +101,7 @@ def test_lazy_leaves_absent_rows_but_not_their_average(tx):
     )
 
 
+@pytest.mark.quick("options0", "options2")
 @pytest.mark.parametrize(
     "options", [{}, dict(average=0.999), dict(exact=False), dict(microbatches=2)]
 )
@@ -158,6 +155,7 @@ def test_microbatches_and_aux():
         trainer.step(trainer.init(start()), BATCHES[0, :7])
 
 
+@pytest.mark.quick("replay")
 @pytest.mark.parametrize("tx", [rules.adamw(0.05), optax.lion(0.01)], ids=["closed", "replay"])
 def test_rows_that_are_replaced_or_appended_start_afresh(tx, x64):
     ids, rows, trainer = np.array([0, 50]), normal(7, 2, 3), sparse.Trainer(loss, tx, "embed")
@@ -214,6 +212,7 @@ def test_linen_and_equinox():
     assert got.layers[1].activation is jnp.tanh
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices")
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_a_sharded_table_with_bags(axis_type):
@@ -245,6 +244,7 @@ def test_a_sharded_table_with_bags(axis_type):
     assert lengths == {(ROWS + 4) // 4}
 
 
+@pytest.mark.quick("orbax")
 @pytest.mark.parametrize("library", ["orbax", "flax", "pickle"])
 def test_a_saved_run_resumes_bit_for_bit(library, tmp_path):
     def build():
@@ -305,31 +305,3 @@ def test_noise_raises(tx, exact):
     trainer = sparse.Trainer(loss, tx, "embed", exact=exact)
     with pytest.raises(ValueError, match=r"noise|batch dimension"):
         trainer.step(trainer.init(start()), BATCHES[0])
-
-
-@pytest.mark.parametrize("build", [keras.adam, tf1.adam, lambda: pytorch.sgd(momentum=0.9)])
-def test_a_step_that_costs_the_table_warns_once(build):
-    tx, params = build(), {"a": jnp.ones(99), "b": jnp.ones(99)}
-    grads = dict.fromkeys(params, sparse.RowSparse.from_rows([1], [1.0], 99))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            jax.eval_shape(lambda: tx.update(grads, tx.init(params), params))
-    (warning,) = caught
-    assert "all 99 rows of 'a'" in str(warning.message) and "sparse.exact" in str(warning.message)
-
-
-@pytest.mark.parametrize(
-    ("tx", "way_out"),
-    [
-        (optax.lion(0.1), "sparse.lazy"),
-        (optax.MultiSteps(rules.adam(0.1), 2), "sparse.accumulate"),
-        (
-            optax.partition({0: rules.adam(0.1)}, lambda p: jax.tree.map(lambda _: 0, p)),
-            "sparse.labels",
-        ),
-    ],
-)
-def test_stock_optax_on_a_sparse_gradient_names_the_way_out(tx, way_out):
-    with pytest.raises(ValueError, match=way_out):
-        tx.update(sparse.grad(loss, "embed")(start(), BATCHES[0]), tx.init(start()), start())

@@ -46,6 +46,7 @@ CASES = [
 ]
 
 
+@pytest.mark.quick("*-float32-*", "scale_by_*")
 @pytest.mark.parametrize(
     ("name", "kwargs", "dtype", "rtol"),
     [(*case, "float64", 1e-11) for case in CASES]

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from pytorch_schedules import CASES, build_real
 from recordings import DATA
-from test_pytorch_schedulers import CASES, build_real
 
 import optim_rules as rules
 from optim_rules.checkpoints import from_pytorch, to_pytorch

@@ -29,6 +29,7 @@ def draw(seed):
     return ids, values, num_rows, dense, list(dict.fromkeys(ids[listed].tolist()))
 
 
+@pytest.mark.quick("*-[0-3]")
 @pytest.mark.parametrize("seed", range(15))
 def test_sums_and_updates_equal_numpy(seed, backend):
     ids, values, num_rows, dense, distinct = draw(seed)
@@ -155,6 +156,7 @@ def test_narrow_ids_reach_a_long_table():
     assert np.flatnonzero(rows.todense()).tolist() == [255]
 
 
+@pytest.mark.slow
 def test_ids_are_right_in_a_table_of_more_than_2_to_the_31_elements():
     num_rows, width = 2**21 + 8, 2**10
     ids, values = jnp.array([num_rows - 1, 7, num_rows - 1]), jnp.ones((3, width), "uint8")

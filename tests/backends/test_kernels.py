@@ -10,7 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import KINDS, assert_close, every_kind, kernels_in, make, normal, on_both_paths
+from helpers import (
+    KINDS,
+    OTHER_RULES,
+    assert_close,
+    kernels_in,
+    make,
+    normal,
+    on_both_paths,
+)
 
 import optim_rules as rules
 from optim_rules import sparse
@@ -49,6 +57,7 @@ LAZY_KINDS = [name for name in KINDS if name not in ("keras.adam", "paddle.sgd")
 LAZY_KINDS += ["keras.adagrad", "caffe2.adam", "caffe2.rowwise_adagrad"]
 
 
+@pytest.mark.quick("[0-3]", "[68]")
 @pytest.mark.parametrize("seed", range(2 * len(LAZY_KINDS)))
 def test_random_rules_shapes_and_dtypes(seed):
     name, row = LAZY_KINDS[seed % len(LAZY_KINDS)], ROW_SHAPES[seed * 4 % len(ROW_SHAPES)]
@@ -58,11 +67,21 @@ def test_random_rules_shapes_and_dtypes(seed):
         assert_close(*on_both_paths(run, *draw(seed, row, dtype)), *[TOLERANCE[dtype]] * 2)
 
 
+@pytest.mark.quick("True-100")
 @pytest.mark.parametrize("width", [1, 5, 64, 100, 200])
 @pytest.mark.parametrize("summed", [True, False])
 def test_row_wise_slots_at_any_width(width, summed):
     run = two_steps(make("caffe2.rowwise_adagrad"), summed, fused=width > 64)
     assert_close(*on_both_paths(run, *draw(0, (width,), entries=1500)), 1e-4, 1e-4)
+
+
+@pytest.mark.quick("ftrl")
+@pytest.mark.parametrize("case", OTHER_RULES)
+def test_other_rules_on_a_wide_row(case):
+    name, kwargs = OTHER_RULES[case]
+    assert_close(
+        *on_both_paths(two_steps(make(name, **kwargs), fused=True), *draw(0, (70,))), 1e-4, 1e-4
+    )
 
 
 def by_element(function):
@@ -80,6 +99,7 @@ STOCK = {
 }
 
 
+@pytest.mark.quick("powers", "functions", "integers", "centred")
 @pytest.mark.parametrize("name", STOCK)
 def test_stock_optax_gets_a_kernel(name):
     with jax.numpy_dtype_promotion("standard"):
@@ -122,36 +142,6 @@ def test_groups_are_equal_on_both_paths(seed):
     assert_close(*on_both_paths(lambda ids: group(ids, rows), ids[0]), 0, 0)
 
 
-@every_kind
-def test_apply_gradients_is_update_then_apply(name, backend):
-    tx = make(name)
-    params = {
-        "a": normal(0, 70_001),
-        "b": normal(1, 3, 5, dtype="bfloat16"),
-        "c": 1.0,
-        "d": normal(2, 2),
-    }
-    params |= {"t": normal(3, 6, 2)}
-
-    @jax.jit
-    def both(params, grads, ids):
-        grads["t"] = RowSparse.from_rows(ids, params["t"][:3], 6, sum_duplicates=False)
-        updates, state = tx.update(grads, tx.init(params), params)
-        expected = rules.apply_updates(params, updates), state
-        return rules.apply_gradients(tx, grads, tx.init(params), params), expected
-
-    assert_close(*both(params, jax.tree.map(jnp.cos, params) | {"d": None}, jnp.array([4, 1, 4])))
-
-
-def test_apply_gradients_takes_any_transformation_and_its_extra_arguments():
-    tx = optax.chain(rules.sgd(1.0), optax.contrib.reduce_on_plateau(0.5, patience=1))
-    params, state = jnp.zeros(1), tx.init(jnp.zeros(1))
-    with jax.numpy_dtype_promotion("standard"):
-        for _ in range(2):
-            params, state = rules.apply_gradients(tx, jnp.ones(1), state, params, value=1.0)
-    assert params.tolist() == [-1.5]
-
-
 def test_where_kernels_run_and_where_they_do_not(monkeypatch):
     run, arguments = two_steps(rules.adam(0.1), fused=True), draw(0, (4,), rows=36)
     tx, dense = rules.adam(0.1), jnp.ones(9)
@@ -177,6 +167,7 @@ def test_tables_of_one_width_share_their_kernels():
     assert set(compiler._engines) == compiled
 
 
+@pytest.mark.quick("tx1")
 @pytest.mark.parametrize(
     "tx", [rules.adam(0.1), sparse.lazy(optax.adam(0.1)), rules.dialects.caffe2.sgd(0.1, 0.9)]
 )
@@ -216,6 +207,7 @@ print(hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in results)).hexdige
 """
 
 
+@pytest.mark.slow
 def test_a_new_process_with_one_thread_hits_the_cache_and_gets_the_same_bits(tmp_path):
     env = os.environ | dict(
         JAX_COMPILATION_CACHE_DIR=str(tmp_path),
@@ -237,3 +229,20 @@ def test_values_or_slots_of_another_length_raise_before_any_kernel_runs():
     state = jax.tree.map(lambda x: x[:3] if x.ndim == 2 else x, tx.init(params))
     with pytest.raises(ValueError, match=r"slot has shape \(3, 2\)"):
         sparse.flush(tx, params, state)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p"])
+def test_the_kernels_own_functions_are_numpys(name, dtype):
+    sizes = np.geomspace(1e-30, 1e30, 3001)
+    x = np.r_[sizes, -sizes, np.linspace(-80, 80, 999), 0, 1, -1, np.inf, -np.inf, np.nan].astype(
+        dtype
+    )
+    tx = sparse.lazy(optax.stateless_with_tree_map(lambda g, _: getattr(jnp, name)(g)))
+    with jax.enable_x64(dtype == "float64"), np.errstate(all="ignore"):
+        got = tx.update(sparse.RowSparse.from_rows([0], x[None], 1), optax.EmptyState())[0].values[
+            0
+        ]
+        np.testing.assert_allclose(
+            got, getattr(np, name)(x), 6 * np.finfo(dtype).eps, np.finfo(dtype).tiny
+        )

@@ -57,6 +57,7 @@ def test_there_are_423_targets():
     assert (len(CASES), len(TARGETS)) == (437, 423)
 
 
+@pytest.mark.quick("kernels-*")
 @pytest.mark.parametrize("case", TARGETS, ids=lambda case: case["id"])
 def test_recording(case, backend):
     def check(got, recorded):

@@ -20,14 +20,11 @@ import optim_rules as rules
 from optim_rules import sparse
 from optim_rules._compat import vary
 
-pytestmark = pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices")
+pytestmark = [
+    pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices"),
+    pytest.mark.usefixtures("standard_dtypes"),
+]
 SPECS = {"row": P("x", None), "column": P(None, "x"), "replicated": P()}
-
-
-@pytest.fixture(autouse=True)
-def _promotion_as_optax_expects():
-    with jax.numpy_dtype_promotion("standard"):
-        yield
 
 
 @functools.cache
@@ -35,6 +32,9 @@ def on_one_device(rule):
     return train(rule)[:2]
 
 
+@pytest.mark.quick(
+    "exact-row-explicit", "lazy-row-auto", "stock-row-auto", "in turn-column-explicit"
+)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.parametrize(
     ("rule", "layout"),
@@ -124,6 +124,7 @@ def mapped(kind, function):
 LOCAL = ["pmap", "vmap", "shard_map, varying", "shard_map, unchecked"]
 
 
+@pytest.mark.quick("shard_map, varying")
 @pytest.mark.parametrize("kind", LOCAL)
 def test_sum_and_mean_across_devices(kind):
     tx = rules.adagrad(0.1)

@@ -1,24 +1,19 @@
-"""Pooled lookups, padding and stacked tables, against plain JAX on dense gradients."""
+"""Pooled lookups and padding, against plain JAX on dense gradients."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from helpers import assert_close, assert_costs_rows, densify, kernels_in, normal
 
 import optim_rules as rules
 from optim_rules import sparse
-from optim_rules.dialects import caffe2, pytorch
+from optim_rules.dialects import pytorch
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 IDS = jnp.array([[3, 1, 3, 8], [-1, 0, -1, 6], [-1, -1, -1, -1]])
 FLAT, OFFSETS = IDS.ravel()[:8], np.array([0, 4, 8])
-
-
-@pytest.fixture(autouse=True)
-def _rank_promotion_as_models_use_it():
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
 
 
 def by_hand(table, weights, mode):
@@ -37,6 +32,12 @@ def sparsely(loss, tables="t"):
     return jax.jit(lambda *args: densify(sparse.value_and_grad(loss, tables)(*args)))
 
 
+@pytest.mark.quick(
+    "kernels-False-True-*-sum",
+    "kernels-True-True-*-mean",
+    "kernels-False-True-*-max",
+    "xla-True-True-*-max",
+)
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 @pytest.mark.parametrize(
     ("ragged", "weighted", "row"), [(False, True, (5,)), (True, True, (70,)), (False, False, ())]
@@ -88,6 +89,9 @@ NOT_POOLED = {
 }
 
 
+@pytest.mark.quick(
+    "sum", "weights", "einsum", "clamped", "twice, and plainly", "scan", "cond", "used twice"
+)
 @pytest.mark.parametrize("kind", POOLED | NOT_POOLED)
 def test_a_model_that_pools_by_itself(kind):
     def loss(p, ids):
@@ -118,6 +122,7 @@ def test_a_narrow_table_is_pooled_in_float32():
         assert value == 2048 and grads["t"][1].tolist() == [1024] * 2 and value.dtype == "bfloat16"
 
 
+@pytest.mark.slow
 def test_second_derivatives_through_weighted_pooling():
     def loss(p):
         return scored((p["t"][IDS] * normal(1, 3, 4, 1)).sum(1))
@@ -147,6 +152,7 @@ PADDED = {
 }
 
 
+@pytest.mark.quick("gather_rows", "mean", "padding_idx")
 @pytest.mark.parametrize("kind", PADDED)
 def test_padding_lists_no_row(kind):
     tx, params = pytorch.sparse_adam(lr=1), {"t": jnp.zeros(3)}
@@ -193,70 +199,6 @@ def test_no_ids():
 def test_bad_arguments(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         sparse.embedding_bag(**dict(table=jnp.ones((3, 2)), ids=[[0, 1]]) | arguments)
-
-
-STACKED = {
-    "two indices": lambda t, i: t[jnp.arange(4), i],
-    "take_along_axis": lambda t, i: jnp.take_along_axis(t, i.T[..., None], axis=1),
-    "vmap": lambda t, i: jax.vmap(lambda field, ids: field[ids], (0, 1))(t, i),
-    "every field": lambda t, i: t[:, i[0]],
-    "one field": lambda t, i: t[2, i],
-    "one row": lambda t, i: t[i[0, 1], i[1, 3]],
-    "columns": lambda t, i: t[jnp.arange(4), i, 1],
-    "pooled": lambda t, i: t[jnp.arange(4), i].sum(0),
-    "strays": lambda t, i: t.at[i, i + 5].get(mode="fill", fill_value=0.5) + t[i, i + 5],
-}
-
-
-@pytest.mark.parametrize("kind", STACKED)
-def test_a_stacked_table_costs_the_rows_read(kind):
-    def loss(p, ids):
-        return scored(STACKED[kind](p["t"], ids))
-
-    def step(params, state, ids):
-        updates, state = tx.update(sparse.grad(loss, "t")(params, ids), state, params)
-        return optax.apply_updates(params, updates), state
-
-    params, tx = {"t": normal(0, 4, 9, 2)}, rules.sgd(0.1, 0.9)
-    expected = jax.jit(jax.value_and_grad(loss))(params, IDS)
-    assert_close(sparsely(loss)(params, IDS), expected, atol=1e-5)
-    moving = jax.tree.map(jnp.ones_like, tx.init(params))
-    moved = jax.jit(step)(params, moving, IDS)[0]["t"] != params["t"]
-    assert (moved.any(-1) == expected[1]["t"].any(-1)).all()
-    big = {"t": jax.ShapeDtypeStruct((4, 50_000, 8), "float32")}
-    assert_costs_rows(step, big, jax.eval_shape(tx.init, big), IDS, rows=50_000)
-
-
-@pytest.mark.parametrize(
-    "tx",
-    [
-        rules.adagrad(0.1),
-        caffe2.rowwise_adagrad(0.1),
-        rules.dialects.keras.adam(0.1),
-        sparse.lazy(optax.adagrad(0.1)),
-        sparse.lazy(optax.centralize()),
-    ],
-)
-@pytest.mark.parametrize("ids", [IDS, IDS[:1, :1]], ids=["many", "few"])
-def test_rules_on_a_stacked_table_equal_dense_training(tx, ids, backend):
-    def step(params, gradient):
-        grads = gradient(lambda p: scored(p["t"][ids % 4, ids]))(params)
-        return rules.apply_gradients(tx, grads, tx.init(params), params)
-
-    params = {"t": normal(0, 4, 9, 2)}
-    got = jax.jit(
-        lambda p: step(p, lambda f: lambda p: sparse.unpack(sparse.pack(sparse.grad(f, "t")(p))))
-    )
-    assert_close(got(params), jax.jit(lambda p: step(p, jax.grad))(params), atol=1e-5)
-
-
-def test_whole_fields_and_single_rows_of_one_table():
-    losses = [lambda p: scored(p["t"][IDS[0] % 4]), lambda p: scored(p["t"][1, IDS])]
-    params, both = {"t": normal(0, 4, 9, 2)}, lambda p: sum(loss(p) for loss in losses)
-    expected = jax.grad(both)(params)
-    assert_close(sparsely(both)(params)[1], expected, atol=1e-5)
-    added = jax.jit(lambda p: densify(sparse.add(*(sparse.grad(f, "t")(p) for f in losses))))
-    assert_close(added(params), expected, atol=1e-5)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="kernels are for CPUs")

@@ -21,7 +21,6 @@ from helpers import (
 )
 
 import optim_rules as rules
-from optim_rules import sparse
 from optim_rules.dialects import keras_legacy, pytorch, tf_contrib
 from optim_rules.sparse import RowSparse
 
@@ -32,6 +31,7 @@ def finite(tree):
     return all(np.isfinite(np.asarray(x, complex)).all() for x in jax.tree.leaves(tree))
 
 
+@pytest.mark.quick("adamw", "pytorch.adam", "caffe2.rowwise_adagrad")
 @every_kind
 def test_any_tree_keeps_its_state_types_and_computes_in_float32(name):
     tx, g = make(name), np.array([0.0, 2.0**-12, 300.0])
@@ -101,58 +101,6 @@ def test_float32_stays_float32_with_x64_on(x64):
     assert {str(x.dtype) for x in jax.tree.leaves(result)} == {"float32", "int32"}
 
 
-@pytest.mark.parametrize("as_rows", [False, True])
-@pytest.mark.parametrize(
-    ("dtype", "start", "update"),
-    [
-        ("bfloat16", 1.0, -1e-3),
-        ("bfloat16", -1.0, 1e-4),
-        ("float16", 1.0, 1e-4),
-        ("float16", 0, 1e-8),
-    ],
-)
-def test_stochastic_rounding_is_unbiased(dtype, start, update, as_rows):
-    def step(p, key):
-        u = jnp.full(2000, update)
-        u = RowSparse.from_rows(jnp.arange(2000), u, 2000) if as_rows else u
-        return rules.apply_updates(p, [u, u], key=key), None
-
-    params = [jnp.full(2000, start, dtype)] * 2
-    (a, b), _ = jax.lax.scan(step, params, jax.random.split(jax.random.key(0), 100))
-    assert np.asarray(a, float).mean() - start == pytest.approx(100 * update, rel=0.05)
-    assert (a != b).any()
-    assert (step(params, None)[0][0] == start).all()
-
-
-def test_stochastic_rounding_keeps_exact_and_special_values():
-    p = jnp.array([1, 0, np.inf, np.nan, 1], jnp.bfloat16)
-    got = rules.apply_updates(p, jnp.array([0.5, 0, 1, 1, np.nan]), key=jax.random.key(0))
-    np.testing.assert_array_equal(got.astype(float), [1.5, 0, np.inf, np.nan, np.nan])
-
-
-def test_a_bfloat16_table_reaches_the_loss_of_float32_only_with_a_key():
-    target, tx = 1 + normal(0, 50, 8) / 4, rules.sgd(0.004)
-
-    def final_loss(dtype, rounded):
-        def loss(p, ids):
-            return ((p["t"][ids].astype(float) - target[ids]) ** 2).sum() / 2
-
-        def step(carry, key):
-            ids_key, rounding_key = jax.random.split(key)
-            ids = jax.random.randint(ids_key, (25,), 0, 50)
-            updates, state = tx.update(sparse.grad(loss, "t")(carry[0], ids), carry[1])
-            key = rounding_key if rounded else None
-            return (rules.apply_updates(carry[0], updates, key=key), state), None
-
-        p = {"t": jnp.ones((50, 8), dtype)}
-        (p, _), _ = jax.lax.scan(step, (p, tx.init(p)), jax.random.split(jax.random.key(0), 400))
-        return float(loss(p, jnp.arange(50)))
-
-    reference = final_loss("float32", False)
-    assert final_loss("bfloat16", True) == pytest.approx(reference, rel=0.1)
-    assert final_loss("bfloat16", False) > 3 * reference
-
-
 @every_optimizer
 def test_finite_gradients_never_give_nan(name):
     """Constant, zero, tiny and huge gradients for long, with no epsilon, at the counter's limit."""
@@ -180,6 +128,7 @@ def test_a_huge_gradient_takes_a_normal_step_and_an_infinite_one_shows():
     np.testing.assert_allclose(params, [-0.5, 0.5, np.nan], 1e-4)
 
 
+@pytest.mark.quick("adam", "adadelta")
 @every_kind
 def test_gradients_through_an_update_are_finite_at_zero(name):
     def outer(gradients, rate):
@@ -188,6 +137,7 @@ def test_gradients_through_an_update_are_finite_at_zero(name):
     assert finite(jax.jit(jax.grad(outer, (0, 1)))(jnp.array([[0.0, 1.0]] * 2), 0.1))
 
 
+@pytest.mark.quick("adam")
 @pytest.mark.parametrize("name", ["adam", "adadelta", "rmsprop"])
 def test_gradients_through_a_sparse_update_equal_those_through_optax(name, x64):
     def ours(g):
@@ -212,6 +162,7 @@ def through_rows_and_dense(tx):
     return train(tx, params, grads, build)[0]
 
 
+@pytest.mark.quick("adamw", "tf1.rmsprop", "keras.sgd", "pytorch.adam", "paddle.sgd", "caffe2.sgd")
 @every_optimizer
 def test_hyperparameters_can_be_injected(name):
     kwargs = arguments(name) | ({"nesterov": 1} if name == "caffe2.sgd" else {})
@@ -226,6 +177,7 @@ def test_hyperparameters_can_be_injected(name):
     assert_close(run(optax.inject_hyperparams(factory)(**kwargs)), expected, 1e-4)
 
 
+@pytest.mark.quick("adamw", "pytorch.adam")
 @every_kind
 def test_hyperparameters_can_be_scheduled_and_swept(name):
     kwargs, factory = arguments(name), FACTORIES[name]

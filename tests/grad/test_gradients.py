@@ -83,6 +83,18 @@ def sparse_as_dense(loss, tables, **options):
     return jax.jit(lambda *args: densify(sparse.value_and_grad(loss, tables, **options)(*args)))
 
 
+@pytest.mark.quick(
+    "index",
+    "twice",
+    "slices",
+    "computed ids",
+    "scan",
+    "cond",
+    "remat",
+    "stop_gradient",
+    "stray index",
+    "stray fill",
+)
 @pytest.mark.parametrize("kind", LOOKUPS)
 def test_equals_jax_grad_at_the_cost_of_the_rows(kind):
     loss, params = loss_of(LOOKUPS[kind]), {"t": normal(0, 9, 4), "w": normal(1)}
@@ -109,6 +121,7 @@ def test_a_linear_loss_does_not_copy_the_table():
     )
 
 
+@pytest.mark.quick("tables/[*]")
 @pytest.mark.parametrize(
     "tables",
     ["tables", "tables/*", ["tables/[ab]*", "*/cube", "tables/one"], lambda path, x: "es/" in path],

@@ -9,20 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close, densify, normal, train, train_rows
+from helpers import assert_close, densify, normal
 
 import optim_rules as rules
 from optim_rules import sparse
 from optim_rules.sparse import RowSparse
 
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
 PARAMS = {"embed": normal(0, 7, 3), "w": normal(1, 3)}
 BATCHES = jnp.array([[1, 4, 1, 6], [2, 2, 0, 4], [5, 1, 3, 3], [0, 0, 0, 6]])
-
-
-@pytest.fixture(autouse=True)
-def _promotion_as_optax_expects():
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
 
 
 def loss(params, ids):
@@ -57,6 +53,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.quick("chain-*", "apply_if_finite-False", "partition-True")
 @pytest.mark.parametrize(
     ("kind", "sum_duplicates"),  # Stock clipping needs the sums.
     [(kind, x) for kind in WRAPPERS for x in (True, False) if x or kind != "chain"],
@@ -67,109 +64,6 @@ def test_wrappers_equal_dense_training(kind, sum_duplicates):
     assert_close(
         run(WRAPPERS[kind](rules), gradient), run(WRAPPERS[kind](optax), jax.grad(objective))
     )
-
-
-@pytest.mark.parametrize(
-    "name", ["adamw", "amsgrad", "lion", "nadam", "radam", "rmsprop", "rprop", "yogi", "adabelief"]
-)
-def test_lazy_equals_the_optimizer_on_each_steps_rows(name):
-    tx, table = (
-        getattr(optax, name)(optax.constant_schedule(0.1) if name != "rprop" else 0.1),
-        PARAMS["embed"],
-    )
-    ids, values = np.array([[4, 1, -1, 4], [1, 2, 2, 7]]), normal(2, 2, 4, 3)
-    got, got_state = train_rows(sparse.lazy(tx), table, ids, values, sum_duplicates=False)
-
-    @jax.jit
-    def reference(table):
-        state = tx.init(table)
-        for step_ids, step_values in zip(ids, values):
-            selects = step_ids[None] == np.arange(7)[:, None]
-            updates, new = tx.update((selects[..., None] * step_values).sum(1), state, table)
-            listed = selects.any(1, keepdims=True)
-            table, state = jax.tree.map(
-                lambda a, b, listed=listed: jnp.where(listed, a, b) if a.ndim else a,
-                (table + updates, new),
-                (table, state),
-            )
-        return table, state
-
-    assert_close((got, got_state), reference(table))
-
-
-def test_lazy_with_dense_leaves_and_tables_of_one_length():
-    params = {"a": jnp.ones((3, 2)), "b": jnp.ones((3, 2)), "w": jnp.ones((3, 2))}
-    tx = sparse.lazy(optax.sgd(1.0, 0.5))
-
-    def build(ids):
-        a, b = (RowSparse.from_rows(i, jnp.ones(2), 3) for i in ids)
-        return {"a": a, "b": b, "w": params["w"]}
-
-    got, _ = train(tx, params, jnp.array([[0, 1], [0, 2]]), build)
-    assert [got[k][:, 0].tolist() for k in "abw"] == [[-1.5, 1, 1], [1, 0, 0], [-1.5] * 3]
-
-
-@pytest.mark.parametrize(
-    "tx",
-    [
-        optax.adafactor(0.1),
-        optax.lamb(0.1),
-        optax.adamw(0.1, mask=lambda p: jax.tree.map(lambda x: len(x) > 5, p)),
-        optax.sm3(0.1),
-        optax.adaptive_grad_clip(0.1),
-        optax.noisy_sgd(0.1, key=0),
-        optax.apply_every(2),
-        optax.MultiSteps(optax.sgd(0.1), 2),
-        optax.MultiSteps(optax.sgd(0.1), 2).gradient_transformation(),
-        optax.stateless_with_tree_map(lambda g, p: g / g.size),
-    ],
-)
-def test_lazy_refuses_what_it_would_get_wrong(tx):
-    with pytest.raises(ValueError, match=r"sparse\.lazy cannot run"):
-        run(sparse.lazy(tx), sparse.grad(loss, "embed"))
-
-
-def test_accumulating_micro_batches():
-    gradient = sparse.value_and_grad(loss, "embed")
-    expected = jax.value_and_grad(loss)(PARAMS, BATCHES)
-
-    @jax.jit
-    def both(params):
-        scanned = sparse.accumulate(lambda ids: gradient(params, ids), BATCHES)
-        added = sparse.add(gradient(params, BATCHES[:1]), gradient(params, BATCHES[1:]))
-        assert scanned[1]["embed"].values.shape == added[1]["embed"].values.shape == (16, 3)
-        return densify([scanned, added]), [optax.tree.norm(g) for _, g in (scanned, added)]
-
-    sums, norms = both(PARAMS)
-    assert_close(sums, [expected] * 2)
-    assert_close(norms, [optax.tree.norm(expected[1])] * 2)
-
-
-def test_packed_gradients_cross_jit_without_retracing():
-    traces = []
-    produce = jax.jit(lambda ids: sparse.pack(sparse.grad(loss, "embed")(PARAMS, ids)))
-
-    @jax.jit
-    def consume(packed):
-        traces.append(1)
-        return densify(sparse.unpack(packed))
-
-    for ids in BATCHES:
-        assert_close(consume(produce(ids)), jax.grad(loss)(PARAMS, ids))
-    assert len(traces) == 1
-
-
-def test_the_unsupported_ways_point_to_the_supported_ones():
-    gradient = jax.jit(sparse.grad(loss, "embed"))
-    with pytest.raises(TypeError, match=r"sparse\.pack"):
-        gradient(PARAMS, BATCHES[0])
-    with pytest.raises(TypeError, match=r"sparse.pack"):
-        jax.jit(lambda ids: densify(gradient(PARAMS, ids)))(BATCHES[0])
-    a, b = (RowSparse.from_rows([i], [1.0], 3) for i in (0, 1))
-    with pytest.warns(UserWarning, match=r"sparse\.pack"):
-        jax.jit(RowSparse.todense)(a)
-    with pytest.raises(ValueError, match=r"sparse\.add"):
-        jax.tree.map(jnp.add, a, b)
 
 
 REQUIRED = dict(
@@ -196,7 +90,7 @@ def optax_factories():
 
 @pytest.mark.filterwarnings("ignore")
 def test_each_optax_transformation_equals_dense_or_raises_or_is_listed_in_the_manual():
-    manual = (Path(__file__).parents[1] / "docs/sparse.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/sparse.md").read_text()
     listed = set(
         re.findall(r"`(\w+)`", manual.split("See only the listed rows |")[1].split("\n")[0])
     )

@@ -1,56 +1,23 @@
 """Exact mode around any elementwise transformation equals dense training with it."""
 
-import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close, assert_costs_rows, densify, normal
+from helpers import assert_close, normal
 from jax.experimental import checkify
-from test_exact import changing, loss, skewed_ids, start
+from training import assert_equals_dense, changing, loss, plan_of, skewed_ids, start, train
 
 import optim_rules as rules
 from optim_rules import sparse
 from optim_rules._exact.plan import Plan
 from optim_rules.dialects import pytorch
 
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
 clip, plateau = optax.clip_by_global_norm(0.3), optax.contrib.reduce_on_plateau
 cycle = optax.linear_onecycle_schedule(100, 0.95, div_factor=1.1, final_div_factor=1.1)
-
-
-@pytest.fixture(autouse=True)
-def _promotion_as_optax_expects():
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
-
-
-def train(tx, params, batches, objective=loss, tables="embed", state=None):
-    """Sparsely if `tables` is given. The loss is an extra argument."""
-    tx = optax.with_extra_args_support(tx)
-
-    def step(carry, ids):
-        params, state = carry
-        gradient = jax.value_and_grad(objective)
-        if tables:
-            gradient = sparse.value_and_grad(objective, tables, read=sparse.catch_up(tx, state))
-        value, grads = gradient(params, ids)
-        return rules.apply_gradients(tx, grads, state, params, value=value), None
-
-    return jax.lax.scan(step, (params, tx.init(params) if state is None else state), batches)[0]
-
-
-def assert_equals_dense(tx, params, batches, objective=loss, tolerance=1e-8):
-    exact = sparse.exact(tx, "embed")
-    got, state = sparse.flush(exact, *train(exact, params, batches, objective))
-    assert_close(
-        (got, state.inner), train(tx, params, batches, objective, None), tolerance, tolerance
-    )
-    return exact
-
-
-def plan_of(exact, params):
-    return exact.update.open(params, exact.init(params))["embed"].plan
 
 
 def pull_to_start(rate):
@@ -91,12 +58,14 @@ REPLAYED = {
 }
 
 
+@pytest.mark.quick("momentum on adam", "scheduled momentum", "coupled L2", "plateau")
 @pytest.mark.parametrize("case", CLOSED | REPLAYED)
 def test_equals_dense_training(case, x64):
     exact = assert_equals_dense((CLOSED | REPLAYED)[case](), start(), skewed_ids(320))
     assert plan_of(exact, start()).keeps_history == (case in REPLAYED)
 
 
+@pytest.mark.quick("xla-adamw")
 @pytest.mark.parametrize("case", ["adamw", "scheduled momentum", "coupled L2", "plateau"])
 def test_in_float32_on_both_paths_with_bags(case, backend):
     def pooled(params, ids):
@@ -108,6 +77,7 @@ def test_in_float32_on_both_paths_with_bags(case, backend):
     assert_equals_dense((CLOSED | REPLAYED)[case](), start(), skewed_ids(30), pooled, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["adamw", "two momenta"])
 def test_a_closed_form_equals_the_replay(case, x64, monkeypatch):
     closed, replayed = (sparse.exact(CLOSED[case](), "embed") for _ in range(2))
@@ -154,6 +124,7 @@ UNUSUAL = {
 }
 
 
+@pytest.mark.quick("an idle first step", "a callback")
 @pytest.mark.parametrize("case", UNUSUAL)
 def test_unusual_transformations(case):
     assert_equals_dense(UNUSUAL[case], start(), skewed_ids(40), tolerance=1e-4)
@@ -216,36 +187,6 @@ def test_several_rules_under_partition(inside, x64):
         assert_close(sparse.current_params(exacts["a"], *sparse.flush(exacts["b"], *run)), expected)
 
 
-@pytest.mark.parametrize("shape", [(4, 9, 2), (9, 4, 2)])
-@pytest.mark.parametrize("tx", [rules.adamw(0.1), optax.lion(0.1)], ids=["closed", "replay"])
-def test_a_stacked_table(tx, shape, x64):
-    def stacked(params, ids):
-        table = params["embed"]
-        return jnp.sin(table[ids % 4, ids // 4 % 4].sum() + (table[ids[0] % 4] ** 2).mean())
-
-    assert_equals_dense(tx, {"embed": normal(0, *shape)}, skewed_ids(12)[:, :2], stacked)
-
-
-def test_a_stacked_table_costs_its_rows_and_opens_a_stamp_a_field():
-    tx, ids = sparse.exact(rules.sgd(0.1, 0.9), "t"), jnp.array([[1, 4, 4, 0], [7, 3, 3, 0]])
-
-    def step(params, state, ids):
-        read = sparse.catch_up(tx, state)
-        grads = sparse.grad(lambda p: jnp.sin(p["t"][jnp.arange(4), ids]).sum(), "t", read=read)(
-            params
-        )
-        return rules.apply_gradients(tx, grads, state, params)
-
-    big, params = {"t": jax.ShapeDtypeStruct((4, 50_000, 8), "float32")}, {"t": normal(0, 4, 9, 2)}
-    assert_costs_rows(step, big, jax.eval_shape(tx.init, big), ids, rows=50_000)
-    released = tx.init(params)._replace(stamps={"t": jnp.zeros(4, "int32")})
-    restored = flax.serialization.from_bytes(tx.init(params), flax.serialization.to_bytes(released))
-    results = [
-        step(*step(params, state, ids[:1]), ids[1:]) for state in (tx.init(params), restored)
-    ]
-    assert_close(*(sparse.current_params(tx, *run) for run in results))
-
-
 @pytest.mark.parametrize("tx", [rules.sgd(0.1, 0.9), optax.sgd(0.1, 0.9), optax.lion(0.1)])
 def test_idle_rows_keep_moving_at_the_last_count(tx):
     exact, batches, late = sparse.exact(tx, "embed"), skewed_ids(12), 2**31 - 5
@@ -254,6 +195,7 @@ def test_idle_rows_keep_moving_at_the_last_count(tx):
     assert_close(got, train(tx, start(), batches, tables=None)[0], 1e-4, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [0.1, lambda count: 0.1 * (1 - count / 1000) ** 0.9])
 def test_debugging_modes_raise_no_false_alarm(rate, backend):
     tx, params = sparse.exact(rules.adamw(rate), "embed"), start()
@@ -277,45 +219,3 @@ def test_a_statistic_of_the_table_is_current(x64):
         return loss(params, ids) / jnp.abs(jax.lax.stop_gradient(params["embed"])).mean()
 
     assert_equals_dense(rules.sgd(0.1, 0.9), start(), skewed_ids(20), scaled)
-
-
-@pytest.mark.parametrize("shape", [(10**8, 1), (10**6, 64)])
-@pytest.mark.parametrize("tx", [rules.adam(0.1), optax.lion(0.1)], ids=["closed", "replay"])
-def test_a_flush_works_in_place(tx, shape, backend):
-    exact, params = sparse.exact(tx, "t"), {"t": jax.ShapeDtypeStruct(shape, "float32")}
-    flush = lambda params, state: sparse.flush(exact, params, state)  # noqa: E731
-    assert_costs_rows(
-        flush, params, jax.eval_shape(exact.init, params), rows=shape[0], scratch=64e6
-    )
-
-
-def test_a_flush_in_overlapping_chunks(monkeypatch):
-    monkeypatch.setattr("optim_rules._exact.table._CHUNK_ROWS", 128)
-    assert_equals_dense(rules.adamw(0.01), start(), skewed_ids(20), tolerance=1e-4)
-
-
-def test_lazy_takes_a_global_norm_of_the_gradient():
-    tx = optax.chain(clip, optax.adagrad(0.1))
-    grads = sparse.grad(loss, "embed", sum_duplicates=False)(start(), skewed_ids(1)[0])
-    got, expected = (
-        t.update(g, tx.init(start()))[0]
-        for t, g in ((sparse.lazy(tx), grads), (tx, densify(grads)))
-    )
-    assert_close(densify(got), expected)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p"])
-def test_the_kernels_own_functions_are_numpys(name, dtype):
-    sizes = np.geomspace(1e-30, 1e30, 3001)
-    x = np.r_[sizes, -sizes, np.linspace(-80, 80, 999), 0, 1, -1, np.inf, -np.inf, np.nan].astype(
-        dtype
-    )
-    tx = sparse.lazy(optax.stateless_with_tree_map(lambda g, _: getattr(jnp, name)(g)))
-    with jax.enable_x64(dtype == "float64"), np.errstate(all="ignore"):
-        got = tx.update(sparse.RowSparse.from_rows([0], x[None], 1), optax.EmptyState())[0].values[
-            0
-        ]
-        np.testing.assert_allclose(
-            got, getattr(np, name)(x), 6 * np.finfo(dtype).eps, np.finfo(dtype).tiny
-        )

@@ -4,38 +4,12 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from test_exact import loss, skewed_ids, start
+from training import loss, skewed_ids, start
 
 import optim_rules as rules
 from optim_rules import sparse
 
-
-@pytest.fixture(autouse=True)
-def _promotion_as_optax_expects():
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
-
-
-@pytest.mark.parametrize(
-    ("tx", "reason"),
-    [
-        (optax.lamb(0.1), "not elementwise"),
-        (optax.adafactor(0.1), "not elementwise"),
-        (optax.chain(optax.adam(0.1), optax.clip_by_global_norm(1.0)), "not elementwise"),
-        (optax.clip_by_block_rms(1.0), "number of rows"),
-        (
-            optax.stateless_with_tree_map(lambda g, p: g / jnp.array(g.shape).prod()),
-            "number of rows",
-        ),
-        (optax.noisy_sgd(0.1, key=0), "noise"),
-        (optax.stateless_with_tree_map(lambda g, p: g - g.max()), "not elementwise"),
-        (optax.stateless_with_tree_map(lambda g, p: g / (g + 1).sum()), "not elementwise"),
-        (optax.lbfgs(), "not elementwise"),
-    ],
-)
-def test_a_transformation_that_mixes_rows_says_so(tx, reason):
-    with pytest.raises(ValueError, match=f"mixes rows: .*({reason})"):
-        sparse.exact(tx, "embed").init(start())
+pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
 def two_steps(tx, change=lambda updates: updates, wrap=lambda step: step):
@@ -48,6 +22,7 @@ def two_steps(tx, change=lambda updates: updates, wrap=lambda step: step):
     return step(*step({"t": jnp.zeros(2)}, tx.init({"t": jnp.zeros(2)}), 0), 1)
 
 
+@pytest.mark.quick("jit-optax", "eager-optim_rules")
 @pytest.mark.parametrize("library", [rules, optax])
 @pytest.mark.parametrize("wrap", [jax.jit, lambda step: step], ids=["jit", "eager"])
 def test_another_rate_or_a_changed_update_raises(library, wrap):

@@ -49,6 +49,9 @@ def draw(name, salt):
     return rng, make(name, **options), table, rng.standard_normal((STEPS, *table.shape))
 
 
+@pytest.mark.quick(
+    "adamw", "ftrl", "tf1.rmsprop", "keras.adam", "pytorch.sparse_adam", "paddle.sgd", "caffe2.adam"
+)
 @every_optimizer
 def test_listing_every_row_in_any_order_with_splits_and_padding_is_dense(name, x64):
     rng, tx, table, dense = draw(name, 0)
@@ -62,6 +65,7 @@ def test_listing_every_row_in_any_order_with_splits_and_padding_is_dense(name, x
     assert_close(got, train(tx, table, dense), 1e-10, 1e-12)
 
 
+@pytest.mark.quick("adamw", "caffe2.sgd")
 @every_kind
 def test_jit_equals_eager(name):
     rng, tx, table, dense = draw(name, 1)
@@ -75,6 +79,7 @@ def test_jit_equals_eager(name):
     assert_close((params, state), train_rows(tx, table, ids, dense))
 
 
+@pytest.mark.quick("adamw", "caffe2.rowwise_adagrad")
 @pytest.mark.parametrize("name", [name for name in KINDS if name in LAZY])
 def test_unlisted_rows_keep_their_parameters_and_slots(name):
     _, tx, table, dense = draw(name, 2)
@@ -85,6 +90,7 @@ def test_unlisted_rows_keep_their_parameters_and_slots(name):
         assert (a[:2] != b[:2]).any()
 
 
+@pytest.mark.quick("*-adamw", "*-caffe2.sgd", "*-caffe2.rowwise_adagrad")
 @pytest.mark.parametrize("name", LAZY)
 def test_a_donated_lazy_step_has_no_table_sized_scratch_or_copy(name, backend):
     tx, rows = make(name), 100_003
@@ -111,6 +117,7 @@ def test_a_donated_dense_step_has_no_scratch(name):
     assert_costs_rows(step, table, jax.eval_shape(tx.init, table), table, rows=100_003)
 
 
+@pytest.mark.quick("adamw", "caffe2.sgd", "keras.adam", "keras.adagrad")
 @every_optimizer
 def test_dense_and_sparse_steps_lower_for_accelerators(name):
     tx, params = make(name), {"dense": jnp.zeros(3), "rows": jnp.zeros((9, 4))}

@@ -9,36 +9,14 @@ import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
 from helpers import assert_close, assert_costs_rows, densify
+from models import Net, arrays
 
 import optim_rules as rules
 from optim_rules import sparse
 
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
 BATCHES = jnp.array([[1, 4, 1, 7], [2, 2, 0, 4], [1, 8, 3, 3]])
-
-
-@pytest.fixture(autouse=True)
-def _promotion_as_the_frameworks_expect():
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
-
-
-class Net(nnx.Module):
-    def __init__(self, rows=9, dtype=None):
-        rngs = nnx.Rngs(0)
-        self.embed = nnx.Embed(rows, 4, dtype=dtype, rngs=rngs)
-        self.norm = nnx.BatchNorm(4, rngs=rngs)
-        self.dropout = nnx.Dropout(0.25, rngs=rngs)
-        self.out = nnx.Linear(4, 1, rngs=rngs)
-
-    def __call__(self, ids, rngs=None):
-        return jnp.sin(self.out(self.dropout(self.norm(self.embed(ids)), rngs=rngs))).sum()
-
-
-def arrays(*objects):
-    def plain(x):
-        return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
-
-    return jax.tree.map(plain, nnx.state(objects))
 
 
 NNX_LOSSES = {
@@ -52,6 +30,7 @@ NNX_LOSSES = {
 }
 
 
+@pytest.mark.quick("rngs argument")
 @pytest.mark.parametrize("kind", NNX_LOSSES)
 def test_nnx_keeps_batch_norm_and_dropout_state(kind):
     def run(tx, gradient):
@@ -188,6 +167,7 @@ def test_nnx_modules_in_a_container_and_changes_to_their_params():
     assert_close(run(sparse.grad(loss, "*/embed")), run(nnx.grad(loss)), 1e-4, 1e-5)
 
 
+@pytest.mark.quick("*Explicit")
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_a_sharded_nnx_table_with_state_of_one_number_a_row(axis_type):
     tx = sparse.exact(rules.dialects.caffe2.rowwise_adagrad(0.5, 0.0), "embedding")

@@ -12,6 +12,7 @@ from helpers import assert_close, every_optimizer, make, normal, train
 
 import optim_rules as rules
 from optim_rules import checkpoints, sparse
+from optim_rules.checkpoints._common import of_rule
 from optim_rules.dialects import paddle, pytorch, tf1
 
 PARAMS = {"dense": {"kernel": normal(0, 3, 2)}, "bias": normal(1, 2)}
@@ -28,6 +29,7 @@ def assert_resumes(tx):
     assert_close(advance(params, resumed), advance(params, state), 0, 0)
 
 
+@pytest.mark.quick("*adam", "*rmsprop")
 @every_optimizer
 def test_export_then_import_resumes_inside_a_chain(name):
     assert_resumes(optax.chain(optax.scale_by_schedule(SCHEDULE), make(name, SCHEDULE)))
@@ -102,3 +104,21 @@ def test_paddles_step_is_right_late_in_a_run():
     model = {"w": np.zeros(1), "StructuredToParameterName@@": {"w": "p"}}
     optimizer = {"p_moment1_0": np.zeros(1), "p_beta2_pow_acc_0": power}
     assert checkpoints.from_paddle(model, optimizer, beta2=0.999).step == 50_000
+
+
+def test_dotted_names_match_a_nested_tree_and_slots_know_their_rule():
+    params, slots = (
+        {"fc": {"weight": jnp.ones(2)}},
+        {"momentum_buffer": {"fc.weight": np.full(2, 3.0)}},
+    )
+    state = rules.import_slots(
+        pytorch.sgd(momentum=0.5), params, of_rule(slots, "SGD", ["pytorch.sgd"]), 1
+    )
+    assert state.slots["pytorch.sgd"]["momentum_buffer"]["fc"]["weight"].tolist() == [3, 3]
+    with pytest.raises(ValueError, match=r"from LARS, which no optimizer here resumes"):
+        rules.import_slots(
+            pytorch.sgd(momentum=0.5),
+            params,
+            jax.tree.map(np.transpose, of_rule(slots, "LARS", [])),
+            1,
+        )

@@ -1,11 +1,10 @@
-"""Exact mode equals dense training."""
+"""Exact mode around our rules equals dense training."""
 
 import re
 
 import flax.serialization
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 from helpers import (
@@ -16,37 +15,14 @@ from helpers import (
     make,
     normal,
 )
+from training import changing, loss, skewed_ids, start
 
 import optim_rules as rules
 from optim_rules import sparse
 from optim_rules._state import ExactState
 from optim_rules.dialects import keras
 
-ROWS = 300
-TARGET = np.random.default_rng(0).standard_normal((ROWS, 3))
-
-
-@pytest.fixture(autouse=True)
-def _promotion_as_optax_expects():
-    with jax.numpy_dtype_promotion("standard"):
-        yield
-
-
-def skewed_ids(steps):
-    """The last 20 rows are never seen, and the 20 before them only late."""
-    ids = ((ROWS - 40) ** np.random.default_rng(1).random((steps, 8))).astype(int) - 1
-    late = steps - steps // 10
-    ids[late:, 0] = ROWS - 40 + np.arange(steps - late) % 20
-    return ids
-
-
-def loss(params, ids):
-    error = params["embed"][ids] * params["w"][None] - jnp.asarray(TARGET, params["w"].dtype)[ids]
-    return (error**2).mean() + ((params["w"] - 1) ** 2).mean()
-
-
-def start():
-    return {"embed": normal(2, ROWS, 3), "w": jnp.ones(3)}
+pytestmark = pytest.mark.usefixtures("standard_dtypes")
 
 
 def run(tx, params, batches, state=None, exact=None, loss=loss):
@@ -60,14 +36,6 @@ def run(tx, params, batches, state=None, exact=None, loss=loss):
         return (optax.apply_updates(params, updates), state), None
 
     return jax.lax.scan(step, (params, tx.init(params) if state is None else state), batches)[0]
-
-
-def changing(peak):
-    def rate(count):
-        t = count.astype(float)
-        return peak * jnp.minimum((t + 1) / 30, 0.6 + 0.3 * jnp.cos(t / 40)) / (1 + (count > 600))
-
-    return rate
 
 
 AGAINST_OPTAX = {
@@ -99,6 +67,7 @@ AGAINST_OPTAX = {
 IN_FLOAT32 = "momentum 0.99", "rmsprop, all on", "adadelta", "adagrad", "adamw"
 
 
+@pytest.mark.quick("constant nesterov-*", "rmsprop, all on-float32", "adamw-float64")
 @pytest.mark.parametrize(
     ("case", "dtype"),
     [*((c, "float64") for c in AGAINST_OPTAX), *((c, "float32") for c in IN_FLOAT32)],
@@ -129,6 +98,7 @@ DIALECTS = {name: (name, {}) for name in DISTINCT} | {
 }
 
 
+@pytest.mark.quick("caffe2.rowwise_adagrad", "L2 and dampening")
 @pytest.mark.parametrize("case", DIALECTS)
 def test_dialects_equal_their_own_dense_training(case, x64):
     name, kwargs = DIALECTS[case]
@@ -170,6 +140,7 @@ def wavy(count):
     return 0.01 + 0.005 * jnp.sin(count.astype(float) / 1000) + 0.002 * (count % 3)
 
 
+@pytest.mark.quick("sgd-kwargs0-*", "*-300")
 @pytest.mark.parametrize(
     ("name", "kwargs", "first", "gap"),
     [
@@ -204,6 +175,7 @@ def test_scheduled_decay_stays_precise_late_in_a_float32_run():
     assert sparse.flush(tx, params, state)[0]["embed"][0] == pytest.approx(0.99**100, 1e-5)
 
 
+@pytest.mark.slow
 def test_flushing_and_saving_in_mid_run_change_nothing(x64):
     kwargs, batches = dict(learning_rate=changing(0.01), weight_decay=0.1), skewed_ids(300)
     tx = sparse.exact(rules.adamw(**kwargs), "embed")
@@ -274,6 +246,7 @@ def test_a_dense_gradient_catches_up_a_table_that_stands_still():
     assert_close(got, run(optax.rmsprop(0.01), start(), ids)[0], 1e-4, 1e-5)
 
 
+@pytest.mark.quick("*-adamw", "kernels-adagrad")
 @pytest.mark.parametrize("case", ["momentum", "rmsprop, all on", "adadelta", "adagrad", "adamw"])
 def test_costs_one_integer_a_row_and_no_scratch(case, backend):
     name, kwargs = AGAINST_OPTAX[case]

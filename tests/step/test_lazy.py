@@ -1,0 +1,100 @@
+"""`sparse.lazy` runs a stock Optax transformation on the listed rows."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import assert_close, densify, normal, train, train_rows
+
+from optim_rules import sparse
+from optim_rules.sparse import RowSparse
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+
+PARAMS = {"embed": normal(0, 7, 3), "w": normal(1, 3)}
+
+BATCHES = jnp.array([[1, 4, 1, 6], [2, 2, 0, 4], [5, 1, 3, 3], [0, 0, 0, 6]])
+
+
+def loss(params, ids):
+    return jnp.sin(params["embed"][ids] @ params["w"]).sum()
+
+
+def run(tx, gradient):
+    def step(carry, ids):
+        updates, state = tx.update(gradient(carry[0], ids), carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    return jax.lax.scan(step, (PARAMS, tx.init(PARAMS)), BATCHES)[0][0]
+
+
+@pytest.mark.quick("adamw", "lion")
+@pytest.mark.parametrize(
+    "name", ["adamw", "amsgrad", "lion", "nadam", "radam", "rmsprop", "rprop", "yogi", "adabelief"]
+)
+def test_lazy_equals_the_optimizer_on_each_steps_rows(name):
+    tx, table = (
+        getattr(optax, name)(optax.constant_schedule(0.1) if name != "rprop" else 0.1),
+        PARAMS["embed"],
+    )
+    ids, values = np.array([[4, 1, -1, 4], [1, 2, 2, 7]]), normal(2, 2, 4, 3)
+    got, got_state = train_rows(sparse.lazy(tx), table, ids, values, sum_duplicates=False)
+
+    @jax.jit
+    def reference(table):
+        state = tx.init(table)
+        for step_ids, step_values in zip(ids, values):
+            selects = step_ids[None] == np.arange(7)[:, None]
+            updates, new = tx.update((selects[..., None] * step_values).sum(1), state, table)
+            listed = selects.any(1, keepdims=True)
+            table, state = jax.tree.map(
+                lambda a, b, listed=listed: jnp.where(listed, a, b) if a.ndim else a,
+                (table + updates, new),
+                (table, state),
+            )
+        return table, state
+
+    assert_close((got, got_state), reference(table))
+
+
+def test_lazy_with_dense_leaves_and_tables_of_one_length():
+    params = {"a": jnp.ones((3, 2)), "b": jnp.ones((3, 2)), "w": jnp.ones((3, 2))}
+    tx = sparse.lazy(optax.sgd(1.0, 0.5))
+
+    def build(ids):
+        a, b = (RowSparse.from_rows(i, jnp.ones(2), 3) for i in ids)
+        return {"a": a, "b": b, "w": params["w"]}
+
+    got, _ = train(tx, params, jnp.array([[0, 1], [0, 2]]), build)
+    assert [got[k][:, 0].tolist() for k in "abw"] == [[-1.5, 1, 1], [1, 0, 0], [-1.5] * 3]
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.adafactor(0.1),
+        optax.lamb(0.1),
+        optax.adamw(0.1, mask=lambda p: jax.tree.map(lambda x: len(x) > 5, p)),
+        optax.sm3(0.1),
+        optax.adaptive_grad_clip(0.1),
+        optax.noisy_sgd(0.1, key=0),
+        optax.apply_every(2),
+        optax.MultiSteps(optax.sgd(0.1), 2),
+        optax.MultiSteps(optax.sgd(0.1), 2).gradient_transformation(),
+        optax.stateless_with_tree_map(lambda g, p: g / g.size),
+    ],
+)
+def test_lazy_refuses_what_it_would_get_wrong(tx):
+    with pytest.raises(ValueError, match=r"sparse\.lazy cannot run"):
+        run(sparse.lazy(tx), sparse.grad(loss, "embed"))
+
+
+def test_lazy_takes_a_global_norm_of_the_gradient():
+    tx = optax.chain(optax.clip_by_global_norm(0.3), optax.adagrad(0.1))
+    grads = sparse.grad(loss, "embed", sum_duplicates=False)(PARAMS, BATCHES[0])
+    got, expected = (
+        t.update(g, tx.init(PARAMS))[0] for t, g in ((sparse.lazy(tx), grads), (tx, densify(grads)))
+    )
+    assert_close(densify(got), expected)
