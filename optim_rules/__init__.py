@@ -1,9 +1,9 @@
 """Other frameworks' optimizers, exactly, and row-sparse embedding updates, for JAX and Optax."""
 
 from optim_rules import checkpoints, dialects, sparse
-from optim_rules._engine.apply import apply_gradients, apply_updates
-from optim_rules._engine.optimizer import count_per_parameter
-from optim_rules._engine.slots import export_slots, import_slots
+from optim_rules._step.apply import apply_gradients, apply_updates
+from optim_rules._step.factories import count_per_parameter
+from optim_rules._step.slots import export_slots, import_slots
 from optim_rules.optimizers import adadelta, adagrad, adam, adamw, ftrl, rmsprop, sgd
 from optim_rules.primitives import (
     add_decayed_weights,

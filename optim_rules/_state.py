@@ -1,13 +1,11 @@
 """The optimizer state. Its tree is a file format: see docs/architecture.md before changing it."""
 
-import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from optim_rules._compat import never
+from optim_rules._jax import never
 from optim_rules._tree.paths import Tree
 
 
@@ -25,20 +23,12 @@ class RuleState(NamedTuple):
     slots: dict[str, dict[str, Tree]]
 
 
-class Signature:
-    """Which `sparse.exact` last had a state, and what its rows' idle steps are. It is not saved."""
-
-    def __init__(self, owner: Any = None, fingerprint: Any = None) -> None:
-        self.owner: Any = weakref.ref(owner) if owner else lambda: None
-        self.fingerprint = fingerprint
-
-
 class NotedKey(str):
     """A dict's key with a note, which changes neither the tree's structure nor what is saved."""
 
-    note: Any
+    note: object
 
-    def __new__(cls, name: str, note: Any = None) -> "NotedKey":
+    def __new__(cls, name: str, note: object = None) -> "NotedKey":
         key = super().__new__(cls, name)
         key.note = note
         return key
@@ -66,10 +56,6 @@ class ExactState(NamedTuple):
     def history(self) -> None:
         return None
 
-    @property
-    def signature(self) -> Signature:
-        return _signature(self.inner.slots)
-
 
 class ClockedState(NamedTuple):
     """The state of `sparse.exact` around anything else.
@@ -89,10 +75,6 @@ class ClockedState(NamedTuple):
     @property
     def now(self) -> jax.Array:
         return jax.tree.leaves(self.clock)[0]
-
-    @property
-    def signature(self) -> Signature:
-        return _signature(self.clock)
 
 
 class AveragedState(NamedTuple):
@@ -116,31 +98,8 @@ class Run(NamedTuple):
     state: Tree
 
 
-def signed(state: ExactState | ClockedState, signature: Signature) -> Any:
-    def sign(entries: dict[str, Any]) -> dict[str, Any]:
-        ((name, value),) = entries.items()
-        return {NotedKey(name, signature): value}
-
-    if isinstance(state, ClockedState):
-        return state._replace(clock=sign(state.clock))
-    return state._replace(inner=state.inner._replace(slots=sign(state.inner.slots)))
-
-
-def _signature(entries: dict[str, Any]) -> Signature:
-    return getattr(next(iter(entries)), "note", None) or Signature()
-
-
-def is_ours(node: Any) -> bool:
-    return isinstance(node, RuleState | ExactState | ClockedState)
-
-
-def find_states(state: Tree) -> list[RuleState | ExactState | ClockedState]:
-    """Our states anywhere inside that of a chain or a wrapper."""
-    return [node for node in jax.tree.leaves(state, is_ours) if is_ours(node)]
-
-
-def map_states(function: Callable[[Any], Any], state: Tree) -> Tree:
-    return jax.tree.map(lambda x: function(x) if is_ours(x) else x, state, is_leaf=is_ours)
+OurState = RuleState | ExactState | ClockedState
+AnyExactState = ExactState | ClockedState
 
 
 def filled(param: Any, value: Any, dtype: Any, *, axes: int | None = None) -> jax.Array:

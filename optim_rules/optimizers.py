@@ -5,7 +5,7 @@ As in Optax, a rate of None scales nothing, and so does not turn the step downhi
 
 from typing import Any
 
-from optim_rules._core.arguments import (
+from optim_rules._rules.arguments import (
     BelowOne,
     Finite,
     Fraction,
@@ -13,7 +13,7 @@ from optim_rules._core.arguments import (
     NonPositive,
     Positive,
 )
-from optim_rules._engine.optimizer import Optimizer, chain, factory
+from optim_rules._step.factories import Optimizer, chain, factory
 from optim_rules.primitives import (
     add_decayed_weights,
     scale_by_adadelta,

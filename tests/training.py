@@ -4,13 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from helpers import (
-    assert_close,
-    normal,
-)
+from helpers import assert_close, normal
 
 import optim_rules as rules
 from optim_rules import sparse
+from optim_rules._plan.call import Call
 
 ROWS = 300
 TARGET = np.random.default_rng(0).standard_normal((ROWS, 3))
@@ -66,4 +64,5 @@ def assert_equals_dense(tx, params, batches, objective=loss, tolerance=1e-8):
 
 
 def plan_of(exact, params):
-    return exact.update.open(params, exact.init(params))["embed"].plan
+    (group,) = exact.update.plan(Call(None, exact.init(params), params)).groups
+    return group.catch_up

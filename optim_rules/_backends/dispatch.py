@@ -1,8 +1,9 @@
-"""One JAX primitive for every operation. Lowering picks a kernel where one can serve."""
+"""One JAX primitive for all the operations. Lowering picks a kernel where one can serve."""
 
+import collections
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from optim_rules._backends import cpu, shards, xla
+from optim_rules._backends.operations import Entries, MapRows, Operation, Source, unchanged
 
 SWITCH = "OPTIM_RULES_BACKEND"
 operation_p = Primitive("optim_rules")
@@ -21,37 +23,55 @@ class _Choice(NamedTuple):
     """What is known at trace time of where an operation may run."""
 
     kernels: bool
-    division: shards.Division | None
+    division: jax.sharding.NamedSharding | None
 
 
-def run(operation: Any) -> Any:
-    """Carries out one of the `operations`."""
+def run(operation: Operation) -> Any:
+    """Carries out an operation, and returns what its `results` describes."""
+    return run_all([operation])[0]
+
+
+def run_all(operations: Iterable[Operation]) -> list[Any]:
+    """Carries out operations. Those that differ only in their lengths become one call."""
     backend = os.environ.get(SWITCH) or "auto"
     if backend not in ("auto", "xla"):
         raise ValueError(f'{SWITCH} must be "auto" or "xla", got {backend!r}.')
-    operation = jax.tree.map(jnp.asarray, operation)
-    operands, structure = jax.tree.flatten(operation)
-    choice = _Choice(backend == "auto", shards.division_of(operation))
-    results = operation_p.bind(*operands, structure=structure, choice=choice)
-    return jax.tree.unflatten(jax.tree.structure(operation.results()), results)
+    alike: dict[Hashable, dict[int, Operation]] = collections.defaultdict(dict)
+    for k, op in enumerate(operations):
+        op = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.asarray(x), op)
+        rows = ((x.dtype, x.ndim, x.shape[1:]) for x in jax.tree.leaves(op))
+        alike[jax.tree.structure(op), shards.division_of(op), *rows][k] = op
+    results: dict[int, Any] = {}
+    for ops in alike.values():
+        operands, structure = jax.tree.flatten([*ops.values()])
+        choice = _Choice(backend == "auto", shards.division_of(next(iter(ops.values()))))
+        arrays = operation_p.bind(*operands, structure=structure, choice=choice)
+        types = {k: op.results() for k, op in ops.items()}
+        results |= jax.tree.unflatten(jax.tree.structure(types), arrays)
+    return [results[k] for k in sorted(results)]
+
+
+def gather(sources: Iterable[Source]) -> list[jax.Array]:
+    return [x for (x,) in run_all(MapRows(Entries.of(unchanged, x)) for x in sources)]
 
 
 @jax.jit
 @jax.numpy_dtype_promotion("standard")
-def _through_xla(operation: Any) -> Any:
+def _through_xla(operation: Operation) -> Any:
     return xla.run(operation)
 
 
 def _flat_xla(*operands: Any, structure: Any, choice: _Choice) -> list[Any]:
-    return jax.tree.leaves(_through_xla(structure.unflatten(operands)))
+    return jax.tree.leaves([*map(_through_xla, structure.unflatten(operands))])
 
 
 @operation_p.def_abstract_eval
 def _result_types(*avals: Any, structure: Any, choice: _Choice) -> Any:
-    operation = structure.unflatten(avals)
+    ops = structure.unflatten(avals)
     if jax.sharding.get_abstract_mesh().empty and all(x.sharding.mesh.empty for x in avals):
-        return jax.tree.leaves(operation.results())
-    return _through_xla.trace(operation).jaxpr.out_avals  # It knows how they are sharded.
+        return jax.tree.leaves([op.results() for op in ops])
+    # The XLA path knows how they are sharded.
+    return [aval for op in ops for aval in _through_xla.trace(op).jaxpr.out_avals]
 
 
 @operation_p.def_impl
@@ -83,19 +103,23 @@ _lower_xla = mlir.lower_fun(_flat_xla, multiple_results=True)
 
 
 def _lower_cpu(ctx: Any, *operands: Any, structure: Any, choice: _Choice) -> Any:
-    axes, types = ctx.module_context.axis_context, (structure, ctx.avals_in, ctx.avals_out)
+    axes, division = ctx.module_context.axis_context, choice.division
     # Inside a shard_map over the whole mesh, a device has its arrays to itself.
     is_manual = hasattr(axes, "manual_axes") and set(axes.manual_axes) == set(axes.mesh.axis_names)
-    call = None
+    is_local = is_manual or getattr(axes, "num_devices", None) == 1
     # An exported program must run in a process that has not generated its kernels.
-    if choice.kernels and not ctx.module_context.lowering_parameters.for_export:
-        if is_manual or getattr(axes, "num_devices", None) == 1:
-            call = cpu.kernel_for(*types)
-        elif choice.division:
-            call = shards.kernel_for(choice.division, *types)
-    if call is not None:
-        return mlir.lower_fun(call, multiple_results=True)(ctx, *operands)
-    return _lower_xla(ctx, *operands, structure=structure, choice=choice)
+    allowed = choice.kernels and not ctx.module_context.lowering_parameters.for_export
+    ops = structure.unflatten(ctx.avals_in)
+    kernel = allowed and (is_local or division) and cpu.kernel_for(ops)
+    if not kernel:
+        return _lower_xla(ctx, *operands, structure=structure, choice=choice)
+
+    def call(*arrays: jax.Array) -> list[jax.Array]:
+        if division and not is_local:
+            return shards.step_shards(division, structure.unflatten(arrays))
+        return kernel(*arrays)
+
+    return mlir.lower_fun(call, multiple_results=True)(ctx, *operands)
 
 
 ad.primitive_jvps[operation_p] = _jvp

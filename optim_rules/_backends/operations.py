@@ -5,20 +5,25 @@ Each is a tree of its operands, and from their types `results` gives those of wh
 
 import dataclasses
 import enum
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 
+from optim_rules._backends.movement import replicate, take_rows
+from optim_rules._jax import STATIC, pytree
 from optim_rules._program.row_function import RowFunction, RowType, one_row, trace_rows
 
 T = TypeVar("T")
-_STATIC, _INT32 = {"static": True}, np.dtype("int32")
+# An array; while an operation is lowered, its type or a kernel's buffer.
+Operand = Any
+_INT32 = np.dtype("int32")
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Source:
     """One row for each entry: `array[index]`, or zeros where the index is outside it.
 
@@ -27,9 +32,9 @@ class Source:
         axes: how many leading axes the index runs through, as if they were one.
     """
 
-    array: Any
-    index: Any = None
-    axes: int = dataclasses.field(default=1, metadata=_STATIC)
+    array: Operand
+    index: Operand = None
+    axes: int = dataclasses.field(default=1, metadata=STATIC)
 
     @property
     def row(self) -> RowType:
@@ -37,6 +42,11 @@ class Source:
         if self.index is None:
             return row
         return dataclasses.replace(row, varying=row.varying | one_row(self.index).varying)
+
+    def gathered(self) -> jax.Array:
+        if self.index is None:
+            return replicate(self.array)
+        return take_rows(self.array, self.index, self.axes)
 
 
 class Entries(NamedTuple):
@@ -46,7 +56,7 @@ class Entries(NamedTuple):
     sources: tuple[Source, ...]
 
     @classmethod
-    def of(cls, function: Any, *sources: Source, shared: Any = None) -> "Entries":
+    def of(cls, function: Callable[..., Any], *sources: Source, shared: Any = None) -> "Entries":
         """`function` takes `shared`, and a list of one row from each source."""
         return cls(trace_rows(function, shared, [source.row for source in sources]), sources)
 
@@ -54,12 +64,15 @@ class Entries(NamedTuple):
     def stored(cls, *arrays: jax.Array) -> "Entries":
         return cls.of(unchanged, *map(Source, arrays))
 
+    def computed(self) -> list[jax.Array]:
+        return self.function.map(*(source.gathered() for source in self.sources))
+
 
 def unchanged(_: Any, rows: T) -> T:
     return rows
 
 
-class Groups(NamedTuple):
+class IdGroups(NamedTuple):
     """The entries that share a row. Groups are numbered in order of first appearance.
 
     Attributes:
@@ -72,13 +85,18 @@ class Groups(NamedTuple):
         size: the number of groups.
     """
 
-    ids: Any
-    first: Any
-    number: Any
-    rows: Any
-    order: Any
-    bounds: Any
-    size: Any
+    ids: Operand
+    first: Operand
+    number: Operand
+    rows: Operand
+    order: Operand
+    bounds: Operand
+    size: Operand
+
+    @property
+    def opens(self) -> jax.Array:
+        """Whether each entry is the first of its row."""
+        return self.first == jnp.arange(self.first.shape[0], dtype=np.int32)
 
 
 class Take(enum.Enum):
@@ -89,67 +107,62 @@ class Take(enum.Enum):
     EACH = enum.auto()  # One step for each, in turn.
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class GroupIds:
-    """Returns `Groups`. Any id outside the table is padding."""
+    """Returns `IdGroups`. Any id outside the table is padding."""
 
-    ids: Any
-    num_rows: Any
+    ids: Operand
+    num_rows: Operand
 
-    def results(self) -> Groups:
+    def results(self) -> IdGroups:
         (size,), dtype = self.ids.shape, self.ids.dtype
         ids, places = ShapedArray((size,), dtype), ShapedArray((size,), _INT32)
-        return Groups(
-            ids,
-            places,
-            places,
-            ids,
-            places,
-            places.update(shape=(size + 1,)),
-            places.update(shape=()),
-        )
+        bounds, count = places.update(shape=(size + 1,)), places.update(shape=())
+        return IdGroups(ids, places, places, ids, places, bounds, count)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class StepRows:
     """Steps the listed rows of some tables, in place. Returns `(outputs, new tables)`.
 
     Attributes:
-        step: `(*taken entries, *sources, *tables)` to `(*outputs, *tables)`. Under `Take.EACH`,
-            each new table must be affine in the old one, and free of the later tables.
-        sources: rows that are only read, at the entry that steps.
+        step: `(*taken entries, *sources, *read, *tables)` to `(*outputs, *tables)`. Under
+            `Take.EACH`, each new table must be affine in the old one, and free of the later tables.
+        sources: more rows, read at the entry that steps.
+        read: tables that are only read, at the row that steps.
         axes: as in `Source`, for the tables.
-        cleared: whether an output is zero at the entries that made no step, or undefined.
+        cleared: whether an output is zero at the entries that made no step. Under jit, it need not
+            be if nothing looks there; elsewhere JAX's `debug_nans` would.
     """
 
     step: RowFunction
-    groups: Groups
-    entries: Entries
+    groups: IdGroups
+    entries: Entries | None = None
     sources: tuple[Source, ...] = ()
-    tables: tuple[Any, ...] = ()
-    take: Take = dataclasses.field(default=Take.SUM, metadata=_STATIC)
-    axes: int = dataclasses.field(default=1, metadata=_STATIC)
-    cleared: bool = dataclasses.field(default=True, metadata=_STATIC)
+    read: tuple[Operand, ...] = ()
+    tables: tuple[Operand, ...] = ()
+    take: Take = dataclasses.field(default=Take.SUM, metadata=STATIC)
+    axes: int = dataclasses.field(default=1, metadata=STATIC)
+    cleared: bool = dataclasses.field(default=True, metadata=STATIC)
+
+    def uncleared(self) -> "StepRows":
+        return dataclasses.replace(self, cleared=not isinstance(self.groups.ids, jax.core.Tracer))
 
     @property
     def num_outputs(self) -> int:
         return len(self.step.results) - len(self.tables)
 
-    def results(self) -> tuple[list[Any], list[Any]]:
+    def results(self) -> tuple[list[ShapedArray], list[ShapedArray]]:
         outputs = _stacked(self.groups.ids.shape[0], self.step.results[: self.num_outputs])
         return outputs, [ShapedArray(x.shape, x.dtype) for x in self.tables]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class AddRows(StepRows):
     """`StepRows` whose step adds the entries to one table, which XLA can do in one scatter."""
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class StepElements:
     """Steps every element of some arrays of one shape, in place. Returns the new arrays.
 
@@ -158,28 +171,26 @@ class StepElements:
     """
 
     step: RowFunction
-    gradient: Any
-    arrays: tuple[Any, ...]
+    gradient: Operand
+    arrays: tuple[Operand, ...]
 
-    def results(self) -> list[Any]:
+    def results(self) -> list[ShapedArray]:
         return [ShapedArray(x.shape, x.dtype) for x in self.arrays]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class MapRows:
     """Returns the entries' rows."""
 
     entries: Entries
 
-    def results(self) -> list[Any]:
+    def results(self) -> list[ShapedArray]:
         source = self.entries.sources[0]
         size = (source.array if source.index is None else source.index).shape[0]
         return _stacked(size, self.entries.function.results)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Bags:
     """Consecutive entries that are pooled, and how their rows count.
 
@@ -192,26 +203,28 @@ class Bags:
         casts: dtypes that a row passes through first.
     """
 
-    bounds: Any
-    owners: Any
-    weights: Any = None
-    winners: Any = None
-    size: int | None = dataclasses.field(default=None, metadata=_STATIC)
-    casts: tuple[Any, ...] = dataclasses.field(default=(), metadata=_STATIC)
+    bounds: Operand
+    owners: Operand
+    weights: Operand = None
+    winners: Operand = None
+    size: int | None = dataclasses.field(default=None, metadata=STATIC)
+    casts: tuple[np.dtype, ...] = dataclasses.field(default=(), metadata=STATIC)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class PoolRows:
     """Returns the sum, or the maximum, of the entries' rows in each bag."""
 
     entries: Entries
     bags: Bags
-    maximum: bool = dataclasses.field(default=False, metadata=_STATIC)
+    maximum: bool = dataclasses.field(default=False, metadata=STATIC)
 
-    def results(self) -> Any:
+    def results(self) -> ShapedArray:
         return _stacked(self.bags.bounds.shape[0] - 1, self.entries.function.results)[0]
 
 
-def _stacked(size: Any, rows: list[Any]) -> list[Any]:
+Operation = GroupIds | StepRows | StepElements | MapRows | PoolRows
+
+
+def _stacked(size: int, rows: list[ShapedArray]) -> list[ShapedArray]:
     return [ShapedArray((size, *row.shape[1:]), row.dtype) for row in rows]

@@ -1,22 +1,28 @@
 """From the gradients by a table's taps to its `RowSparse`."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optim_rules._backends.operations import Bags, Entries, Source
-from optim_rules._backends.xla import compute
-from optim_rules._compat import varying_axes
 from optim_rules._grad.bags import weighed
-from optim_rules._grad.taps import Selected, Site
-from optim_rules._rows.ids import flatten_entries, id_dtype, split_fields
-from optim_rules._rows.row_sparse import RowSparse, RowsRead, from_entries
+from optim_rules._grad.reading import Selected, Site
+from optim_rules._jax import varying_axes
+from optim_rules._rows.ids import flatten_entries, group, id_dtype, split_fields
+from optim_rules._rows.listing import Fetched
+from optim_rules._rows.row_sparse import RowSparse, from_entries
 from optim_rules._rows.scope import gather_entries
+from optim_rules._tree.nodes import Shape
+from optim_rules._tree.paths import LeafPath
+
+# Sites, each with the gradient by its tap.
+Found = Sequence[tuple[Site, jax.Array]]
 
 
 class _Part(NamedTuple):
@@ -32,41 +38,59 @@ class _Part(NamedTuple):
         return weighed(Source(self.rows, self.bags.owners), self.bags, table.dtype)
 
     def unpooled(self, table: jax.Array) -> "_Part":
-        return _Part(self.ids, compute(self.entries(table))[0]) if self.bags else self
+        return _Part(self.ids, self.entries(table).computed()[0]) if self.bags else self
 
 
 def assemble(
-    selected: Selected, found: Sequence[tuple[Site, jax.Array]], summed: bool
-) -> RowSparse:
-    table, overdue = selected.array, selected.current and selected.current.overdue
-    axes = max([1, *(site.axes for site, _ in found), *(overdue or ())[1:]])
+    tables: Sequence[Selected], found: Found, fetched: Mapping[LeafPath, Fetched], summed: bool
+) -> list[RowSparse]:
+    """Each table's gradient."""
+    lookups = [[x for x in found if x[0].number == k] for k in range(len(tables))]
+    parts, extents = zip(*map(_all_lookups, tables, lookups))
+    rest = [k for k, table in enumerate(tables) if table.path not in fetched]
+    grouped = group((parts[k].ids for k in rest), (math.prod(extents[k]) for k in rest))
+    gradients, groups_of = [], dict(zip(rest, grouped))
+    for k, ((path, table, lagging, _), part) in enumerate(zip(tables, parts)):
+        if path in fetched:
+            groups, entries = fetched[path].groups, _without_strays(table, part, fetched[path])
+        else:
+            groups, entries = groups_of[k], part.entries(table)
+            reads = [site.after for site, _ in lookups[k]]
+            # Across devices, gathering the entries has put the lookups first.
+            if reads and not any(map(varying_axes, reads)):
+                after = functools.reduce(jnp.logical_or, reads).astype(groups.ids.dtype)
+                groups = groups._replace(ids=groups.ids + after)
+        facts: Any = dict(summed=summed, caught_up=bool(lagging), fetched=fetched.get(path))
+        gradients.append(from_entries(groups, entries, extents[k], **facts))
+    return gradients
+
+
+def _all_lookups(selected: Selected, found: Found) -> tuple[_Part, Shape]:
+    """A table's lookups and overdue rows as one, and the leading axes that its ids run through."""
+    path, table, lagging, _ = selected
+    overdue, own_axes = (lagging.overdue(path), lagging.axes) if lagging else ([], 1)
+    axes = max([own_axes if overdue else 1, *(site.axes for site, _ in found)])
     parts = [_part(table, axes, site, rows) for site, rows in found]
-    if overdue:
-        ids, own_axes = overdue
+    for ids in overdue:
         part = _Part(ids, jnp.zeros(ids.shape + table.shape[own_axes:], table.dtype))
         parts.append(part if own_axes == axes else _split(table, part))
-    empty = _Part(jnp.zeros(0, id_dtype(len(table))), jnp.zeros((0, *table.shape[1:]), table.dtype))
-    part = _joined(table, parts) if len(parts) > 1 else parts[0] if parts else empty
-    reads = [site.after for site, _ in found]
-    rows = found[0][0].read if found and len(parts) == 1 else None
-    return from_entries(
-        part.ids,
-        part.entries(table),
-        table.shape[:axes],
-        summed=summed,
-        caught_up=selected.current is not None,
-        read=RowsRead(rows, table, selected.current.stamps) if rows and selected.current else None,
-        # Across devices, gathering the entries has put the lookups first.
-        after=functools.reduce(jnp.logical_or, reads)
-        if reads and not any(map(varying_axes, reads))
-        else None,
-    )
+    if not parts:
+        ids = jnp.zeros(0, id_dtype(len(table)))
+        parts = [_Part(ids, jnp.zeros((0, *table.shape[1:]), table.dtype))]
+    return _joined(table, parts) if len(parts) > 1 else parts[0], table.shape[:axes]
+
+
+def _without_strays(table: jax.Array, part: _Part, fetched: Fetched) -> Entries:
+    """An id outside the table may read the nearest row, and so list it, but sends no gradient."""
+    index = part.bags.owners if part.bags else jnp.arange(part.ids.shape[0], dtype=np.int32)
+    index = jnp.where(part.ids == fetched.groups.ids, index, -1)
+    bags = dataclasses.replace(part.bags, owners=index) if part.bags else Bags(None, index)
+    return part._replace(bags=bags).entries(table)
 
 
 def _part(table: jax.Array, axes: int, site: Site, rows: jax.Array) -> _Part:
-    part = (
-        _pooled(site.ids, rows, site.bags) if site.bags else _Part(*flatten_entries(site.ids, rows))
-    )
+    ids, bags = site.ids, site.bags
+    part = _pooled(ids, rows, bags) if bags else _Part(*flatten_entries(ids, rows))
     if site.varying:
         part = part._replace(ids=part.ids + site.after.astype(part.ids.dtype))
     if site.axes < axes:
@@ -90,9 +114,8 @@ def _pooled(ids: jax.Array, rows: jax.Array, bags: Bags) -> _Part:
     iteration = jnp.arange(math.prod(ids.shape[:-1]), dtype=np.int32).reshape(*ids.shape[:-1], 1)
     starts = bags.bounds[..., :-1] + iteration * ids.shape[-1]
     owners = bags.owners + iteration * starts.shape[-1]
-    return _Part(
-        *jax.tree.map(merged, (ids, rows, Bags(starts, owners, bags.weights, bags.winners)))
-    )
+    bags = Bags(starts, owners, bags.weights, bags.winners)
+    return _Part(*jax.tree.map(merged, (ids, rows, bags)))
 
 
 def _joined(table: jax.Array, parts: Sequence[_Part]) -> _Part:

@@ -13,11 +13,11 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from optim_rules._backends.dispatch import run
+from optim_rules._backends.movement import per_row, replicate
 from optim_rules._backends.operations import Bags, Entries, MapRows, PoolRows, Source
-from optim_rules._backends.xla.movement import per_row, replicate
-from optim_rules._compat import is_empty, never
-from optim_rules._core.row import working_dtype
+from optim_rules._jax import is_empty, never
 from optim_rules._rows.ids import as_array, checked_ids
+from optim_rules._rules.row import working_dtype
 
 
 @jax.numpy_dtype_promotion("standard")
@@ -56,12 +56,8 @@ def embedding_bag(
         raise TypeError(f"table must hold rows of real floats, got {jax.typeof(table)}.")
     ids = replicate(checked_ids(ids, len(table), "ids", padding_idx))
     if not ids.ndim or (offsets is not None and ids.ndim > 1):
-        raise ValueError(
-            f"ids must be (..., bag), or a vector with offsets; got shape {ids.shape}."
-        )
-    bags, valid = (
-        (even_bags(ids.shape), None) if offsets is None else _ragged_bags(offsets, ids.size)
-    )
+        raise ValueError(f"ids must be (..., bag), or a vector with offsets; got {ids.shape}.")
+    bags, valid = (even_bags(ids.shape), None) if offsets is None else _ragged(offsets, ids.size)
     shape = (*(ids.shape[:-1] if offsets is None else np.shape(offsets)), *table.shape[1:])
     listed, dtype = ((ids >= 0) & (ids < len(table))).ravel(), table.dtype
     if weights is not None:
@@ -194,13 +190,12 @@ def _rank_if_best(weigh: Any, rows: list[jax.Array]) -> list[jax.Array]:
     return [jnp.where(wins, per_row(rank, row), -jnp.inf)]
 
 
-def _ragged_bags(offsets: Any, size: int) -> tuple[Bags, jax.Array | None]:
+def _ragged(offsets: Any, size: int) -> tuple[Bags, jax.Array | None]:
     """The bags, and for traced offsets whether they are valid."""
     offsets = as_array(offsets)
     if offsets.ndim != 1 or not jnp.issubdtype(offsets.dtype, jnp.integer):
-        raise TypeError(
-            f"offsets must be a vector of integers, got {offsets.dtype}{[*offsets.shape]}."
-        )
+        got = f"{offsets.dtype}{[*offsets.shape]}"
+        raise TypeError(f"offsets must be a vector of integers, got {got}.")
     is_traced = isinstance(offsets, jax.core.Tracer)
     xp: Any = jnp if is_traced else np
     starts = replicate(offsets).astype(np.int32) if is_traced else np.asarray(offsets, np.int64)

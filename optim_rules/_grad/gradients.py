@@ -1,23 +1,25 @@
 """Row-sparse gradients of an unmodified model."""
 
-import functools
 import sys
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from optim_rules._catch_up.tables import Lagging
 from optim_rules._grad.assembly import assemble
+from optim_rules._grad.fetch import fetch
 from optim_rules._grad.interpreter import Interpreter
-from optim_rules._grad.taps import Current, Reader, Selected, Site, Table, is_site
+from optim_rules._grad.reading import Selected, TableReader, TableRef, is_site
 from optim_rules._rows.row_sparse import RowSparse
-from optim_rules._tree.paths import Tree, by_path, flatten, replace_by_path, unboxed
+from optim_rules._tree.nodes import instances, is_array, map_instances, unboxed
+from optim_rules._tree.paths import LeafPath, Tree, by_path, only, replace_by_path
 from optim_rules._tree.selection import Tables, select
 
-# From the parameters to, for each table's path, what reads its rows.
-Read: TypeAlias = Callable[[Tree], Mapping[str, Current]]
+# From the parameters to the tables whose rows may owe steps.
+Read: TypeAlias = Callable[[Tree], Sequence[Lagging]]
 
 
 def value_and_grad(
@@ -59,9 +61,8 @@ def value_and_grad(
             raise TypeError("With has_aux=True, the function must return a pair (loss, aux).")
         return tuple(result) if has_aux else (result, None)
 
-    differentiate = functools.partial(
-        _differentiate, tables=tables, sum_duplicates=sum_duplicates, read=read
-    )
+    def differentiate(fun: Callable[[Tree], Any], params: Tree) -> tuple[jax.Array, Any, Tree]:
+        return _differentiate(fun, params, tables, sum_duplicates, read)
 
     def wrapped(params: Tree, /, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
         if nnx := sys.modules.get("flax.nnx"):
@@ -91,19 +92,29 @@ def grad(
     return wrapped
 
 
-def at_current_rows(fun: Callable[[Tree], Any], params: Tree, read: Read | None) -> Any:
+def at_current_rows(fun: Callable[[Tree], Tree], params: Tree, read: Read) -> Tree:
     """`fun(params)`, with each row that it reads brought up to date."""
-    if not (current := read(params) if read else {}):
+    if not (stale := _stale(read, params)):
         return fun(params)
     arrays = by_path(params)
-    reader = Reader([Selected(path, arrays[path], rows) for path, rows in current.items()])
-    jaxpr, rebuild = _trace(
-        lambda tables: fun(replace_by_path(params, dict(zip(current, tables)))),
-        [*map(arrays.get, current)],
-    )
-    handles = [Table(k, frozen=True) for k in range(len(current))]
-    outputs, _ = Interpreter(reader, pools=True).run(jaxpr, handles, None)
-    return rebuild([reader.whole(x) if isinstance(x, Table) else x for x in outputs])
+    tables = [Selected(path, arrays[path], lagging) for path, lagging in stale.items()]
+
+    def with_tables(arrays: list[jax.Array]) -> Tree:
+        return fun(replace_by_path(params, dict(zip(stale, arrays))))
+
+    jaxpr, rebuild = _trace(with_tables, [table.array for table in tables])
+
+    def run(tables: Sequence[Selected], taps: Tree) -> tuple[list[jax.Array], Tree]:
+        references = [TableRef(k, frozen=True) for k in range(len(tables))]
+        return Interpreter(TableReader(tables), pools=True).evaluate(jaxpr, references, taps)
+
+    lookups = fetch(lambda tables, _: run(tables, None)[1], tables, None)
+    return rebuild(run(tables, lookups.taps({}))[0])
+
+
+def _stale(read: Read | None, params: Tree) -> dict[LeafPath, Lagging]:
+    groups = read(params) if read else ()
+    return {path: group for group in groups if group.needs_read for path in group.tables}
 
 
 def _with_nnx_state(
@@ -125,17 +136,15 @@ def _with_nnx_state(
 
     def pure(p: Tree) -> tuple[Any, Any]:
         given = dict(enumerate(first.flatten_up_to(p)))
-        copies = nnx.merge(
-            graph, nnx.State({i: given[i].raw_mapping for i in params}), rest, copy=True
-        )
+        state = nnx.State({i: given[i].raw_mapping for i in params})
+        copies = nnx.merge(graph, state, rest, copy=True)
         p, args, kwargs = structure.unflatten((dict(enumerate(leaves)) | given | copies).values())
         loss, aux = fun(p, *args, **kwargs)
         return loss, (aux, nnx.state(copies))
 
     stand_ins = [params.get(i, nnx.State({})) if i in objects else x for i, x in enumerate(leaves)]
-    loss, (aux, changed), grads = differentiate(
-        pure, first.unflatten(stand_ins[: first.num_leaves])
-    )
+    model = first.unflatten(stand_ins[: first.num_leaves])
+    loss, (aux, changed), grads = differentiate(pure, model)
     # A table cannot have changed, and in exact mode what the loss saw is not what is stored.
     tables = {
         (i, *path)
@@ -148,67 +157,63 @@ def _with_nnx_state(
 
 
 def _differentiate(
-    fun: Callable[[Tree], Any],
-    params: Tree,
-    tables: Tables,
-    sum_duplicates: bool,
-    read: Read | None,
+    fun: Callable[[Tree], Any], params: Tree, tables: Tables, summed: bool, read: Read | None
 ) -> tuple[jax.Array, Any, Tree]:
-    paths, leaves, structure = flatten(params)
-    trained = trainable(params, leaves)
-    chosen = select(tables, paths, [trained.get(i) for i in range(len(leaves))])
-    current = read(params) if read else {}
-    reader = Reader([Selected(paths[i], trained[i], current.get(paths[i])) for i in chosen])
-    dense = {i: leaf for i, leaf in trained.items() if i not in chosen}
+    trained, stale = trainable(params, warn=True), _stale(read, params)
+    chosen = select(tables, trained)
+    selected = [Selected(path, array, stale.get(path)) for path, array in chosen.items()]
+    dense = {path: leaf for path, leaf in trained.items() if path not in chosen}
 
-    def with_leaves(arrays: list[jax.Array], dense: dict[int, jax.Array]) -> Any:
-        given = dense | dict(zip(chosen, arrays))
-        return fun(structure.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves)))
-
-    def with_scalar_loss(*args: Any) -> tuple[jax.Array, Any]:
-        loss, aux = with_leaves(*args)
+    def with_scalar_loss(arrays: list[jax.Array], dense: Tree) -> tuple[jax.Array, Any]:
+        loss, aux = fun(replace_by_path(params, dense | dict(zip(chosen, arrays))))
         if not (is_array(loss) or isinstance(loss, float)) or jnp.ndim(loss):
             got = f"shape {loss.shape}" if is_array(loss) else type(loss).__name__
             raise TypeError(f"The loss must be a scalar, got {got}. For a pair, set has_aux=True.")
         return jnp.asarray(loss), aux
 
-    jaxpr, rebuild = _trace(with_scalar_loss, [trained[i] for i in chosen], dense)
-    interpreter = Interpreter(reader, pools=sum_duplicates)
+    jaxpr, rebuild = _trace(with_scalar_loss, [*chosen.values()], dense)
 
-    def tapped(dense: dict[int, jax.Array], taps: Any) -> tuple[jax.Array, Any]:
-        handles: list[Any] = [Table(k) for k in range(len(chosen))]
-        whole = {}
-        for k, i in enumerate(chosen):
-            if len(trained[i]) == 1:
-                handles[k], whole[k] = reader.only_row(k, taps and taps[0][k])
-        inputs = [*handles, *jax.tree.leaves(dense)]
-        outputs, sites = interpreter.run(jaxpr, inputs, taps and taps[1])
-        outputs = [reader.whole(x) if isinstance(x, Table) else x for x in outputs]
-        return outputs[0], (outputs, (whole, sites))
+    def run(tables: Sequence[Selected], dense: Tree, taps: Tree) -> tuple[list[jax.Array], Tree]:
+        reader, only_rows = TableReader(tables), {}
+        inputs: list[TableRef | jax.Array] = [TableRef(k) for k in range(len(tables))]
+        for k, table in enumerate(tables):
+            if len(table.array) == 1:
+                inputs[k], only_rows[k] = reader.only_row(k, taps and taps[0][k])
+        inputs += jax.tree.leaves(dense)
+        outputs, sites = Interpreter(reader, summed).evaluate(jaxpr, inputs, taps and taps[1])
+        return outputs, (only_rows, sites)
 
-    taps = jax.tree.map(Site.zero_tap, jax.eval_shape(tapped, dense, None)[1][1], is_leaf=is_site)
-    (grads, rows), (outputs, sites) = jax.grad(tapped, (0, 1), has_aux=True)(dense, taps)
-    found = list(zip(jax.tree.leaves(sites, is_site), jax.tree.leaves(rows)))
-    for k, (i, table) in enumerate(zip(chosen, reader.tables)):
-        grads[i] = assemble(table, [pair for pair in found if pair[0].number == k], sum_duplicates)
-    return *rebuild(outputs), structure.unflatten(grads.get(i) for i in range(len(leaves)))
+    def loss(dense: Tree, zeros: Mapping[int, jax.Array]) -> tuple[jax.Array, Tree]:
+        outputs, sites = run(selected, dense, lookups.taps(zeros))
+        return outputs[0], (outputs, jax.tree.leaves(sites, is_site))
 
-
-def trainable(params: Tree, leaves: list[Any]) -> dict[int, jax.Array]:
-    """Python floats count, as for `jax.grad`, unless the tree is a module or looks like one."""
-    arrays = {
-        i for i, x in enumerate(leaves) if is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
-    }
-    module = getattr(sys.modules.get("equinox"), "Module", ())
-    nodes = jax.tree.leaves(params, lambda node: isinstance(node, module))
-    plain = all(i in arrays or x is None or isinstance(x, float) for i, x in enumerate(leaves))
-    if plain and not any(isinstance(node, module) for node in nodes):
-        arrays = {i for i, x in enumerate(leaves) if x is not None}
-    return {i: jnp.asarray(leaves[i]) for i in sorted(arrays)}
+    lookups = fetch(lambda tables, dense: run(tables, dense, None)[1], selected, dense)
+    zeros = {i: site.zero_tap() for i, site in enumerate(lookups.sites) if not site.frozen}
+    (grads, rows), (outputs, sites) = jax.grad(loss, (0, 1), has_aux=True)(dense, zeros)
+    found = [(sites[i], rows[i]) for i in zeros]
+    grads |= dict(zip(chosen, assemble(selected, found, lookups.fetched, summed)))
+    return *rebuild(outputs), only(params, grads)
 
 
-def is_array(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray | np.generic)
+def trainable(params: Tree, *, warn: bool) -> dict[LeafPath, jax.Array]:
+    """The leaves to train.
+
+    Python floats count, as for `jax.grad`, unless the tree is a module or looks like one. If
+    `warn`, it says so of those that are in no module.
+    """
+    leaves, module = by_path(params), getattr(sys.modules.get("equinox"), "Module", ())
+    arrays = {k for k, x in leaves.items() if is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)}
+    others = [k for k, x in leaves.items() if k not in arrays and not isinstance(x, float)]
+    if not others and not instances(module, params):
+        return {path: jnp.asarray(x) for path, x in leaves.items()}
+    bare = by_path(map_instances(module, lambda _: None, params))
+    if warn and (floats := [path for path, x in bare.items() if type(x) is float]):
+        warnings.warn(
+            f"The Python floats {floats} are not trained, since the parameters also hold "
+            f"{others or 'a module'}. To train one, make it an array.",
+            stacklevel=2,
+        )
+    return {path: jnp.asarray(x) for path, x in leaves.items() if path in arrays}
 
 
 def _trace(fun: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[list[Any]], Any]]:

@@ -1,7 +1,7 @@
 """Running a jaxpr with a tap, an added zero, on every lookup of a table.
 
 The gradient by the taps is the gradient of the rows that were read. A first, abstract run finds
-the lookups; taps and lookups are nested dicts, keyed by the position of their equation.
+the lookups, as `Site`s. Taps and sites are nested dicts, keyed by the position of their equation.
 """
 
 import collections
@@ -10,20 +10,26 @@ import functools
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from optim_rules._backends.dispatch import operation_p
 from optim_rules._backends.operations import PoolRows
-from optim_rules._compat import bind, on_one_device, open_jaxpr
 from optim_rules._grad.lookups import as_lookup
-from optim_rules._grad.pending import Pending
-from optim_rules._grad.taps import PLACEMENTS, Reader, Site, Table, is_site
+from optim_rules._grad.pooling import Pending
+from optim_rules._grad.reading import PLACEMENTS, Site, TableReader, TableRef, is_site
+from optim_rules._jax import bind, on_one_device, open_jaxpr
+from optim_rules._tree.paths import Tree
+
+# An array, a `TableRef`, or a `Pending` lookup.
+Value = Any
+# A jaxpr's outputs, and its sites.
+Ran = tuple[list[Value], Tree]
 
 
 class _NotALookup(ValueError):
@@ -32,24 +38,24 @@ class _NotALookup(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
-    """Evaluates jaxprs whose inputs include `Table`s.
+    """Evaluates jaxprs whose inputs include `TableRef`s.
 
     Attributes:
         pools: lookups may be put off and pooled, which loses the order of their entries.
         caller: the user's call into the library function that is being run, to blame in errors.
     """
 
-    reader: Reader
+    reader: TableReader
     pools: bool
     caller: JaxprEqn | None = None
 
-    def run(
-        self, closed: Any, args: Sequence[Any], taps: Any, *, inline: bool = False
-    ) -> tuple[list[Any], dict[Any, Any]]:
-        """Returns the outputs and the sites. `taps` is None in the first run.
+    def evaluate(self, closed: Any, args: Sequence[Value], taps: Tree) -> Ran:
+        """`run`, with the value of any table among the outputs."""
+        outputs, sites = self.run(closed, args, taps)
+        return self._whole(outputs), sites
 
-        Outputs may be `Pending` if the call is `inline`.
-        """
+    def run(self, closed: Any, args: Sequence[Value], taps: Tree, *, inline: bool = False) -> Ran:
+        """`taps` is None in the first run. Outputs may be `Pending` if the call is `inline`."""
         jaxpr, consts = open_jaxpr(closed)
         every_use = [*(v for eqn in jaxpr.eqns for v in eqn.invars), *jaxpr.outvars]
         uses = collections.Counter(v for v in every_use if not isinstance(v, Literal))
@@ -59,21 +65,20 @@ class Interpreter:
             result, sites[key] = function(taps and taps[key])
             return result
 
-        def settled(values: Sequence[Any], *key: int) -> list[Any]:
-            return [
-                tapped(x.settle, *key, k) if _is_pending(x) else x for k, x in enumerate(values)
-            ]
+        def settled(values: Sequence[Value], *key: int) -> list[Value]:
+            new = {k: tapped(x.settle, *key, k) for k, x in enumerate(values) if _is_pending(x)}
+            return [new.get(k, x) for k, x in enumerate(values)]
 
-        def read(variables: Sequence[Any]) -> list[Any]:
+        def read(variables: Sequence[Var | Literal]) -> list[Value]:
             return [v.val if isinstance(v, Literal) else env[v] for v in variables]
 
-        def write(variables: Sequence[Any], values: Sequence[Any], i: int) -> None:
+        def write(variables: Sequence[Var | Literal], values: Sequence[Value], i: int) -> None:
             for k, (v, x) in enumerate(zip(variables, values)):
                 env[v] = tapped(x.settle, i, 2, k) if _is_pending(x) and uses[v] != 1 else x
 
-        def step(i: int, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+        def step(i: int, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
             pending = [x for x in inputs if _is_pending(x)]
-            has_table = any(isinstance(x, Table) for x in inputs)
+            has_table = any(isinstance(x, TableRef) for x in inputs)
             if eqn.primitive.name == "jit" and (pending or has_table):
                 return tapped(functools.partial(self._call, eqn, inputs), i, 1)
             if len(pending) == 1 and not has_table and (result := pending[0].through(eqn, inputs)):
@@ -92,21 +97,19 @@ class Interpreter:
         outputs = read(jaxpr.outvars)
         return outputs if inline else settled(outputs, len(jaxpr.eqns), 0), sites
 
-    def _call(self, eqn: JaxprEqn, inputs: list[Any], taps: Any) -> tuple[list[Any], Any]:
+    def _call(self, eqn: JaxprEqn, inputs: list[Value], taps: Tree) -> Ran:
         inner = eqn.params["jaxpr"]
         origin = open_jaxpr(inner)[0].debug_info.func_src_info.partition(" at ")[2]
         caller = (self.caller or eqn) if _is_library(origin) else None
         return dataclasses.replace(self, caller=caller).run(inner, inputs, taps, inline=True)
 
-    def _with_table(self, eqn: JaxprEqn, inputs: list[Any], taps: Any) -> tuple[list[Any], Any]:
+    def _with_table(self, eqn: JaxprEqn, inputs: list[Value], taps: Tree) -> Ran:
         name, options = eqn.primitive.name, eqn.params
         if name in ("remat2", "checkpoint"):
             run = functools.partial(self.run, options["jaxpr"])
-            prevent_cse = bool(options["prevent_cse"])
-            return jax.checkpoint(run, prevent_cse=prevent_cse, policy=options["policy"])(
-                inputs, taps
-            )
-        tables = [x for x in inputs if isinstance(x, Table)]
+            kept = dict(prevent_cse=bool(options["prevent_cse"]), policy=options["policy"])
+            return jax.checkpoint(run, **kept)(inputs, taps)
+        tables = [x for x in inputs if isinstance(x, TableRef)]
         try:
             if name == "scan":
                 return self._scan(eqn, inputs, taps)
@@ -118,17 +121,16 @@ class Interpreter:
         table, operands = tables[0], inputs[1:]
         selected = self.reader.tables[table.number]
         if eqn.primitive is operation_p:
-            op = options["structure"].unflatten(inputs)
+            op, *_ = options["structure"].unflatten(inputs)
             if isinstance(op, PoolRows) and tables == [op.entries.sources[0].array]:
                 pooled, site = self.reader.bag(table, op, taps)
                 return [pooled.astype(op.results().dtype)], site
         elif len(tables) == 1 and inputs[0] is table:
-            is_cast = name == "convert_element_type" and jnp.issubdtype(
-                options["new_dtype"], jnp.inexact
-            )
+            is_cast = name == "convert_element_type"
+            is_cast = is_cast and jnp.issubdtype(options["new_dtype"], jnp.inexact)
             if is_cast or (name in PLACEMENTS and not operands):
                 return [dataclasses.replace(table, deferred=(*table.deferred, eqn))], None
-            if name == "stop_gradient" and selected.current is None:
+            if name == "stop_gradient" and selected.lagging is None:
                 return bind(eqn, [self.reader.whole(table)]), None
             if name == "stop_gradient":
                 return [dataclasses.replace(table, frozen=True)], None
@@ -140,11 +142,12 @@ class Interpreter:
                 return [rows], site
         if not all(table.frozen for table in tables):
             raise self._misuse(eqn, [table for table in tables if not table.frozen])
-        return bind(
-            eqn, [self.reader.whole(x) if isinstance(x, Table) else x for x in inputs]
-        ), None
+        return bind(eqn, self._whole(inputs)), None
 
-    def _scan(self, eqn: JaxprEqn, inputs: list[Any], taps: Any) -> tuple[list[Any], Any]:
+    def _whole(self, values: Sequence[Value]) -> list[jax.Array]:
+        return [self.reader.whole(x) if isinstance(x, TableRef) else x for x in values]
+
+    def _scan(self, eqn: JaxprEqn, inputs: list[Value], taps: Tree) -> Ran:
         body = eqn.params["jaxpr"]
         jaxpr, _ = open_jaxpr(body)
 
@@ -156,14 +159,14 @@ class Interpreter:
         first_scanned = count_unscanned(eqn.invars, jaxpr.invars)
         consts = inputs[: first_scanned - num_carry]
         start, xs = inputs[len(consts) : first_scanned], inputs[first_scanned:]
-        if any(isinstance(x, Table) for x in xs):
+        if any(isinstance(x, TableRef) for x in xs):
             raise self._misuse(eqn, xs)
 
-        def step(carry: list[Any], scanned: tuple[list[Any], Any]) -> tuple[list[Any], Any]:
+        def step(carry: list[Value], scanned: Ran) -> Ran:
             outputs, sites = self.run(body, [*consts, *carry, *scanned[0]], scanned[1])
             new_carry, ys = outputs[:num_carry], outputs[num_carry:]
-            tables = [[x if isinstance(x, Table) else None for x in c] for c in (carry, new_carry)]
-            if tables[0] != tables[1] or any(isinstance(y, Table) for y in ys):
+            old, new = ([x if _is_table(x) else None for x in c] for c in (carry, new_carry))
+            if old != new or any(map(_is_table, ys)):
                 raise self._misuse(eqn, inputs)
             return new_carry, (ys, sites)
 
@@ -171,7 +174,7 @@ class Interpreter:
         carry, (ys, sites) = lax.scan(step, start, (xs, taps), **options)
         return [*carry, *ys], jax.tree.map(Site.repeated, sites, is_leaf=is_site)
 
-    def _cond(self, eqn: JaxprEqn, inputs: list[Any], taps: Any) -> tuple[list[Any], Any]:
+    def _cond(self, eqn: JaxprEqn, inputs: list[Value], taps: Tree) -> Ran:
         index, *operands = inputs
         branches = eqn.params["branches"]
         inside = dataclasses.replace(self, reader=dataclasses.replace(self.reader, in_branch=True))
@@ -179,7 +182,7 @@ class Interpreter:
         if len({jax.tree.structure(outputs) for outputs, _ in found}) > 1:
             raise self._misuse(eqn, inputs)
 
-        def take(taken: int) -> tuple[list[Any], Any]:
+        def take(taken: int) -> Ran:
             # Every branch must return every branch's sites: those not taken list no rows.
             sites = jax.tree.map(Site.skipped, [sites for _, sites in found], is_leaf=is_site)
             outputs, sites[taken] = inside.run(branches[taken], operands, taps and taps[taken])
@@ -190,8 +193,8 @@ class Interpreter:
             raise self._misuse(eqn, inputs)
         return lax.switch(index, thunks)
 
-    def _misuse(self, eqn: JaxprEqn, inputs: Sequence[Any]) -> "_NotALookup":
-        table = self.reader.tables[next(x for x in inputs if isinstance(x, Table)).number]
+    def _misuse(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> "_NotALookup":
+        table = self.reader.tables[next(x for x in inputs if isinstance(x, TableRef)).number]
         return _NotALookup(
             f"The table {table.path!r} is used by `{eqn.primitive.name}` at "
             f"{_user_line(self.caller or eqn)}, which is not a lookup of rows, so its gradient is "
@@ -201,7 +204,11 @@ class Interpreter:
         )
 
 
-def _is_pending(x: Any) -> bool:
+def _is_table(x: Value) -> TypeGuard[TableRef]:
+    return isinstance(x, TableRef)
+
+
+def _is_pending(x: Value) -> TypeGuard[Pending]:
     return isinstance(x, Pending)
 
 

@@ -1,5 +1,6 @@
 """Recognizing the operations that read rows of a table."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,8 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from optim_rules._backends.xla.movement import replicate
+from optim_rules._backends.movement import replicate
 from optim_rules._rows.ids import id_dtype, widen_ids
+from optim_rules._tree.nodes import Shape
 
 
 class Lookup(NamedTuple):
@@ -30,9 +32,7 @@ class Lookup(NamedTuple):
     fill: Any = 0
 
 
-def as_lookup(
-    eqn: JaxprEqn, shape: tuple[int, ...], operands: Sequence[jax.Array]
-) -> Lookup | None:
+def as_lookup(eqn: JaxprEqn, shape: Shape, operands: Sequence[jax.Array]) -> Lookup | None:
     """Describes `eqn`, whose first input is a table, or returns None if it reads every row."""
     name, options = eqn.primitive.name, eqn.params
     if name == "gather":
@@ -71,42 +71,22 @@ def _flat(windows: Sequence[jax.Array], shape: tuple[int, ...]) -> jax.Array:
 def _gather(eqn: JaxprEqn, shape: tuple[int, ...], indices: jax.Array) -> Lookup | None:
     numbers, sizes, mode = (eqn.params[key] for key in ("dimension_numbers", "slice_sizes", "mode"))
     mapped, batch = numbers.start_index_map, indices.shape[:-1]
-    paired = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims))
+    paired = numbers.operand_batching_dims
     axes = 2 if len(shape) > 2 and sizes[1] < shape[1] and 1 in (*mapped, *paired) else 1
     if min(mapped, default=axes) >= axes or max(paired, default=0) >= axes:
         return None
     if sizes[:axes] == shape[:axes]:
         return None
-    num_rows = math.prod(shape[:axes])
-    indices, dtype = widen_ids(indices, num_rows), id_dtype(num_rows)
-
-    def start(axis: int) -> jax.Array:
-        if axis in paired:
-            return lax.broadcasted_iota(indices.dtype, batch, paired[axis])
-        return (
-            indices[..., mapped.index(axis)] if axis in mapped else jnp.zeros(batch, indices.dtype)
-        )
-
-    read_ids = ids = _flat(
-        [_window(start(a), sizes[a], shape[a], dtype) for a in range(axes)], shape
-    )
-    if mode != lax.GatherScatterMode.CLIP:
-        inside = jnp.ones_like(indices[..., 0], bool)
-        for axis in mapped:
-            inside &= (start(axis) >= 0) & (start(axis) <= shape[axis] - sizes[axis])
-        ids = jnp.where(inside.reshape(batch + (1,) * axes), ids, num_rows)
-    fills = mode == lax.GatherScatterMode.FILL_OR_DROP
-    read_ids, fill = (ids, eqn.params["fill_value"]) if fills else (read_ids, 0)
-
+    read_ids, ids, starts = _gathered_ids(indices, numbers, sizes, mode, shape, axes)
+    fill = eqn.params["fill_value"] if mode == lax.GatherScatterMode.FILL_OR_DROP else 0
     dropped = {*numbers.collapsed_slice_dims, *paired}
 
     def arrange(slices: jax.Array, rank: int) -> jax.Array:
         """From a slice for each index, of which `rank` axes are given, to the result's axes."""
         kept = [sizes[axis] for axis in range(rank) if axis not in dropped]
         sources = range(len(batch), len(batch) + len(kept))
-        return jnp.moveaxis(
-            slices.reshape(*batch, *kept), sources, numbers.offset_dims[: len(kept)]
-        )
+        targets = numbers.offset_dims[: len(kept)]
+        return jnp.moveaxis(slices.reshape(*batch, *kept), sources, targets)
 
     rank, row_rank = eqn.outvars[0].aval.ndim, len(shape) - axes  # type: ignore[attr-defined]
     rows_last = set(range(rank - row_rank, rank)) <= set(numbers.offset_dims)
@@ -114,10 +94,31 @@ def _gather(eqn: JaxprEqn, shape: tuple[int, ...], indices: jax.Array) -> Lookup
         return Lookup(arrange(read_ids, axes), arrange(ids, axes), None, axes, fill)
 
     def place(rows: jax.Array) -> jax.Array:
-        starts = [start(a).ravel() * int(a >= axes) for a in range(len(shape))]
+        within = [start.ravel() * int(a >= axes) for a, start in enumerate(starts)]
         cut = jax.vmap(lambda x, at: lax.dynamic_slice(x, at, sizes, allow_negative_indices=False))
-        return arrange(
-            cut(rows.reshape(math.prod(batch), *rows.shape[len(batch) :]), starts), len(shape)
-        )
+        rows = rows.reshape(math.prod(batch), *rows.shape[len(batch) :])
+        return arrange(cut(rows, within), len(shape))
 
     return Lookup(read_ids, ids, place, axes, fill)
+
+
+@functools.partial(jax.jit, static_argnums=range(1, 6))  # Equal lookups are traced once.
+def _gathered_ids(
+    indices: jax.Array, numbers: Any, sizes: Shape, mode: Any, shape: Shape, axes: int
+) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
+    """A `Lookup`'s two kinds of ids, and where each slice starts along each axis."""
+    mapped, batch, num_rows = numbers.start_index_map, indices.shape[:-1], math.prod(shape[:axes])
+    indices = widen_ids(indices, num_rows)
+    starts = [jnp.zeros(batch, indices.dtype)] * len(shape)
+    for k, axis in enumerate(mapped):
+        starts[axis] = indices[..., k]
+    for axis, along in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims):
+        starts[axis] = lax.broadcasted_iota(indices.dtype, batch, along)
+    windows = [_window(starts[a], sizes[a], shape[a], id_dtype(num_rows)) for a in range(axes)]
+    read_ids = ids = _flat(windows, shape)
+    if mode != lax.GatherScatterMode.CLIP:
+        inside = jnp.ones_like(indices[..., 0], bool)
+        for axis in mapped:
+            inside &= (starts[axis] >= 0) & (starts[axis] <= shape[axis] - sizes[axis])
+        ids = jnp.where(inside.reshape(batch + (1,) * axes), ids, num_rows)
+    return ids if mode == lax.GatherScatterMode.FILL_OR_DROP else read_ids, ids, starts

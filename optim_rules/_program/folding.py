@@ -91,10 +91,6 @@ _NEUTRAL = {"add": {0: 0, 1: 0}, "sub": {1: 0}, "mul": {0: 1, 1: 1}, "div": {1: 
 def digest(node: Node) -> bytes | None:
     """The numbers of a constant array whose value is known."""
     value = node.params.get("value")
-    if (
-        value is None
-        or isinstance(value, jax.core.Tracer)
-        or not isinstance(node.aval.dtype, np.dtype)
-    ):
-        return None
-    return hashlib.sha256(np.asarray(value).tobytes()).digest()
+    is_known = value is not None and not isinstance(value, jax.core.Tracer)
+    is_numbers = is_known and isinstance(node.aval.dtype, np.dtype)  # A PRNG key is not.
+    return hashlib.sha256(np.asarray(value).tobytes()).digest() if is_numbers else None

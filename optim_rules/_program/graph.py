@@ -3,13 +3,15 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
+import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
-from optim_rules._compat import bind, open_jaxpr
+from optim_rules._jax import bind, open_jaxpr, producer
 
 # These change a value's name, place or type annotations, and none of its numbers.
 UNCHANGED = frozenset("copy name pvary reshard sharding_constraint stop_gradient".split())
@@ -32,6 +34,7 @@ class Node:
         op: a primitive's name, or "input", "literal", "captured" (an array that the function
             closed over), "pick" (one result of several), or "custom". That is a call with a
             custom derivative, whose last operand is the same value computed inline.
+        aval: its type. None if it stands for several results.
         compute: from the operands' values to this one.
     """
 
@@ -49,13 +52,29 @@ class Node:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def settings(self) -> tuple[tuple[str, Any], ...]:
+        """`params` in a form that can be compared."""
+        if self.op == "captured":
+            return (("identity", id(self.params["value"])),)
+        if self.op == "literal":  # As bytes, 0 differs from -0 and NaN equals itself.
+            return (("bytes", np.asarray(self.params["value"]).astype(self.aval.dtype).tobytes()),)
+        return tuple(sorted(self.params.items()))
+
+
+Values = dict[Node, jax.Array]
+
 
 class Graph:
-    """A jaxpr's `inputs` and `outputs`, and its `effects`, the nodes that print or check."""
+    """A jaxpr's `inputs` and `outputs`, and its `effects`, the nodes that print or check.
 
-    def __init__(self, closed: Any) -> None:
+    Unless `opened`, a call or a `cond` stays one node.
+    """
+
+    def __init__(self, closed: Any, *, opened: bool = True) -> None:
         self.inputs = [Node("input", v.aval) for v in open_jaxpr(closed)[0].invars]
         self.effects: list[Node] = []
+        self._equation = self._opened if opened else self._whole
         self.outputs = self._inline(closed, self.inputs)
 
     def _inline(self, closed: Any, operands: Sequence[Node]) -> list[Node]:
@@ -63,36 +82,32 @@ class Graph:
         env = dict(zip(jaxpr.invars, operands))
         env |= {v: _constant("captured", v.aval, x) for v, x in zip(jaxpr.constvars, consts)}
 
-        def read(variables: Sequence[Any]) -> list[Node]:
-            return [
-                _constant("literal", v.aval, v.val) if isinstance(v, Literal) else env[v]
-                for v in variables
-            ]
+        def read(v: Var | Literal) -> Node:
+            return _constant("literal", v.aval, v.val) if isinstance(v, Literal) else env[v]
 
         for eqn in jaxpr.eqns:
-            env.update(zip(eqn.outvars, self._equation(eqn, read(eqn.invars))))
-        return read(jaxpr.outvars)
+            env.update(zip(eqn.outvars, self._equation(eqn, [*map(read, eqn.invars)])))
+        return [*map(read, jaxpr.outvars)]
 
-    def _equation(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
+    def _opened(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
         name, params, avals = eqn.primitive.name, eqn.params, [v.aval for v in eqn.outvars]
-        run = functools.partial(_run, eqn)
         if name in ("jit", "remat2", "checkpoint"):
             return self._inline(params["jaxpr"], operands)
         if name == "cond" and not eqn.effects and not params.get("branches_platforms"):
             index, *operands = operands
             cases = zip(*(self._inline(branch, operands) for branch in params["branches"]))
-            return [
-                Node("select_n", aval, (index, *case), compute=lax.select_n)
-                if len(set(case)) > 1
-                else case[0]
-                for aval, case in zip(avals, cases)
-            ]
+            select = functools.partial(Node, "select_n", compute=lax.select_n)
+            return [select(a, (index, *x)) if len({*x}) > 1 else x[0] for a, x in zip(avals, cases)]
         if name in ("custom_jvp_call", "custom_vjp_call"):
             label = {"function": open_jaxpr(params["call_jaxpr"])[0].debug_info.func_src_info}
-            return [
-                Node("custom", body.aval, (*operands, body), label, lambda *x, k=k: run(*x[:-1])[k])
-                for k, body in enumerate(self._inline(params["call_jaxpr"], operands))
-            ]
+            bodies = enumerate(self._inline(params["call_jaxpr"], operands))
+            calls = ((body, lambda *x, k=k: _run(eqn, *x[:-1])[k]) for k, body in bodies)
+            return [Node("custom", x.aval, (*operands, x), label, call) for x, call in calls]
+        return self._whole(eqn, operands)
+
+    def _whole(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
+        name, params, avals = eqn.primitive.name, eqn.params, [v.aval for v in eqn.outvars]
+        run = functools.partial(_run, eqn)
         if len(avals) == 1 and not eqn.effects:
             return [Node(name, avals[0], tuple(operands), params, lambda *x: run(*x)[0])]
         whole = Node(name, None, tuple(operands), params, run)
@@ -118,7 +133,7 @@ def ordered(outputs: Iterable[Node], enter: Callable[[Node], bool] = lambda _: T
     return list(done)
 
 
-def evaluate(outputs: Sequence[Node], known: dict[Node, Any]) -> list[Any]:
+def evaluate(outputs: Sequence[Node], known: Values) -> list[jax.Array]:
     """Computes what `outputs` need, and adds it to `known`."""
     for node in ordered(outputs, lambda node: node not in known):
         if node not in known:
@@ -133,6 +148,28 @@ def dependents(nodes: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
         if not found.isdisjoint(node.operands):
             found.add(node)
     return found
+
+
+def number_alike(nodes: Sequence[Node], numbers: dict[Hashable, int]) -> tuple[int, ...]:
+    """Numbers that are equal for nodes that compute the same. Calls that share `numbers` agree."""
+    for node in ordered(nodes, lambda node: node not in numbers):
+        if node not in numbers:
+            is_unique = node.op == "input" or "callback" in node.op
+            operands = (numbers[x] for x in node.operands)
+            key = node if is_unique else (node.op, node.aval, node.settings, *operands)
+            numbers[node] = numbers.setdefault(key, len(numbers))
+    return tuple(numbers[node] for node in nodes)
+
+
+def last_equation(x: jax.Array) -> tuple[Node, Values] | None:
+    """How a traced value was made, and the traced values behind the inputs. None if unknown."""
+    if (found := producer(x)) is None:
+        return None
+    if isinstance(found, Literal):
+        return _constant("literal", found.aval, found.val), {}
+    eqn, operands, index = found
+    inputs = {Node("input", jax.typeof(x)): x for x in operands}
+    return Graph(jax.make_jaxpr(lambda: None)())._opened(eqn, [*inputs])[index], inputs
 
 
 def _constant(op: str, aval: Any, value: Any) -> Node:

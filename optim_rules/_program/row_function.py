@@ -3,22 +3,16 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optim_rules._compat import vary, varying_axes
-from optim_rules._program.graph import (
-    ELEMENTWISE,
-    Graph,
-    Node,
-    dependents,
-    evaluate,
-    ordered,
-)
+from optim_rules._jax import STATIC, pytree, vary, varying_axes
+from optim_rules._program import graph
+from optim_rules._program.graph import ELEMENTWISE, Graph, Node, Values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,21 +46,25 @@ class Program(NamedTuple):
         return [values[i] for i in self.outputs]
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["scalars"], meta_fields=["program"]
-)
-@dataclasses.dataclass(frozen=True)
+@pytree
 class RowFunction:
     """A program, with the values that do not depend on the row computed once, beforehand.
 
     A row keeps a leading axis of length 1, so code written for whole tables runs on it unchanged.
     """
 
-    program: Program
-    scalars: tuple[Any, ...]
+    program: Program = dataclasses.field(metadata=STATIC)
+    scalars: tuple[jax.Array, ...]
+
+    @classmethod
+    def of(cls, inputs: Sequence[Node], outputs: Sequence[Node], known: Values) -> "RowFunction":
+        """From some inputs of a graph to its outputs, given the values of the other inputs."""
+        by_row = graph.dependents(graph.ordered(outputs), inputs)
+        program, scalars = extract(inputs, outputs, by_row)
+        return cls(program, tuple(map(jnp.asarray, graph.evaluate(scalars, known))))
 
     @property
-    def results(self) -> list[Any]:
+    def results(self) -> list[jax.core.ShapedArray]:
         """The type of each result."""
         return [self.program.instructions[i].aval for i in self.program.outputs]
 
@@ -83,14 +81,22 @@ class RowFunction:
 
 
 def trace_rows(function: Callable[..., Any], shared: Any, rows: Any) -> RowFunction:
-    """Traces `function(shared, rows)`, where `rows` is a tree of `one_row`s."""
-    axes = frozenset().union(*(row.varying for row in jax.tree.leaves(rows)))
-    samples = jax.tree.map(lambda row: row.sample(axes), rows)
-    graph = Graph(jax.make_jaxpr(function)(shared, samples))
-    known = dict(zip(graph.inputs, jax.tree.leaves(shared)))
-    inputs = graph.inputs[len(known) :]
-    program, scalars = extract(inputs, graph.outputs, dependents(ordered(graph.outputs), inputs))
-    return RowFunction(program, tuple(map(jnp.asarray, evaluate(scalars, known))))
+    """Traces `function(shared, rows)`, where `rows` is a tree of `RowType`s.
+
+    If `shared` is None the trace is kept, so the function may close over no array.
+    """
+    leaves, structure = jax.tree.flatten(rows)
+    trace = _kept_graph if shared is None else _graph
+    traced = trace(function, shared, structure, tuple(leaves), jax.sharding.get_abstract_mesh())
+    known = dict(zip(traced.inputs, jax.tree.leaves(shared)))
+    return RowFunction.of(traced.inputs[len(known) :], traced.outputs, known)
+
+
+def _graph(function: Callable[..., Any], shared: Any, tree: Any, rows: Any, _: Hashable) -> Graph:
+    return Graph(jax.make_jaxpr(function)(shared, samples(tree.unflatten(rows))))
+
+
+_kept_graph = functools.lru_cache(maxsize=256)(_graph)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,13 +104,15 @@ class RowType:
     """The shape, with its leading 1, and the dtype of a row, and where it may vary."""
 
     shape: tuple[int, ...]
-    dtype: Any
-    varying: frozenset[Any] = frozenset()
+    dtype: np.dtype
+    varying: frozenset[Hashable] = frozenset()
 
-    def sample(self, axes: frozenset[Any]) -> Any:
-        if axes:
-            return vary(jnp.zeros(self.shape, self.dtype), axes)
-        return jax.ShapeDtypeStruct(self.shape, self.dtype)
+
+def samples(rows: Any) -> Any:
+    """What to trace on, for a tree of `RowType`s. Each varies wherever any does."""
+    if axes := frozenset().union(*(row.varying for row in jax.tree.leaves(rows))):
+        return jax.tree.map(lambda row: vary(jnp.zeros(row.shape, row.dtype), axes), rows)
+    return jax.tree.map(lambda row: jax.ShapeDtypeStruct(row.shape, row.dtype), rows)
 
 
 def one_row(x: Any, axes: int = 1) -> RowType:
@@ -122,26 +130,18 @@ def extract(
         is_cast = node.op == "convert_element_type" and node.operands[0].op == "literal"
         return node in by_row or is_spread or is_cast or (node.op == "literal" and not node.shape)
 
-    nodes = [node for node in ordered(outputs, is_inside) if node not in inputs]
+    nodes = [node for node in graph.ordered(outputs, is_inside) if node not in inputs]
     scalars = [node for node in nodes if not is_inside(node)]
     places = {node: i for i, node in enumerate([*inputs, *scalars])}
     instructions = [Instruction("input", node.aval) for node in places]
     for node in filter(is_inside, nodes):
         places[node] = len(instructions)
         operands = tuple(places[x] for x in node.operands)
-        instructions.append(Instruction(node.op, node.aval, operands, _key(node), node.compute))
+        instructions.append(Instruction(node.op, node.aval, operands, node.settings, node.compute))
     return Program(tuple(instructions), tuple(places[node] for node in outputs)), scalars
 
 
 def program_of(jaxpr: Any) -> Program:
     """All of a jaxpr, with no scalars set apart."""
-    graph = Graph(jaxpr)
-    return extract(graph.inputs, graph.outputs, set(ordered(graph.outputs)))[0]
-
-
-def _key(node: Node) -> tuple[tuple[str, Any], ...]:
-    if node.op == "captured":
-        return (("identity", id(node.params["value"])),)
-    if node.op == "literal":  # As bytes, 0 differs from -0 and NaN equals itself.
-        return (("bytes", np.asarray(node.params["value"]).astype(node.aval.dtype).tobytes()),)
-    return tuple(sorted(node.params.items()))
+    whole = Graph(jaxpr)
+    return extract(whole.inputs, whole.outputs, set(graph.ordered(whole.outputs)))[0]

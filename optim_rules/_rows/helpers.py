@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from optim_rules._backends.xla.movement import take_rows, write_rows
+from optim_rules._backends.movement import take_rows, write_rows
 from optim_rules._rows.ids import checked_ids
 from optim_rules._rows.row_sparse import RowSparse, listing_of
 

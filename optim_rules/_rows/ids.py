@@ -1,16 +1,20 @@
 """Checking ids, and bringing them into the form that the back ends take."""
 
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import checkify
 from jax.typing import ArrayLike
 
-from optim_rules._backends.dispatch import run
-from optim_rules._backends.operations import GroupIds, Groups
-from optim_rules._backends.xla.movement import replicate
+from optim_rules._backends.dispatch import run_all
+from optim_rules._backends.movement import replicate
+from optim_rules._backends.operations import Entries, GroupIds, IdGroups, MapRows, Source
+from optim_rules._program.row_function import RowFunction
 
 
 def check_indices(indices: ArrayLike, num_rows: int) -> None:
@@ -109,5 +113,24 @@ def split_fields(ids: jax.Array, fields: int, size: int) -> jax.Array:
     return jnp.where((ids >= 0) & (ids < fields), rows, -1).ravel()
 
 
-def group(ids: jax.Array, num_rows: ArrayLike) -> Groups:
-    return run(GroupIds(ids, jnp.asarray(num_rows, ids.dtype)))
+def group(ids: Iterable[jax.Array], lengths: Iterable[ArrayLike]) -> list[IdGroups]:
+    """For vectors of ids into tables of these lengths, the entries that share a row."""
+    known = (n if isinstance(n, jax.Array) else np.asarray(n) for n in lengths)
+    return run_all(GroupIds(x, n.astype(x.dtype)) for x, n in zip(ids, known))
+
+
+def split(vector: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
+    """A vector's first parts. XLA would compile each slice by itself, so a kernel copies them."""
+    if len(sizes) == 1:
+        return [vector[: sizes[0]]]
+    places = {size: Source(jnp.arange(size, dtype=np.int32)) for size in sizes}
+    part = Entries.of(_element_after, places[sizes[0]], shared=(vector, np.int32(0))).function
+    starts = map(jnp.int32, itertools.accumulate([0, *sizes]))
+    scalars = (tuple(x if x.ndim else start for x in part.scalars) for start in starts)
+    parts = (Entries(RowFunction(part.program, x), (places[n],)) for x, n in zip(scalars, sizes))
+    return [x for (x,) in run_all(map(MapRows, parts))]
+
+
+def _element_after(shared: tuple[jax.Array, jax.Array], rows: list[jax.Array]) -> list[jax.Array]:
+    vector, place = shared[0], shared[1] + rows[0].reshape(())
+    return [lax.dynamic_slice(vector, [place], [1], allow_negative_indices=False)]

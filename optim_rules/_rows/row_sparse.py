@@ -8,7 +8,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,82 +17,13 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from optim_rules._backends.dispatch import run
-from optim_rules._backends.operations import (
-    AddRows,
-    Entries,
-    Groups,
-    Source,
-    StepRows,
-    Take,
-    unchanged,
-)
-from optim_rules._backends.xla import compute
-from optim_rules._backends.xla.movement import keep_rows
+from optim_rules._backends.movement import keep_rows
+from optim_rules._backends.operations import AddRows, Entries, IdGroups, StepRows, Take, unchanged
 from optim_rules._program.row_function import RowType, one_row, trace_rows
 from optim_rules._rows import scope
 from optim_rules._rows.ids import checked_ids, flatten_entries, group, split_fields
-
-
-class RowsRead(NamedTuple):
-    """The up-to-date row of each entry, and the arrays that it was worked out from."""
-
-    rows: Source
-    table: jax.Array
-    stamps: jax.Array
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Listing:
-    """Which rows a `RowSparse` lists, and what is known about them.
-
-    Attributes:
-        ids: those of `groups`; if `summed`, with padding in place of every repeat.
-        extent: the leading axes of the table that the ids run through: two if it is stacked.
-        caught_up: the gradient was taken at rows read through `catch_up`.
-        read: those rows, if at hand, which spares the update a second catch-up.
-        local_axes: axes of the mesh along which the ids may differ.
-        stepped_lazily: a lazy rule has skipped the absent rows.
-        seal: set if the values make up missed steps, which would not follow a change to them.
-    """
-
-    ids: jax.Array
-    groups: Groups
-    extent: tuple[int, ...]
-    summed: bool
-    caught_up: bool
-    local_axes: frozenset[Hashable]
-    read: RowsRead | None = None
-    stepped_lazily: bool = False
-    seal: scope.Seal | None = None
-
-    @property
-    def num_rows(self) -> int:
-        return math.prod(self.extent)
-
-    @property
-    def axes(self) -> int:
-        return len(self.extent)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Listing) and self.ids is other.ids
-
-    def __hash__(self) -> int:
-        return id(self.ids)
-
-    def __repr__(self) -> str:
-        # JAX prints this when two trees do not match.
-        return (
-            f"<{self.ids.size} ids of {self.num_rows} rows. To add two sparse gradients use "
-            "sparse.add; to run a stock Optax optimizer on one, sparse.lazy; for a mask, "
-            "sparse.labels>"
-        )
-
-
-class Recipe(NamedTuple):
-    """How a kernel gets a `RowSparse`'s summed rows."""
-
-    entries: Entries
-    take: Take
+from optim_rules._rows.listing import Fetched, Listing, Recipe
+from optim_rules._rows.seal import Seal, named
 
 
 class _NamesTheWayOut(type):
@@ -121,14 +52,8 @@ class RowSparse(metaclass=_NamesTheWayOut):
 
     def __init__(self, listing: Listing, values: jax.Array, recipe: Recipe | None = None) -> None:
         if not isinstance(listing, Listing):
-            raise TypeError(
-                "Build a RowSparse with RowSparse.from_rows(indices, values, num_rows)."
-            )
-        self._listing = listing
-        self.values = values
-        # While the values are the ones made from it, kernels work from the recipe. If nothing
-        # else looks at the values, jit then never computes them.
-        self._recipe, self._made = recipe, values
+            raise TypeError("Build one with RowSparse.from_rows(indices, values, num_rows).")
+        self._listing, self._values, self._recipe = listing, values, recipe
 
     @classmethod
     def from_rows(
@@ -158,6 +83,14 @@ class RowSparse(metaclass=_NamesTheWayOut):
         return listing_of(self).ids
 
     @property
+    def values(self) -> jax.Array:
+        return self._values
+
+    @values.setter
+    def values(self, values: jax.Array) -> None:
+        self._values, self._recipe = values, None
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the table."""
         return (*self._listing.extent, *self.values.shape[1:])
@@ -178,23 +111,21 @@ class RowSparse(metaclass=_NamesTheWayOut):
             )
         if isinstance(other, RowSparse):
             axes = max(self._listing.axes, other._listing.axes)
-            (a, x), (b, y) = (
-                (r._listing, r.values) for r in (relisted(self, axes), relisted(other, axes))
-            )
-            return from_entries(
-                jnp.concatenate([a.ids, b.ids]),
-                Entries.stored(jnp.concatenate([x, y])),
-                a.extent,
+            parts = relisted(self, axes), relisted(other, axes)
+            a, b = (part._listing for part in parts)
+            both = dataclasses.replace(
+                a,
                 summed=a.summed and b.summed,
                 caught_up=a.caught_up and b.caught_up,
                 local_axes=a.local_axes | b.local_axes,
             )
-        if self._listing.seal:
-            self._listing.seal.check(self.values)
+            return listed_like(
+                both, jnp.concatenate([a.ids, b.ids]), jnp.concatenate([x.values for x in parts])
+            )
         table, (entries, take) = jnp.asarray(other), recipe_of(self)
         groups, axes = listing_of(self).groups, self._listing.axes
         step = trace_rows(_added, None, (one_row(self.values), one_row(table, axes)))
-        return run(AddRows(step, groups, entries, (), (table,), take, axes))[1][0]
+        return run(AddRows(step, groups, entries, tables=(table,), take=take, axes=axes))[1][0]
 
     __radd__ = __add__
 
@@ -220,32 +151,25 @@ class RowSparse(metaclass=_NamesTheWayOut):
 
 
 def from_entries(
-    ids: jax.Array,
+    ids: jax.Array | IdGroups,
     entries: Entries,
     extent: tuple[int, ...],
     *,
     summed: bool,
     caught_up: bool = False,
     local_axes: frozenset[Hashable] | None = None,
-    after: jax.Array | None = None,
-    read: RowsRead | None = None,
+    fetched: Fetched | None = None,
 ) -> RowSparse:
-    """Builds a leaf from a vector of ids, of which any outside the table is padding.
-
-    Whatever writes the rows waits for `after`, a False. Grouping the ids does not.
-    """
+    """Builds a leaf from a vector of ids, or from their groups. See `Listing` for the rest."""
     num_rows = math.prod(extent)
-    groups = group(ids, num_rows)
-    if after is not None:
-        groups = groups._replace(ids=groups.ids + after.astype(ids.dtype))
-    local_axes = scope.axes_that_may_vary(ids) if local_axes is None else local_axes
-    listing = Listing(
-        scope.traceable(groups.ids), groups, extent, False, caught_up, local_axes, read
-    )
+    groups = ids if isinstance(ids, IdGroups) else group([ids], [num_rows])[0]
+    local_axes = scope.axes_that_may_vary(groups.ids) if local_axes is None else local_axes
+    own = scope.traceable(groups.ids)
+    listing = Listing(own, groups, extent, False, caught_up, local_axes, fetched)
     recipe = Recipe(entries, Take.SUM)
     if summed:
         return _sum(listing, recipe)
-    return RowSparse(listing, keep_rows(groups.ids < num_rows, *compute(entries)), recipe)
+    return RowSparse(listing, keep_rows(groups.ids < num_rows, *entries.computed()), recipe)
 
 
 def listing_of(rows: RowSparse) -> Listing:
@@ -254,8 +178,10 @@ def listing_of(rows: RowSparse) -> Listing:
 
 
 def recipe_of(rows: RowSparse) -> Recipe:
-    if rows._recipe is not None and rows.values is rows._made:
+    if rows._recipe:
         return rows._recipe
+    if rows._listing.seal:
+        rows._listing.seal.check(rows.values)
     if rows.values.shape[:1] != rows._listing.ids.shape:
         raise ValueError(
             f"A RowSparse with {rows._listing.ids.size} ids has values of shape "
@@ -283,10 +209,13 @@ def relisted(rows: RowSparse, axes: int) -> RowSparse:
         fields = listing.ids // shape[1]
         ids = jnp.full(shape[0], -1, fields.dtype).at[fields].set(fields, mode="drop")
         values = rows.todense()
-    options: Any = dict(
-        summed=listing.summed, caught_up=listing.caught_up, local_axes=listing.local_axes
-    )
-    return from_entries(ids, Entries.stored(values), shape[:axes], **options)
+    return listed_like(dataclasses.replace(listing, extent=shape[:axes]), ids, values)
+
+
+def listed_like(listing: Listing, ids: jax.Array, values: jax.Array) -> RowSparse:
+    """Other entries, of which all that `listing` says holds too."""
+    facts = {name: getattr(listing, name) for name in ("summed", "caught_up", "local_axes")}
+    return from_entries(ids, Entries.stored(values), listing.extent, **facts)
 
 
 def with_values(rows: RowSparse, values: jax.Array) -> RowSparse:
@@ -295,20 +224,16 @@ def with_values(rows: RowSparse, values: jax.Array) -> RowSparse:
 
 
 def sealed(rows: RowSparse) -> RowSparse:
-    listing = dataclasses.replace(rows._listing, seal=scope.Seal(rows.values))
-    return RowSparse(listing, rows.values, recipe_of(rows))
-
-
-def opens_group(groups: Groups) -> jax.Array:
-    """Whether each entry is the first of its row."""
-    return groups.first == jnp.arange(groups.first.shape[0], dtype=np.int32)
+    """An update that notices if it is changed before it is applied."""
+    listing = dataclasses.replace(rows._listing, seal=Seal(rows.values))
+    return RowSparse(listing, named(rows.values), recipe_of(rows))
 
 
 def _sum(listing: Listing, recipe: Recipe) -> RowSparse:
     groups, (row,) = listing.groups, recipe.entries.function.results
     step = trace_rows(unchanged, None, [RowType(row.shape, row.dtype)])
     (sums,), _ = run(StepRows(step, groups, recipe.entries))
-    ids = scope.traceable(jnp.where(opens_group(groups), groups.ids, listing.num_rows))
+    ids = scope.traceable(jnp.where(groups.opens, groups.ids, listing.num_rows))
     return RowSparse(dataclasses.replace(listing, ids=ids, summed=True), sums, recipe)
 
 

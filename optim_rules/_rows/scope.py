@@ -9,8 +9,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from optim_rules._compat import all_gather_invariant, manual_axes, producer, varying_axes
-from optim_rules._program.graph import UNCHANGED
+from optim_rules._jax import all_gather_invariant, manual_axes, varying_axes
 
 PACK = "Pass sparse.pack(tree) across the boundary, and call sparse.unpack on the other side."
 # No type says whether ids differ along a named vmap, but a batching rule is told.
@@ -59,32 +58,6 @@ def _return_a_row_sparse_through_sparse_pack(ids: jax.Array) -> jax.Array:
 traceable = _return_a_row_sparse_through_sparse_pack
 
 
-class Seal:
-    """Notices arithmetic on an update of exact mode. Choosing between it and zero is allowed."""
-
-    _HARMLESS = frozenset({None, "_where", "cond", "convert_element_type", "select_n"}) | UNCHANGED
-
-    def __init__(self, values: jax.Array) -> None:
-        self._values = None if isinstance(values, jax.core.Tracer) else values
-
-    def check(self, values: jax.Array) -> None:
-        if isinstance(values, jax.core.Tracer):
-            intact = producer(values) in self._HARMLESS
-        else:
-            original = values if self._values is None else self._values.astype(values.dtype)
-            intact = (
-                original is values
-                or not values.any()
-                or bool(jnp.array_equal(values, original, True))
-            )
-        if not intact:
-            raise ValueError(
-                "An update from sparse.exact was changed before it was applied, and the steps that "
-                "absent rows make up later would not be. Put the change inside sparse.exact, as a "
-                "stage of an optax.chain."
-            )
-
-
 def is_tracked(axis: Hashable) -> bool:
     """Whether types say if a value varies along `axis`, as they do under `check_vma`."""
     return axis in varying_axes(lax.axis_index(axis))
@@ -104,6 +77,6 @@ def _different_rows(axes: set[Hashable]) -> TypeError:
 
 
 def gather_entries(x: jax.Array, axis: Hashable) -> jax.Array:
-    return (
-        all_gather_invariant(x, axis) if is_tracked(axis) else lax.all_gather(x, axis, tiled=True)
-    )
+    if is_tracked(axis):
+        return all_gather_invariant(x, axis)
+    return lax.all_gather(x, axis, tiled=True)

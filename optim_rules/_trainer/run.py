@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optim_rules._grad.gradients import is_array, trainable
+from optim_rules._grad.gradients import trainable
 from optim_rules._state import Run
-from optim_rules._tree.paths import Static, Tree, flatten, is_leaf, unboxed
+from optim_rules._tree.nodes import is_array, unboxed
+from optim_rules._tree.paths import Static, Tree, by_path, is_leaf, only
 
 
 class _OtherState(NamedTuple):
@@ -18,21 +19,16 @@ class _OtherState(NamedTuple):
     values: Tree
 
 
-def split(model: Tree) -> tuple[Tree, Tree]:
+def split(model: Tree, *, warn: bool = False) -> tuple[Tree, Tree]:
     """The trained arrays, and the rest. In the rest, whatever is not an array is static."""
     nnx: Any = sys.modules.get("flax.nnx")
     if nnx and isinstance(model, nnx.Module):
         graph, *states = nnx.split(model, nnx.Param, ...)
         weights, values = (nnx.to_pure_dict(state, unboxed) for state in states)
         return weights, _OtherState(Static((graph, jax.tree.structure(states))), values or None)
-    _, leaves, structure = flatten(model)
-    trained = trainable(model, leaves)
-    rest = [
-        None if i in trained or x is None else x if is_array(x) else Static(x)
-        for i, x in enumerate(leaves)
-    ]
-    weights = structure.unflatten(trained.get(i) for i in range(len(leaves)))
-    return weights, structure.unflatten(rest) if any(x is not None for x in rest) else None
+    trained, leaves = trainable(model, warn=warn), by_path(model)
+    rest = {k: x if is_array(x) else Static(x) for k, x in leaves.items() if k not in trained}
+    return only(model, trained), only(model, rest) if rest else None
 
 
 def merge(weights: Tree, rest: Tree) -> Tree:
@@ -43,7 +39,7 @@ def merge(weights: Tree, rest: Tree) -> Tree:
     if rest is None:
         return weights
 
-    def either(weight: Any, other: Any) -> Any:
+    def either(weight: Tree, other: Tree) -> Tree:
         return weight if other is None else other.value if isinstance(other, Static) else other
 
     return jax.tree.map(either, weights, rest, is_leaf=is_leaf)
@@ -53,7 +49,7 @@ def own_buffers(run: Run) -> Run:
     """Copies any array that the run holds twice, since a buffer can only be donated once."""
     seen: set[int] = set()
 
-    def own(x: Any) -> jax.Array:
+    def own(x: jax.Array) -> jax.Array:
         is_own = isinstance(x, jax.Array) and id(x) not in seen and not jax.typeof(x).weak_type
         seen.add(id(x))
         return x if is_own else jnp.array(x, jax.typeof(x).dtype)
@@ -61,7 +57,7 @@ def own_buffers(run: Run) -> Run:
     return jax.tree.map(own, run)
 
 
-def check_usable(run: Any) -> Run:
+def check_usable(run: object) -> Run:
     if not isinstance(run, Run):
         raise TypeError(
             f"Expected a run from trainer.init or trainer.step, got {type(run).__name__}. step "

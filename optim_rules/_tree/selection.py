@@ -1,15 +1,17 @@
 """Picking the tables out of a tree."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from optim_rules._rows.row_sparse import RowSparse
-from optim_rules._tree.paths import Tree, by_path, flatten, shape_of
+from optim_rules._tree.nodes import shape_of
+from optim_rules._tree.paths import LeafPath, Tree, by_path, replace_by_path
 
+T = TypeVar("T")
 Tables: TypeAlias = str | Sequence[str] | Callable[[str, Any], bool]
 
 
@@ -27,47 +29,40 @@ def labels(tables: Tables, table: Any = True, other: Any = False) -> Callable[[T
     """
 
     def label(tree: Tree) -> Tree:
-        paths, leaves, structure = flatten(tree)
-        chosen = select(tables, paths, leaves)
-        return structure.unflatten(
-            None if leaf is None else table if i in chosen else other
-            for i, leaf in enumerate(leaves)
-        )
+        chosen = select(tables, leaves := by_path(tree))
+        return replace_by_path(tree, {k: table if k in chosen else other for k in leaves})
 
     return label
 
 
-def select(tables: Tables, paths: list[str], leaves: list[Any]) -> list[int]:
-    """The positions of the selected leaves, skipping None."""
-    if not paths:  # optax.tree.map_params probes init with an empty tree.
-        return []
-    selectors = [tables] if isinstance(tables, str) or callable(tables) else tables
-    if not isinstance(selectors, Sequence) or not selectors:
+def select(tables: Tables, leaves: Mapping[LeafPath, T]) -> dict[LeafPath, T]:
+    """The selected leaves. Each selector must match one."""
+    if not leaves:  # optax.tree.map_params probes init with an empty tree.
+        return {}
+    if not isinstance(_selectors(tables), Sequence) or not tables:
         raise TypeError(
             f"tables must be a path, a list of them or a predicate on (path, leaf); got {tables!r}."
         )
-    present = [i for i, leaf in enumerate(leaves) if leaf is not None]
-    chosen: set[int] = set()
-    for selector in selectors:
-        matches = {i for i in present if _matches(selector, paths[i], leaves[i])}
-        if not matches:
-            raise ValueError(
-                f"tables={selector!r} selects nothing. The paths are {[paths[i] for i in present]}."
-            )
-        chosen |= matches
-    for i in chosen:
-        if not shape_of(leaves[i]):
-            raise ValueError(f"tables selects {paths[i]!r}, a scalar. A table needs rows.")
-    return sorted(chosen)
+    for selector in _selectors(tables):
+        if not any(_matches(selector, str(path), leaf) for path, leaf in leaves.items()):
+            raise ValueError(f"tables={selector!r} selects nothing. The paths are {[*leaves]}.")
+    chosen = matching(tables, leaves)
+    if scalars := [path for path, leaf in chosen.items() if not shape_of(leaf)]:
+        raise ValueError(f"tables selects {scalars[0]!r}, a scalar. A table needs rows.")
+    return chosen
 
 
-def matching(tables: Tables, tree: Tree) -> set[str]:
-    """The paths that `tables` selects, which may be none."""
-    selectors = [tables] if isinstance(tables, str) or callable(tables) else tables
-    return {k for k, x in by_path(tree).items() if any(_matches(s, k, x) for s in selectors)}
+def matching(tables: Tables, leaves: Mapping[LeafPath, T]) -> dict[LeafPath, T]:
+    """The leaves that `tables` selects, which may be none."""
+    selectors = _selectors(tables)
+    return {k: x for k, x in leaves.items() if any(_matches(s, str(k), x) for s in selectors)}
 
 
-def _matches(selector: Any, path: str, leaf: Any) -> bool:
+def _selectors(tables: Tables) -> Sequence[str | Callable[[str, Any], bool]]:
+    return [tables] if isinstance(tables, str) or callable(tables) else tables
+
+
+def _matches(selector: object, path: str, leaf: object) -> bool:
     if callable(selector):
         if isinstance(leaf, RowSparse):
             leaf = jax.ShapeDtypeStruct(leaf.shape, jnp.dtype(leaf.dtype))

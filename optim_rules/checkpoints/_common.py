@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from optim_rules._engine.slots import Origin
 from optim_rules._state import NotedKey
+from optim_rules._step.slots import Origin
 
 Arrays = dict[str, np.ndarray]
 
@@ -60,11 +60,3 @@ def slot_like(param: Any, value: Any, label: str) -> np.ndarray:
             "order of the names, and whether a kernel is transposed."
         )
     return array
-
-
-def common_step(steps: Mapping[str, int]) -> int | None:
-    if len(set(steps.values())) > 1:
-        raise ValueError(
-            f"An optimizer here has one step count, but the file has several: {steps}."
-        )
-    return next(iter(steps.values()), None)

@@ -18,16 +18,8 @@ _RULES = {
     "RMSprop": ["keras.rmsprop"],
     "SGD": ["keras.sgd"],
 }
-_SLOTS = (
-    "accumulated_delta_var",
-    "accumulated_grad",
-    "accumulator",
-    "average_gradient",
-    "linear",
-    "momentum",
-    "velocity",
-    "velocity_hat",
-)
+_SLOTS = """accumulated_delta_var accumulated_grad accumulator average_gradient linear momentum
+velocity velocity_hat""".split()
 
 
 def from_keras(model: Any, *, ignore_constraints: bool = False) -> Checkpoint:

@@ -67,22 +67,15 @@ def from_pytorch(
     if own_counts := _own_counts(saved, states, step):
         slots["step"] = {name_of[key]: count for key, count in own_counts.items()}
 
-    groups = [
-        (
-            [name_of[key] for key in group["params"]],
-            constants | scheduled(group, scheduler, step, steps_per_epoch),
-        )
-        for group, constants in zip(saved, arguments)
-    ]
+    owned = ([name_of[key] for key in group["params"]] for group in saved)
+    schedules = (scheduled(group, scheduler, step, steps_per_epoch) for group in saved)
+    groups = [(own, a | b) for own, a, b in zip(owned, arguments, schedules)]
     source = f"PyTorch's {' or '.join(rules)}"
     return Checkpoint(params, of_rule(slots, source, (f"pytorch.{r}" for r in rules)), step, groups)
 
 
 def to_pytorch(
-    optimizer: Any,
-    slots: Mapping[str, Tree],
-    step: int,
-    names: Sequence[str] | None = None,
+    optimizer: Any, slots: Mapping[str, Tree], step: int, names: Sequence[str] | None = None
 ) -> None:
     """Loads exported slots into a `torch.optim` optimizer, which then resumes the run.
 
@@ -101,7 +94,7 @@ def to_pytorch(
         raise ValueError("Pass names=, or build the optimizer from model.named_parameters().")
     values: dict[Any, dict[str, Any]] = {key: {} for key in name_of}
     for slot, tree in slots.items():
-        leaves = dict(zip(*flatten(tree)[:2]))
+        leaves = {str(path): x for path, x in zip(*flatten(tree)[:2])}
         for key, path in respell(name_of, leaves, f"the slot {slot!r}").items():
             if leaves[path] is not None:
                 values[key][slot] = leaves[path]

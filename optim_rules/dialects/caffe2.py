@@ -4,18 +4,13 @@
 operators apply duplicates one after another: build the gradient with `sum_duplicates=False`.
 """
 
-from optim_rules._core.arguments import BelowOne, Fraction, NonNegative
-from optim_rules._core.rule import Duplicates
-from optim_rules._engine.optimizer import Optimizer, chain, dialect
-from optim_rules.primitives import (
-    scale_by_adadelta,
-    scale_by_learning_rate,
-    scale_by_rms,
-    scale_by_rss,
-)
+from optim_rules._rules.arguments import BelowOne, Fraction, NonNegative
+from optim_rules._rules.rule import Duplicates
+from optim_rules._step.factories import Optimizer, chain, dialect
+from optim_rules.primitives import scale_by_adadelta, scale_by_rms, scale_by_rss
 from optim_rules.primitives.adam import adam_moments
 from optim_rules.primitives.momentum import momentum_if_any
-from optim_rules.primitives.rate import negate, scale
+from optim_rules.primitives.rate import negate, scale, scale_by_learning_rate
 
 __all__ = ["adadelta", "adagrad", "adam", "rmsprop", "rowwise_adagrad", "sgd"]
 

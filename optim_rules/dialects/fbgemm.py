@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from optim_rules._core.arguments import NonNegative
-from optim_rules._engine.optimizer import Optimizer, chain, dialect
+from optim_rules._rules.arguments import NonNegative
+from optim_rules._step.factories import Optimizer, chain, dialect
 from optim_rules.primitives import add_decayed_weights, scale_by_learning_rate, scale_by_rss
 
 __all__ = ["rowwise_adagrad"]

@@ -6,7 +6,7 @@ it sums them: build the gradient with `sum_duplicates=False` to get that.
 
 from typing import Annotated, Any
 
-from optim_rules._core.arguments import (
+from optim_rules._rules.arguments import (
     BelowOne,
     Fraction,
     NonNegative,
@@ -14,21 +14,16 @@ from optim_rules._core.arguments import (
     Positive,
     Refused,
 )
-from optim_rules._core.rule import Duplicates
-from optim_rules._engine.optimizer import Optimizer, chain, dialect
-from optim_rules.primitives import (
-    scale_by_adadelta,
-    scale_by_learning_rate,
-    scale_by_rms,
-    scale_by_rss,
-)
+from optim_rules._rules.rule import Duplicates
+from optim_rules._step.factories import Optimizer, chain, dialect
+from optim_rules.primitives import scale_by_adadelta, scale_by_rms, scale_by_rss
 from optim_rules.primitives.adam import adam_moments
 from optim_rules.primitives.clip import clipping
 from optim_rules.primitives.decay import shrink_weights
 from optim_rules.primitives.ftrl import follow_leader
 from optim_rules.primitives.lion import sign_of_momentum
 from optim_rules.primitives.momentum import momentum_if_any
-from optim_rules.primitives.rate import negate, scale
+from optim_rules.primitives.rate import negate, scale, scale_by_learning_rate
 
 __all__ = ["adadelta", "adagrad", "adam", "adamw", "ftrl", "lion", "rmsprop", "sgd"]
 

@@ -6,26 +6,14 @@ None means 1e-7.
 
 from typing import Annotated, Any
 
-from optim_rules._core.arguments import (
-    BelowOne,
-    Fraction,
-    NonNegative,
-    Positive,
-    Refused,
-    derive,
-    is_on,
-)
-from optim_rules._engine.optimizer import Optimizer, chain, dialect
-from optim_rules.primitives import (
-    scale_by_adadelta,
-    scale_by_learning_rate,
-    scale_by_rms,
-    scale_by_rss,
-)
+from optim_rules._rules.arguments import BelowOne, Fraction, NonNegative, Positive, Refused
+from optim_rules._rules.hyperparameters import derive, is_on
+from optim_rules._step.factories import Optimizer, chain, dialect
+from optim_rules.primitives import scale_by_adadelta, scale_by_rms, scale_by_rss
 from optim_rules.primitives.adam import adam_moments
 from optim_rules.primitives.clip import Clip, clipping
 from optim_rules.primitives.momentum import momentum_if_any
-from optim_rules.primitives.rate import inverse_time, negate, scale
+from optim_rules.primitives.rate import inverse_time, negate, scale, scale_by_learning_rate
 
 __all__ = ["adadelta", "adagrad", "adam", "rmsprop", "sgd"]
 

@@ -6,28 +6,18 @@ A sparse step is dense, as in Paddle, and costs the table unless a docstring say
 
 from typing import Annotated, Any
 
-from optim_rules._core.arguments import (
-    BelowOne,
-    Finite,
-    Fraction,
-    Hyperparameter,
-    NonNegative,
-    Range,
-    Refused,
-    is_off,
-    is_on,
-)
-from optim_rules._engine.optimizer import Optimizer, chain, dialect
+from optim_rules._rules.arguments import BelowOne, Finite, Fraction, NonNegative, Range, Refused
+from optim_rules._rules.hyperparameters import Hyperparameter, is_off, is_on
+from optim_rules._step.factories import Optimizer, chain, dialect
 from optim_rules.primitives import (
     add_decayed_weights,
     scale_by_adadelta,
-    scale_by_learning_rate,
     scale_by_rms,
     scale_by_rss,
 )
 from optim_rules.primitives.adam import adam_moments
 from optim_rules.primitives.momentum import momentum_if_any
-from optim_rules.primitives.rate import negate, scale
+from optim_rules.primitives.rate import negate, scale, scale_by_learning_rate
 
 __all__ = ["adadelta", "adagrad", "adam", "adamw", "rmsprop", "sgd"]
 

@@ -1,7 +1,7 @@
 """PaddlePaddle's operators as documented in 2017. They took no sparse gradient; ours are lazy."""
 
-from optim_rules._core.arguments import Fraction, NonNegative
-from optim_rules._engine.optimizer import Optimizer, chain, dialect
+from optim_rules._rules.arguments import Fraction, NonNegative
+from optim_rules._step.factories import Optimizer, chain, dialect
 from optim_rules.primitives import scale_by_adadelta, scale_by_learning_rate, scale_by_rms
 from optim_rules.primitives.rate import negate
 

@@ -5,16 +5,9 @@ Complex numbers are treated as two reals. Where PyTorch refuses a sparse gradien
 
 from typing import Any
 
-from optim_rules._core.arguments import (
-    BelowOne,
-    Fraction,
-    NonNegative,
-    Positive,
-    derive,
-    is_known,
-    is_on,
-)
-from optim_rules._engine.optimizer import Optimizer, chain, dialect
+from optim_rules._rules.arguments import BelowOne, Fraction, NonNegative, Positive
+from optim_rules._rules.hyperparameters import derive, is_known, is_on
+from optim_rules._step.factories import Optimizer, chain, dialect
 from optim_rules.dialects.pytorch_schedulers import (
     constant_lr,
     cosine_annealing_lr,
@@ -31,14 +24,13 @@ from optim_rules.dialects.pytorch_schedulers import (
 from optim_rules.primitives import (
     add_decayed_weights,
     scale_by_adadelta,
-    scale_by_learning_rate,
     scale_by_rms,
     scale_by_rss,
 )
 from optim_rules.primitives.adam import adam_moments
 from optim_rules.primitives.adam_kin import adamax_moments, nadam_moments, radam_moments
 from optim_rules.primitives.momentum import momentum_if_any
-from optim_rules.primitives.rate import negate, slow_down
+from optim_rules.primitives.rate import negate, scale_by_learning_rate, slow_down
 
 __all__ = [
     "adadelta",

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optim_rules._core.arguments import Fraction, NonNegative, Positive, check_argument
+from optim_rules._rules.arguments import Fraction, NonNegative, Positive, check_argument
 
 __all__ = [
     "constant_lr",

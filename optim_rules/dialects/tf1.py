@@ -1,17 +1,12 @@
 """`tf.train` of TensorFlow 1, which is `tf.compat.v1.train` today."""
 
-from optim_rules._core.arguments import BelowOne, Fraction, NonNegative, NonPositive, Positive
-from optim_rules._engine.optimizer import Optimizer, chain, dialect
-from optim_rules.primitives import (
-    scale_by_adadelta,
-    scale_by_learning_rate,
-    scale_by_rms,
-    scale_by_rss,
-)
+from optim_rules._rules.arguments import BelowOne, Fraction, NonNegative, NonPositive, Positive
+from optim_rules._step.factories import Optimizer, chain, dialect
+from optim_rules.primitives import scale_by_adadelta, scale_by_rms, scale_by_rss
 from optim_rules.primitives.adam import adam_moments
 from optim_rules.primitives.ftrl import follow_leader
 from optim_rules.primitives.momentum import momentum_if_any
-from optim_rules.primitives.rate import negate, scale
+from optim_rules.primitives.rate import negate, scale, scale_by_learning_rate
 
 __all__ = ["adadelta", "adagrad", "adam", "ftrl", "rmsprop", "sgd"]
 

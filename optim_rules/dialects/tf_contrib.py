@@ -1,7 +1,7 @@
 """`tf.contrib` of TensorFlow 1."""
 
-from optim_rules._core.arguments import BelowOne, Fraction, NonNegative
-from optim_rules._engine.optimizer import Optimizer, chain, dialect
+from optim_rules._rules.arguments import BelowOne, Fraction, NonNegative
+from optim_rules._step.factories import Optimizer, chain, dialect
 from optim_rules.primitives import scale_by_learning_rate, scale_by_rms
 from optim_rules.primitives.adam import adam_moments
 from optim_rules.primitives.momentum import momentum_if_any

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optim_rules._core.arguments import BelowOne, NonNegative
-from optim_rules._core.primitive import Primitive, Slot
-from optim_rules._core.row import Row
-from optim_rules._engine.optimizer import Optimizer, factory, single
-from optim_rules.primitives._numerics import bias, bounded_with_square, divide_by_root
+from optim_rules._rules.arguments import BelowOne, NonNegative
+from optim_rules._rules.numerics import bias, bounded_with_square, divide_by_root
+from optim_rules._rules.primitive import Primitive, Slot
+from optim_rules._rules.row import Row
+from optim_rules._step.factories import Optimizer, factory, single
 
 
 @factory

@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optim_rules._core.primitive import Primitive, Running, Slot
-from optim_rules._core.row import Row
-from optim_rules._engine.optimizer import Optimizer, single
-from optim_rules.primitives._numerics import bias, bounded_with_square, divide, divide_by_root
+from optim_rules._rules.numerics import bias, bounded_with_square, divide, divide_by_root
+from optim_rules._rules.primitive import Primitive, Running, Slot
+from optim_rules._rules.row import Row
+from optim_rules._step.factories import Optimizer, single
 
 _MOMENTS = {"mu": Slot(), "nu": Slot(real=True)}
 

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optim_rules._core.arguments import value_at
-from optim_rules._core.row import working_dtype
 from optim_rules._rows.row_sparse import RowSparse, with_values
-from optim_rules.primitives._numerics import root, square
+from optim_rules._rules.hyperparameters import value_at
+from optim_rules._rules.numerics import root, square
+from optim_rules._rules.row import working_dtype
 
 Clip = Callable[[list[Any], jax.Array], list[Any]]
 

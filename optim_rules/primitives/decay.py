@@ -4,11 +4,12 @@ from typing import Any
 
 import jax
 
-from optim_rules._backends.xla.movement import keep_rows
-from optim_rules._core.arguments import Finite, derive, is_off
-from optim_rules._core.primitive import ROW_MASK, Primitive
-from optim_rules._core.row import Row
-from optim_rules._engine.optimizer import Optimizer, chain, factory, single
+from optim_rules._backends.movement import keep_rows
+from optim_rules._rules.arguments import Finite
+from optim_rules._rules.hyperparameters import derive, is_off
+from optim_rules._rules.primitive import ROW_MASK, Primitive
+from optim_rules._rules.row import Row
+from optim_rules._step.factories import Optimizer, chain, factory, single
 
 
 @factory

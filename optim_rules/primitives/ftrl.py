@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optim_rules._core.primitive import Primitive, Slot
-from optim_rules._core.row import Row
-from optim_rules._engine.optimizer import Optimizer, single
-from optim_rules.primitives._numerics import bounded_with_square, divide, root
+from optim_rules._rules.numerics import bounded_with_square, divide, root
+from optim_rules._rules.primitive import Primitive, Slot
+from optim_rules._rules.row import Row
+from optim_rules._step.factories import Optimizer, single
 
 
 def follow_leader(

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optim_rules._core.primitive import Primitive, Slot
-from optim_rules._core.row import Row
-from optim_rules._engine.optimizer import Optimizer, single
+from optim_rules._rules.primitive import Primitive, Slot
+from optim_rules._rules.row import Row
+from optim_rules._step.factories import Optimizer, single
 
 
 def sign_of_momentum(b1: Any, b2: Any) -> Optimizer:

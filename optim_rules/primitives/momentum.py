@@ -5,10 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optim_rules._core.arguments import Fraction, is_off
-from optim_rules._core.primitive import Primitive, Slot
-from optim_rules._core.row import Row
-from optim_rules._engine.optimizer import Optimizer, factory, single
+from optim_rules._rules.arguments import Fraction
+from optim_rules._rules.hyperparameters import is_off
+from optim_rules._rules.primitive import Primitive, Slot
+from optim_rules._rules.row import Row
+from optim_rules._step.factories import Optimizer, factory, single
 
 
 @factory

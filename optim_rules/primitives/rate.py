@@ -4,10 +4,11 @@ from typing import Any
 
 import jax
 
-from optim_rules._core.arguments import Finite, is_off, value_at
-from optim_rules._core.primitive import Primitive
-from optim_rules._core.row import Row
-from optim_rules._engine.optimizer import Optimizer, chain, factory, single
+from optim_rules._rules.arguments import Finite
+from optim_rules._rules.hyperparameters import is_off, value_at
+from optim_rules._rules.primitive import Primitive
+from optim_rules._rules.row import Row
+from optim_rules._step.factories import Optimizer, chain, factory, single
 
 
 @factory

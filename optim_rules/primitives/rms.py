@@ -5,17 +5,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optim_rules._core.arguments import Fraction, NonNegative
-from optim_rules._core.primitive import Primitive, Slot
-from optim_rules._core.row import Row
-from optim_rules._engine.optimizer import Optimizer, factory, single
-from optim_rules.primitives._numerics import (
+from optim_rules._rules.arguments import Fraction, NonNegative
+from optim_rules._rules.numerics import (
     bounded_with_square,
     divide,
     divide_by_root,
     place_epsilon,
     square,
 )
+from optim_rules._rules.primitive import Primitive, Slot
+from optim_rules._rules.row import Row
+from optim_rules._step.factories import Optimizer, factory, single
 
 
 @factory

@@ -4,12 +4,12 @@ from typing import Any
 
 import jax
 
-from optim_rules._backends.xla.movement import per_row
-from optim_rules._core.arguments import Fraction, NonNegative
-from optim_rules._core.primitive import Primitive, Slot
-from optim_rules._core.row import Row
-from optim_rules._engine.optimizer import Optimizer, factory, single
-from optim_rules.primitives._numerics import bounded_with_square, divide_by_root, place_epsilon
+from optim_rules._backends.movement import per_row
+from optim_rules._rules.arguments import Fraction, NonNegative
+from optim_rules._rules.numerics import bounded_with_square, divide_by_root, place_epsilon
+from optim_rules._rules.primitive import Primitive, Slot
+from optim_rules._rules.row import Row
+from optim_rules._step.factories import Optimizer, factory, single
 
 
 @factory

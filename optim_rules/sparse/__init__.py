@@ -1,14 +1,14 @@
 """Row-sparse gradients, and training at the cost of the rows touched."""
 
-from optim_rules._exact.mode import catch_up, current_params, exact, flush
 from optim_rules._grad.bags import embedding_bag
 from optim_rules._grad.gradients import grad, value_and_grad
-from optim_rules._lazy import lazy
+from optim_rules._grad.transport import accumulate, add, pack, pmean, psum, unpack
 from optim_rules._rows.helpers import gather_rows, scatter_rows, segment_sum_rows
 from optim_rules._rows.ids import check_indices
 from optim_rules._rows.row_sparse import RowSparse
+from optim_rules._step.exact_mode import catch_up, current_params, exact, flush
+from optim_rules._step.lazy import lazy
 from optim_rules._trainer import Trainer
-from optim_rules._transport import accumulate, add, pack, pmean, psum, unpack
 from optim_rules._tree.selection import labels
 
 __all__ = [

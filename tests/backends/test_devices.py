@@ -18,7 +18,7 @@ from sharded_training import ROWS, RULES, moves_a_table, train, train_on_mesh
 
 import optim_rules as rules
 from optim_rules import sparse
-from optim_rules._compat import vary
+from optim_rules._jax import vary
 
 pytestmark = [
     pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices"),
@@ -32,9 +32,7 @@ def on_one_device(rule):
     return train(rule)[:2]
 
 
-@pytest.mark.quick(
-    "exact-row-explicit", "lazy-row-auto", "stock-row-auto", "in turn-column-explicit"
-)
+@pytest.mark.quick("lazy-row-auto", "in turn-column-explicit")
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.parametrize(
     ("rule", "layout"),
@@ -75,6 +73,7 @@ def test_the_check_for_moved_tables_can_fail():
     assert moves_a_table(gather.lower(table).compile().as_text())
 
 
+@pytest.mark.slow
 def test_two_processes_on_loopback(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -139,6 +138,7 @@ def test_sum_and_mean_across_devices(kind):
     assert_close(mapped(kind, step), (total, tx.update(mean, tx.init(PARAMS))[0]), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LOCAL)
 def test_a_plain_psum_of_different_rows_raises(kind):
     with pytest.raises(TypeError, match=r"sparse\.psum"):

@@ -10,15 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import (
-    KINDS,
-    OTHER_RULES,
-    assert_close,
-    kernels_in,
-    make,
-    normal,
-    on_both_paths,
-)
+from helpers import KINDS, OTHER_RULES, assert_close, kernels_in, make, normal, on_both_paths
 
 import optim_rules as rules
 from optim_rules import sparse
@@ -57,7 +49,7 @@ LAZY_KINDS = [name for name in KINDS if name not in ("keras.adam", "paddle.sgd")
 LAZY_KINDS += ["keras.adagrad", "caffe2.adam", "caffe2.rowwise_adagrad"]
 
 
-@pytest.mark.quick("[0-3]", "[68]")
+@pytest.mark.quick("[0-3]")
 @pytest.mark.parametrize("seed", range(2 * len(LAZY_KINDS)))
 def test_random_rules_shapes_and_dtypes(seed):
     name, row = LAZY_KINDS[seed % len(LAZY_KINDS)], ROW_SHAPES[seed * 4 % len(ROW_SHAPES)]
@@ -135,11 +127,12 @@ def test_rounding_to_16_bits_is_numpys(dtype):
     )
 
 
+@pytest.mark.quick("[12]")
 @pytest.mark.parametrize("seed", range(4))
 def test_groups_are_equal_on_both_paths(seed):
     rows = [1, 9, 500, 10_000][seed]
     _, ids, _ = draw(seed, (), rows=rows, entries=700)
-    assert_close(*on_both_paths(lambda ids: group(ids, rows), ids[0]), 0, 0)
+    assert_close(*on_both_paths(lambda ids: group([ids], [rows]), ids[0]), 0, 0)
 
 
 def test_where_kernels_run_and_where_they_do_not(monkeypatch):
@@ -167,7 +160,7 @@ def test_tables_of_one_width_share_their_kernels():
     assert set(compiler._engines) == compiled
 
 
-@pytest.mark.quick("tx1")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx", [rules.adam(0.1), sparse.lazy(optax.adam(0.1)), rules.dialects.caffe2.sgd(0.1, 0.9)]
 )

@@ -11,7 +11,7 @@ from training import assert_equals_dense, changing, loss, plan_of, skewed_ids, s
 
 import optim_rules as rules
 from optim_rules import sparse
-from optim_rules._exact.plan import Plan
+from optim_rules._catch_up.choice import CatchUp
 from optim_rules.dialects import pytorch
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -58,14 +58,14 @@ REPLAYED = {
 }
 
 
-@pytest.mark.quick("momentum on adam", "scheduled momentum", "coupled L2", "plateau")
+@pytest.mark.quick("scheduled momentum", "coupled L2")
 @pytest.mark.parametrize("case", CLOSED | REPLAYED)
 def test_equals_dense_training(case, x64):
     exact = assert_equals_dense((CLOSED | REPLAYED)[case](), start(), skewed_ids(320))
     assert plan_of(exact, start()).keeps_history == (case in REPLAYED)
 
 
-@pytest.mark.quick("xla-adamw")
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["adamw", "scheduled momentum", "coupled L2", "plateau"])
 def test_in_float32_on_both_paths_with_bags(case, backend):
     def pooled(params, ids):
@@ -82,7 +82,7 @@ def test_in_float32_on_both_paths_with_bags(case, backend):
 def test_a_closed_form_equals_the_replay(case, x64, monkeypatch):
     closed, replayed = (sparse.exact(CLOSED[case](), "embed") for _ in range(2))
     expected = sparse.current_params(closed, *train(closed, start(), skewed_ids(300)))
-    monkeypatch.setattr(Plan, "_find_shortcut", lambda *_: False)
+    monkeypatch.setattr(CatchUp, "_find_shortcut", lambda *_: False)
     got = sparse.current_params(replayed, *train(replayed, start(), skewed_ids(300)))
     assert plan_of(replayed, start()).keeps_history
     assert_close(got, expected, 1e-8, 1e-8)
@@ -146,6 +146,7 @@ def test_tables_whose_steps_differ_only_by_an_index_keep_their_own_plans():
     assert_close(got, train(dense, params, skewed_ids(9), both, None)[0], 1e-4, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_cut_on_a_plateau():
     tx = sparse.exact(optax.chain(optax.sgd(1.0, 0.9), plateau(factor=0.5, patience=1)), "t")
     params = {"t": jnp.zeros(2)}
@@ -161,6 +162,7 @@ def test_a_cut_on_a_plateau():
     )
 
 
+@pytest.mark.slow
 def test_skipped_steps_are_no_gap(x64):
     def poisoned(params, ids):
         return loss(params, ids) * jnp.where(ids[0] % 5 == 3, jnp.nan, 1)
@@ -170,6 +172,7 @@ def test_skipped_steps_are_no_gap(x64):
     assert not plan_of(exact, start()).keeps_history
 
 
+@pytest.mark.quick("False")
 @pytest.mark.parametrize("inside", [True, False])
 def test_several_rules_under_partition(inside, x64):
     def two(params, ids):
@@ -187,6 +190,7 @@ def test_several_rules_under_partition(inside, x64):
         assert_close(sparse.current_params(exacts["a"], *sparse.flush(exacts["b"], *run)), expected)
 
 
+@pytest.mark.quick("tx[02]")
 @pytest.mark.parametrize("tx", [rules.sgd(0.1, 0.9), optax.sgd(0.1, 0.9), optax.lion(0.1)])
 def test_idle_rows_keep_moving_at_the_last_count(tx):
     exact, batches, late = sparse.exact(tx, "embed"), skewed_ids(12), 2**31 - 5

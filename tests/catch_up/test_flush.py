@@ -24,5 +24,5 @@ def test_a_flush_works_in_place(tx, shape, backend):
 
 
 def test_a_flush_in_overlapping_chunks(monkeypatch):
-    monkeypatch.setattr("optim_rules._exact.table._CHUNK_ROWS", 128)
+    monkeypatch.setattr("optim_rules._catch_up.tables._CHUNK_ROWS", 128)
     assert_equals_dense(rules.adamw(0.01), start(), skewed_ids(20), tolerance=1e-4)

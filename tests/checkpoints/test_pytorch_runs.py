@@ -130,6 +130,7 @@ def assert_same(params, expected, run):
         np.testing.assert_allclose(params[key], value, 0, 1e-6 if run["rule"] == "NAdam" else 1e-11)
 
 
+@pytest.mark.quick("Adam*", "SGD*", "late")
 @pytest.mark.parametrize("name", CARRIED_ON)
 def test_a_recorded_run_carries_on(name, x64):
     run = recorded(name)

@@ -30,7 +30,7 @@ NNX_LOSSES = {
 }
 
 
-@pytest.mark.quick("rngs argument")
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", NNX_LOSSES)
 def test_nnx_keeps_batch_norm_and_dropout_state(kind):
     def run(tx, gradient):
@@ -155,6 +155,7 @@ def test_a_float_in_an_equinox_module_is_not_trained():
     assert grads.temperature is None
 
 
+@pytest.mark.slow
 def test_nnx_modules_in_a_container_and_changes_to_their_params():
     def loss(models, ids):
         models["b"].out.bias[...] += 1
@@ -167,7 +168,7 @@ def test_nnx_modules_in_a_container_and_changes_to_their_params():
     assert_close(run(sparse.grad(loss, "*/embed")), run(nnx.grad(loss)), 1e-4, 1e-5)
 
 
-@pytest.mark.quick("*Explicit")
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_a_sharded_nnx_table_with_state_of_one_number_a_row(axis_type):
     tx = sparse.exact(rules.dialects.caffe2.rowwise_adagrad(0.5, 0.0), "embedding")

@@ -37,7 +37,7 @@ STACKED = {
 }
 
 
-@pytest.mark.quick("two indices", "vmap", "strays")
+@pytest.mark.quick("vmap", "strays")
 @pytest.mark.parametrize("kind", STACKED)
 def test_a_stacked_table_costs_the_rows_read(kind):
     def loss(p, ids):
@@ -57,7 +57,7 @@ def test_a_stacked_table_costs_the_rows_read(kind):
     assert_costs_rows(step, big, jax.eval_shape(tx.init, big), IDS, rows=50_000)
 
 
-@pytest.mark.quick("kernels-many-*", "xla-few-tx1")
+@pytest.mark.quick("kernels-many-tx[01]", "xla-few-tx1")
 @pytest.mark.parametrize(
     "tx",
     [
@@ -81,6 +81,7 @@ def test_rules_on_a_stacked_table_equal_dense_training(tx, ids, backend):
     assert_close(got(params), jax.jit(lambda p: step(p, jax.grad))(params), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_whole_fields_and_single_rows_of_one_table():
     losses = [lambda p: scored(p["t"][IDS[0] % 4]), lambda p: scored(p["t"][1, IDS])]
     params, both = {"t": normal(0, 4, 9, 2)}, lambda p: sum(loss(p) for loss in losses)

@@ -21,6 +21,7 @@ def loss(params, ids):
     return jnp.sin(params["embed"][ids] @ params["w"]).sum()
 
 
+@pytest.mark.slow
 def test_accumulating_micro_batches():
     gradient = sparse.value_and_grad(loss, "embed")
     expected = jax.value_and_grad(loss)(PARAMS, BATCHES)

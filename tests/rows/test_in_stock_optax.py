@@ -53,7 +53,7 @@ WRAPPERS = {
 }
 
 
-@pytest.mark.quick("chain-*", "apply_if_finite-False", "partition-True")
+@pytest.mark.quick("apply_if_finite-False", "partition-True")
 @pytest.mark.parametrize(
     ("kind", "sum_duplicates"),  # Stock clipping needs the sums.
     [(kind, x) for kind in WRAPPERS for x in (True, False) if x or kind != "chain"],
@@ -88,6 +88,7 @@ def optax_factories():
                 yield name, factory, {key: REQUIRED[key] for key in needed}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_each_optax_transformation_equals_dense_or_raises_or_is_listed_in_the_manual():
     manual = (Path(__file__).parents[2] / "docs/sparse.md").read_text()

@@ -78,6 +78,7 @@ def test_each_platform_path_equals_a_loop(path, seed):
     np.testing.assert_allclose(got[first], sums[first], 1e-5)
 
 
+@pytest.mark.slow
 def test_64_bit_ids_with_related_halves_take_few_rounds_of_hashing(x64, monkeypatch):
     rounds = []
 
@@ -107,6 +108,7 @@ def test_index_checks_raise_no_alarm(backend):
     assert error.get() is None and new["t"][1, 0] == pytest.approx(0.9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stride", [0, 1, 2**10, 2**15, 46_368])
 def test_40960_ids_in_patterns_that_trouble_a_hash(stride, backend):
     ids = np.arange(40_960) // 2 * stride
@@ -126,6 +128,7 @@ def test_sixteen_bit_duplicates_are_summed_in_float32(backend):
     assert rows.todense().tolist() == [1024]
 
 
+@pytest.mark.quick("kernels-*", "xla-int32")
 @pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint8"])
 def test_ids_outside_the_table_are_dropped_under_jit(x64, dtype, backend):
     stray = dict(int32=-2, uint32=2**32 - 1, int64=2**32 + 1, uint8=255)[dtype]

@@ -40,6 +40,7 @@ def test_a_mask_with_a_flag_for_each_row(mask, mode):
     assert_close(got, {"t": np.array([[1, 1], [1, 1], [0.8, 0.8]]), "w": np.ones(2)}, 1e-4)
 
 
+@pytest.mark.slow
 def test_masked_rows_over_many_steps_and_through_slots(x64):
     tx = rules.adamw(0.05, weight_decay=0.5, mask={"embed": np.arange(300) % 3 > 0, "w": True})
     assert_equals_dense(tx, start(), skewed_ids(30))

@@ -31,7 +31,7 @@ def finite(tree):
     return all(np.isfinite(np.asarray(x, complex)).all() for x in jax.tree.leaves(tree))
 
 
-@pytest.mark.quick("adamw", "pytorch.adam", "caffe2.rowwise_adagrad")
+@pytest.mark.quick("caffe2.rowwise_adagrad", "pytorch.adam")
 @every_kind
 def test_any_tree_keeps_its_state_types_and_computes_in_float32(name):
     tx, g = make(name), np.array([0.0, 2.0**-12, 300.0])
@@ -137,7 +137,7 @@ def test_gradients_through_an_update_are_finite_at_zero(name):
     assert finite(jax.jit(jax.grad(outer, (0, 1)))(jnp.array([[0.0, 1.0]] * 2), 0.1))
 
 
-@pytest.mark.quick("adam")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adam", "adadelta", "rmsprop"])
 def test_gradients_through_a_sparse_update_equal_those_through_optax(name, x64):
     def ours(g):

@@ -94,6 +94,7 @@ def test_map_params_finds_the_slots():
     assert_close(rules.export_slots(tx, state), {k: {"w": jnp.ones(2)} for k in ("mu", "nu")})
 
 
+@pytest.mark.quick("*-bfloat16")
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_narrow_gradients_give_updates_as_wide_as_the_parameters(dtype, backend):
     tx, params, narrow = rules.adam(1e-9), [jnp.zeros(2)] * 2, jnp.ones(2, dtype)

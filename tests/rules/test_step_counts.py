@@ -43,6 +43,7 @@ def test_a_late_parameter_starts_at_its_own_first_step(build):
     assert_close(rules.import_slots(build(), params, given, 3), state)
 
 
+@pytest.mark.slow
 def test_counts_of_single_parameters_in_exact_mode(x64):
     assert_equals_dense(rules.count_per_parameter(pytorch.adamw(0.05)), start(), skewed_ids(30))
 

@@ -43,7 +43,7 @@ def fresh(devices):
     )
 
 
-@pytest.mark.quick("orbax-2", "flax-1")
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize("library", ["orbax", "flax", "pickle"])
 def test_a_resumed_run_equals_an_unbroken_one(library, devices, tmp_path):

@@ -7,14 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from helpers import (
-    FACTORIES,
-    assert_close,
-    assert_costs_rows,
-    densify,
-    make,
-    normal,
-)
+from helpers import FACTORIES, assert_close, assert_costs_rows, densify, make, normal
 from training import changing, loss, skewed_ids, start
 
 import optim_rules as rules
@@ -67,7 +60,7 @@ AGAINST_OPTAX = {
 IN_FLOAT32 = "momentum 0.99", "rmsprop, all on", "adadelta", "adagrad", "adamw"
 
 
-@pytest.mark.quick("constant nesterov-*", "rmsprop, all on-float32", "adamw-float64")
+@pytest.mark.quick("adamw-float64", "constant nesterov-float64")
 @pytest.mark.parametrize(
     ("case", "dtype"),
     [*((c, "float64") for c in AGAINST_OPTAX), *((c, "float32") for c in IN_FLOAT32)],

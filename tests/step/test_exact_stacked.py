@@ -14,7 +14,7 @@ from optim_rules import sparse
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
-@pytest.mark.quick("closed-shape0")
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(4, 9, 2), (9, 4, 2)])
 @pytest.mark.parametrize("tx", [rules.adamw(0.1), optax.lion(0.1)], ids=["closed", "replay"])
 def test_a_stacked_table(tx, shape, x64):

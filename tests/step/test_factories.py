@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import optim_rules as rules
-from optim_rules._engine.optimizer import chain
+from optim_rules._step.factories import chain
 
 
 def test_two_primitives_cannot_share_a_slot():

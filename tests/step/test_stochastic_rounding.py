@@ -4,9 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import (
-    normal,
-)
+from helpers import normal
 
 import optim_rules as rules
 from optim_rules import sparse

@@ -83,6 +83,7 @@ def test_a_metric_may_use_a_table_in_any_way():
     )
 
 
+@pytest.mark.quick("stock")
 @pytest.mark.parametrize("tx", [CHAIN, keras.adam(0.05)], ids=["stock", "dense dialect"])
 def test_lazy_leaves_absent_rows_but_not_their_average(tx):
     plain, averaging = (

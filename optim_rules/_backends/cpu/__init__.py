@@ -1,18 +1,20 @@
 """The operations as CPU kernels, generated from their row functions with llvmlite."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from llvmlite import ir
 
 from optim_rules._backends import operations
 from optim_rules._backends.cpu import compiler, ffi, threads
 from optim_rules._backends.cpu.arithmetic import Untranslatable
-from optim_rules._backends.cpu.code import Code
+from optim_rules._backends.cpu.code import I64, Code, Word
+from optim_rules._backends.cpu.gathering import Pooling, RowMapping
 from optim_rules._backends.cpu.grouping import Grouping
 from optim_rules._backends.cpu.kernel import Kernel
-from optim_rules._backends.cpu.reading import Mapping, Pooling
 from optim_rules._backends.cpu.stepping import ElementStepping, RowStepping
 
 _KERNELS: dict[type, tuple[str, type[Kernel]]] = {
@@ -20,55 +22,86 @@ _KERNELS: dict[type, tuple[str, type[Kernel]]] = {
     operations.StepRows: ("step_rows", RowStepping),
     operations.AddRows: ("add_rows", RowStepping),
     operations.StepElements: ("step_elements", ElementStepping),
-    operations.MapRows: ("map_rows", Mapping),
+    operations.MapRows: ("map_rows", RowMapping),
     operations.PoolRows: ("pool_rows", Pooling),
 }
-# By operation and types, less the sizes that kernels read at run time: the target and its aliases.
-_generated: dict[Any, tuple[str, dict[int, int]] | None] = {}
+_MOST_AT_ONCE = 8  # XLA takes very long to compile a call with hundreds of results.
 
 
-def kernel_for(structure: Any, operands: Any, results: Any) -> Callable[..., Any] | None:
-    """A function from operands of these types to the results, or None if no kernel can serve."""
-    if not compiler.is_available() or not all(aval.size for aval in (*operands, *results)):
+def kernel_for(ops: Sequence[operations.Operation]) -> Callable[..., list[jax.Array]] | None:
+    """One call for operations that differ only in their lengths, or None if no kernel can serve.
+
+    It takes all their operands in turn, and returns all their results.
+    """
+    results = [jax.tree.leaves(op.results()) for op in ops]
+    if not compiler.is_available() or not all(x.size for x in jax.tree.leaves((ops, results))):
         return None
-    op = structure.unflatten(operands)
-    scratch = _KERNELS[type(op)][1].scratch(op)
-    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*results, *scratch)]
-    key = structure, *((x.dtype, x.ndim, x.shape[1:]) for x in (*operands, *results))
-    if key not in _generated:
-        try:
-            _generated[key] = _generate(type(op), structure, operands, shapes)
-        except Untranslatable:
-            _generated[key] = None
-    if (generated := _generated[key]) is None:
+    scratch = _KERNELS[type(ops[0])][1].scratch
+    shapes = [_types([own, scratch(op)]) for op, own in zip(ops, results)]
+    operands, size = _types(ops[0]), len(shapes[0])
+    try:
+        name, aliases, constants = _generate(jax.tree.structure(ops[0]), operands, shapes[0])
+    except Untranslatable:
         return None
-    call = jax.ffi.ffi_call(generated[0], shapes, input_output_aliases=generated[1])
-    return lambda *arrays: call(*arrays)[: len(results)]
+
+    def call(*arrays: jax.Array) -> list[jax.Array]:
+        outputs: list[jax.Array] = []
+        for first in range(0, len(ops), _MOST_AT_ONCE):
+            own, taken = shapes[first : first + _MOST_AT_ONCE], len(operands)
+            bases = [(k * taken, k * size) for k in range(len(own))]
+            pairs = {a + i: b + j for a, b in bases for i, j in aliases.items()}
+            kernel = jax.ffi.ffi_call(name, sum(own, ()), input_output_aliases=pairs)
+            outputs += kernel(*arrays[first * taken : (first + len(own)) * taken], constants)
+        return [x for i, x in enumerate(outputs) if i % size < len(results[0])]
+
+    return call
 
 
+@functools.lru_cache(maxsize=64)
 def _generate(
-    kind: type, structure: Any, operands: Any, results: Any
-) -> tuple[str, dict[int, int]]:
-    label, writer = _KERNELS[kind]
-
-    def begin(code: Code) -> tuple[Kernel, list[ffi.Buffer]]:
-        inputs, outputs = ffi.buffers(code, code.arguments[0], operands, results)
-        return writer(code, structure.unflatten(inputs), outputs), inputs
-
+    structure: Any, operands: ffi.Types, results: ffi.Types
+) -> tuple[str, dict[int, int], np.ndarray]:
+    """The kernel's name, the operands that it overwrites with which results, and its constants."""
+    label, writer = _KERNELS[type(structure.unflatten(operands))]
     module = ir.Module()
-    body = Code(module, "body", 3)
-    begin(body)[0].work(*body.arguments[1:])
+    body, handler = Code(module, "body", 4), Code(module, compiler.HANDLER, 1)
+
+    def begin(frame: Word, member: Word) -> Kernel:
+        inputs, outputs = ffi.buffers(frame, member, operands, results)
+        frame.code.constants_at = ffi.last_operand(frame)
+        return writer(frame.code, structure.unflatten(inputs), outputs)
+
+    # The items of all the operations are numbered as one sequence, in which each has its `first`.
+    def work(member: Word) -> None:
+        frame, firsts, start, stop = body.arguments
+        first, end = (firsts.field(k).load() for k in (member, member + 1))
+        with body.when(start.at_least(first) < stop.at_most(end)):
+            begin(frame, member).work(start.at_least(first) - first, stop.at_most(end) - first)
+
+    def count(member: Word, total: Word) -> list[Word]:
+        total += begin(frame, member).start()
+        firsts.field(member + 1).store(total)
+        return [total]
+
+    body.loop(0, (ffi.num_operands(body.arguments[0]) - 1) // len(operands), work)
     body.finish()
 
-    handler = Code(module, compiler.HANDLER, 1)
     (frame,) = handler.arguments
     ffi.answer_metadata(handler, frame)
-    kernel, inputs = begin(handler)
-    handler.call(
-        threads.SHARE, frame, handler.address_of(body.function), kernel.start(), kernel.chunk
-    )
+    members = (ffi.num_operands(frame) - 1) // len(operands)
+    firsts = handler.address_of(handler.builder.alloca(I64, (members + 1).value))
+    firsts.store(0)
+    (items,) = handler.loop(0, members, count, handler.word(0))
+    kernel = begin(frame, handler.word(0))
+    function = handler.address_of(body.function)
+    handler.call(threads.SHARE, frame, function, firsts, items, kernel.chunk)
     handler.finish()
 
-    overwritten = [inputs.index(buffer) for buffer in kernel.overwritten()]
+    overwritten = [jax.tree.leaves(kernel.op).index(x) for x in kernel.overwritten()]
     aliases = dict(zip(overwritten, range(len(results) - len(overwritten), len(results))))
-    return compiler.register(module, label), aliases
+    constants = np.frombuffer(b"".join(body.constants) or bytes(4), np.uint32)
+    return compiler.register(module, label), aliases, constants
+
+
+def _types(tree: Any) -> ffi.Types:
+    return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.tree.leaves(tree))

@@ -15,12 +15,7 @@ from llvmlite import binding, ir
 from optim_rules._backends.cpu.code import I1, I8, I16, I32, Code, Word
 
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
-_FLOATS = {
-    "bfloat16": (I16, F32),
-    "float16": (F16, F32),
-    "float32": (F32, F32),
-    "float64": (F64, F64),
-}
+_FLOATS = dict(bfloat16=(I16, F32), float16=(F16, F32), float32=(F32, F32), float64=(F64, F64))
 
 
 class Untranslatable(Exception):
@@ -65,6 +60,13 @@ class Arithmetic:
     def constant(self, number: Any, lanes: int = 1) -> Any:
         number = float(number) if self.kind == "f" else int(number)
         return self.spread(ir.Constant(self.held, number), lanes)
+
+    def hyperparameter(self, number: Any) -> Any:
+        """A constant that is read at run time, unless it is a small whole number."""
+        if abs(float(number)) <= 64 and float(number).is_integer():
+            return self.constant(number)
+        self.code.constants.append(np.asarray(number, self.dtype).tobytes().ljust(8, b"\0"))
+        return self.load(self.code.constants_at.field(len(self.code.constants) - 1), 1)
 
     def spread(self, value: Any, lanes: int) -> Any:
         if lanes_of(value) == lanes:
@@ -149,9 +151,8 @@ class Arithmetic:
         if self.dtype.name == "bfloat16":  # To the nearest, and ties to even.
             bits, number = builder.bitcast(x, vector(I32, lanes_of(x))), self._bits.like
             odd = builder.and_(builder.lshr(bits, number(16, x)), number(1, x))
-            bits = builder.lshr(
-                builder.add(builder.add(bits, odd), number(0x7FFF, x)), number(16, x)
-            )
+            bits = builder.add(builder.add(bits, odd), number(0x7FFF, x))
+            bits = builder.lshr(bits, number(16, x))
             is_nan = self.compare("!=", x, x)
             return builder.trunc(builder.select(is_nan, number(0x7FC0, x), bits), stored)
         if self.stored == self.held:
@@ -201,9 +202,8 @@ def _power(a: Arithmetic, x: Any, *, y: int) -> Any:
 
 def _sign(a: Arithmetic, x: Any) -> Any:
     zero, select = a.like(0, x), a.builder.select
-    return select(
-        a.compare(">", x, zero), a.like(1, x), select(a.compare("<", x, zero), a.like(-1, x), x)
-    )
+    unless_positive = select(a.compare("<", x, zero), a.like(-1, x), x)
+    return select(a.compare(">", x, zero), a.like(1, x), unless_positive)
 
 
 def _divide(op: str, a: Arithmetic, x: Any, y: Any) -> Any:
@@ -215,9 +215,8 @@ def _divide(op: str, a: Arithmetic, x: Any, y: Any) -> Any:
     safe = select(a.builder.or_(by_zero, by_minus_one), a.like(1, y), y)
     if op == "rem":
         return select(by_zero, x, a.builder.srem(x, safe))
-    return select(
-        by_zero, a.like(-1, x), select(by_minus_one, a.builder.neg(x), a.builder.sdiv(x, safe))
-    )
+    quotient = select(by_minus_one, a.builder.neg(x), a.builder.sdiv(x, safe))
+    return select(by_zero, a.like(-1, x), quotient)
 
 
 def _shift(name: str, a: Arithmetic, x: Any, y: Any) -> Any:
@@ -227,13 +226,9 @@ def _shift(name: str, a: Arithmetic, x: Any, y: Any) -> Any:
     return shifted if name == "ashr" else a.builder.select(in_range, shifted, a.like(0, x))
 
 
+_RELATIONS = dict(eq="==", ne="!=", lt="<", le="<=", gt=">", ge=">=")
 _ANY: dict[str, Callable[..., Any]] = {
-    "eq": _comparison("=="),
-    "ne": _comparison("!="),
-    "lt": _comparison("<"),
-    "le": _comparison("<="),
-    "gt": _comparison(">"),
-    "ge": _comparison(">="),
+    **{op: _comparison(relation) for op, relation in _RELATIONS.items()},
     "max": functools.partial(_extreme, ">"),
     "min": functools.partial(_extreme, "<"),
     "clamp": lambda a, low, x, high: a.apply("min", high, a.apply("max", low, x)),

@@ -58,20 +58,30 @@ class Word:
         return self + number * 8
 
     def fetch_add(self, amount: int) -> "Word":
-        change = self.code.word(amount).value
-        return Word(
-            self.code, self.code.builder.atomic_rmw("add", self.pointer(I64), change, "acq_rel")
-        )
+        change, builder = self.code.word(amount).value, self.code.builder
+        return Word(self.code, builder.atomic_rmw("add", self.pointer(I64), change, "acq_rel"))
+
+
+Number = Word | int
 
 
 class Code:
-    """A function from words to a word, while it is being written."""
+    """A function from words to a word, while it is being written.
+
+    Attributes:
+        constants: numbers that the function reads from a table, eight bytes to each. Being no part
+            of the code, they let one kernel serve every learning rate.
+        constants_at: that table's address, which the caller sets.
+    """
+
+    constants_at: Word
 
     def __init__(self, module: Any, name: str, num_arguments: int) -> None:
         self.function = ir.Function(module, _signature(num_arguments), name)
         self.function.attributes.add("nounwind")
         self.builder = ir.IRBuilder(self.function.append_basic_block())
         self.arguments = [Word(self, argument) for argument in self.function.args]
+        self.constants: list[bytes] = []
 
     def word(self, x: Word | int) -> Word:
         return x if isinstance(x, Word) else Word(self, ir.Constant(I64, x))
@@ -98,9 +108,8 @@ class Code:
 
     def intrinsic(self, name: str, result: Any, *values: Any) -> Any:
         module, signature = self.function.module, ir.FunctionType(result, [x.type for x in values])
-        return self.builder.call(
-            module.globals.get(name) or ir.Function(module, signature, name), values
-        )
+        function = module.globals.get(name) or ir.Function(module, signature, name)
+        return self.builder.call(function, values)
 
     def prefetch(self, address: Word, size: int) -> None:
         offsets = range(0, size, CACHE_LINE)
@@ -130,12 +139,7 @@ class Code:
         return current
 
     def loop(
-        self,
-        start: Word | int,
-        stop: Word | int,
-        body: Callable[..., Any],
-        *carry: Any,
-        step: int = 1,
+        self, start: Number, stop: Number, body: Callable[..., Any], *carry: Any, step: int = 1
     ) -> list[Any]:
         """Runs `carry = body(i, *carry)` for i in `range(start, stop, step)`."""
 

@@ -7,7 +7,6 @@ import functools
 import math
 import re
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -16,11 +15,13 @@ from optim_rules._backends.cpu.code import I32, Code, Word
 
 # In these the fields below keep their places; the structures only grow at their ends.
 KNOWN_VERSIONS = frozenset((0, minor) for minor in range(1, 7))
-_FRAME_EXTENSION, _FRAME_API, _FRAME_CONTEXT, _FRAME_OPERANDS, _FRAME_RESULTS = 1, 2, 3, 9, 14
+_FRAME_EXTENSION, _FRAME_API, _FRAME_CONTEXT = 1, 2, 3
+_FRAME_NUM_OPERANDS, _FRAME_OPERANDS, _FRAME_RESULTS = 7, 9, 14
 _BUFFER_DATA, _BUFFER_DIMENSIONS = 3, 5
 _EXTENSION_TYPE, _EXTENSION_METADATA, _IS_METADATA = 1, 3, 1
 _METADATA_VERSION_SIZE, _METADATA_VERSION, _METADATA_TRAITS = 1, 3, 4
 _API_DESTROY_ERROR, API_SCHEDULE, API_COUNT_THREADS = 8, 17, 18
+Types = tuple[jax.ShapeDtypeStruct, ...]
 
 
 @functools.cache
@@ -67,9 +68,9 @@ def call_api(code: Code, frame: Word, function: int, *arguments: Word) -> Word:
 class Buffer:
     """An operand or result. Its leading sizes are read at run time, so kernels are shared."""
 
-    def __init__(self, code: Code, structure: Word, aval: Any) -> None:
-        self.code, self.shape, self.dtype = code, aval.shape, aval.dtype
-        self.arithmetic = Arithmetic(code, aval.dtype)
+    def __init__(self, structure: Word, aval: jax.ShapeDtypeStruct) -> None:
+        self.code, self.shape, self.dtype = structure.code, aval.shape, aval.dtype
+        self.arithmetic = Arithmetic(self.code, aval.dtype)
         self.data = structure.field(_BUFFER_DATA).load()
         self._dimensions = structure.field(_BUFFER_DIMENSIONS).load()
 
@@ -85,9 +86,20 @@ class Buffer:
         (self.data + i * self.dtype.itemsize).store(value, self.arithmetic.stored)
 
 
-def buffers(code: Code, frame: Word, operands: Any, results: Any) -> list[list[Buffer]]:
+def num_operands(frame: Word) -> Word:
+    return frame.field(_FRAME_NUM_OPERANDS).load()
+
+
+def last_operand(frame: Word) -> Word:
+    """The address of its data."""
+    structure = frame.field(_FRAME_OPERANDS).load().field(num_operands(frame) - 1).load()
+    return structure.field(_BUFFER_DATA).load()
+
+
+def buffers(frame: Word, member: Word, operands: Types, results: Types) -> list[list[Buffer]]:
+    """Those of one of several operations, whose operands and results come in equal runs."""
     lists = [frame.field(field).load() for field in (_FRAME_OPERANDS, _FRAME_RESULTS)]
     return [
-        [Buffer(code, pointers.field(i).load(), aval) for i, aval in enumerate(avals)]
-        for pointers, avals in zip(lists, (operands, results))
+        [Buffer(pointers.field(member * len(types) + i).load(), x) for i, x in enumerate(types)]
+        for pointers, types in zip(lists, (operands, results))
     ]

@@ -8,7 +8,7 @@ import numpy as np
 from optim_rules._backends.cpu import compiler
 from optim_rules._backends.cpu.code import Word
 from optim_rules._backends.cpu.kernel import Kernel
-from optim_rules._backends.operations import Groups
+from optim_rules._backends.operations import IdGroups
 
 
 class Grouping(Kernel):
@@ -19,7 +19,7 @@ class Grouping(Kernel):
         return [jax.ShapeDtypeStruct((1 << (2 * op.ids.size).bit_length(),), np.int32)]
 
     def work(self, start: Word, stop: Word) -> None:
-        self.groups, self.table = Groups(*self.results[:-1]), self.results[-1]
+        self.groups, self.table = IdGroups(*self.results[:-1]), self.results[-1]
         self.size, self.num_rows = self.op.ids.length(), self.op.num_rows[0]
         self._find_first_entries()
         self._sort_by_first_entry()
@@ -76,9 +76,8 @@ class Grouping(Kernel):
 
         def place(i: Word) -> None:
             first = groups.first[i]
-            groups.number[i] = (first < self.size).choose(
-                groups.number[first.at_most(i)], self.size
-            )
+            number = groups.number[first.at_most(i)]
+            groups.number[i] = (first < self.size).choose(number, self.size)
             groups.order[advance(i)] = i
 
         code.loop(0, self.size, count)

@@ -6,23 +6,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from optim_rules._backends.cpu import translate
 from optim_rules._backends.cpu.code import Code, Word
 from optim_rules._backends.cpu.ffi import Buffer
-from optim_rules._backends.cpu.translate import (
-    WHOLE,
-    Block,
-    Evaluation,
-    Input,
-    each_block,
-    has_loop,
-    width_of,
-)
-from optim_rules._backends.operations import Entries, Source
+from optim_rules._backends.cpu.translate import Block, Evaluation, Input, each_block, width_of
+from optim_rules._backends.operations import Entries, Operand, Source
 from optim_rules._program.row_function import Program
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
+class StoredRow:
     """A row in memory.
 
     Attributes:
@@ -46,28 +39,26 @@ class Row:
         return kind.builder.select(self.present.value, value, kind.like(0, value))
 
     def store(self, block: Block, value: Any) -> None:
-        kind = self.buffer.arithmetic
-        kind.store(
-            self.address + block.start * kind.dtype.itemsize, kind.spread(value, block.lanes)
-        )
+        kind, size = self.buffer.arithmetic, self.buffer.dtype.itemsize
+        kind.store(self.address + block.start * size, kind.spread(value, block.lanes))
 
 
-def row_of(buffer: Buffer, number: Word, ahead: Word | None = None, axes: int = 1) -> Row:
+def row_of(buffer: Buffer, number: Word, ahead: Word | None = None, axes: int = 1) -> StoredRow:
     width = math.prod(buffer.shape[axes:])
 
     def address(number: Word) -> Word:
         return buffer.data + number * (width * buffer.dtype.itemsize)
 
-    return Row(buffer, width, address(number), ahead and address(ahead))
+    return StoredRow(buffer, width, address(number), ahead and address(ahead))
 
 
-class Reader:
+class SourceReader:
     """Finds each entry's row of a source. No index takes it outside the array."""
 
     def __init__(self, source: Source) -> None:
         self._source, self._length = source, source.array.length(source.axes)
 
-    def __call__(self, entry: Word, ahead: Word) -> Row:
+    def __call__(self, entry: Word, ahead: Word) -> StoredRow:
         array, index, axes = self._source.array, self._source.index, self._source.axes
         number, soon = (entry, ahead) if index is None else (index[entry], index[ahead])
         present = number.within(self._length)
@@ -76,14 +67,14 @@ class Reader:
         return dataclasses.replace(row, present=present)
 
 
-def shared_inputs(scalars: Sequence[Buffer]) -> list[Input]:
+def shared_inputs(scalars: Sequence[Operand]) -> list[Input]:
     """A function's scalars, loaded once. One of a row's size is the same for every row."""
 
     def shared(buffer: Buffer) -> Input:
-        row = Row(buffer, math.prod(buffer.shape), buffer.data)
+        row = StoredRow(buffer, math.prod(buffer.shape), buffer.data)
         if row.width > 1:
             return row
-        value = row(WHOLE)
+        value = row(translate.WHOLE)
         return lambda _: value
 
     return [shared(buffer) for buffer in scalars]
@@ -95,7 +86,8 @@ def rows_ahead(width: int) -> int:
 
 
 def rows_a_chunk(*programs: Program) -> int:
-    return 4 if any(map(has_loop, programs)) else min(max(16_384 // width_of(*programs), 8), 1024)
+    is_slow = any(map(translate.has_loop, programs))
+    return 4 if is_slow else min(max(16_384 // width_of(*programs), 8), 1024)
 
 
 class EntryReader:
@@ -104,13 +96,9 @@ class EntryReader:
     def __init__(
         self, code: Code, entries: Entries, size: Word, order: Buffer | None = None
     ) -> None:
-        self._code, self._function, self._order, self._last = (
-            code,
-            entries.function,
-            order,
-            size - 1,
-        )
-        self._readers = [Reader(source) for source in entries.sources]
+        self._code, self._function = code, entries.function
+        self._order, self._last = order, size - 1
+        self._readers = [SourceReader(source) for source in entries.sources]
         self._scalars = shared_inputs(entries.function.scalars)
         self._distance = rows_ahead(width_of(entries.function.program))
 
@@ -133,14 +121,14 @@ class EntryReader:
         return kind.round(self._code.loop(*span, fold, first)[0])
 
 
-def store_rows(code: Code, evaluation: Evaluation, targets: Sequence[Row]) -> None:
+def store_rows(code: Code, evaluation: Evaluation, targets: Sequence[StoredRow]) -> None:
     """Stores each output. A block is computed in full first, since a target may be an input."""
 
-    def store(chosen: dict[int, Row], block: Block) -> None:
+    def store(chosen: dict[int, StoredRow], block: Block) -> None:
         values = [evaluation.output(number, block) for number in chosen]
         for row, value in zip(chosen.values(), values):
             row.store(block, value)
 
     if wide := {number: row for number, row in enumerate(targets) if row.width > 1}:
         each_block(code, max(row.width for row in targets), functools.partial(store, wide))
-    store({number: row for number, row in enumerate(targets) if row.width == 1}, WHOLE)
+    store({number: row for number, row in enumerate(targets) if row.width == 1}, translate.WHOLE)

@@ -4,30 +4,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from optim_rules._backends.cpu import pages
+from optim_rules._backends.cpu import pages, rows, translate
 from optim_rules._backends.cpu.arithmetic import Arithmetic, Untranslatable
 from optim_rules._backends.cpu.code import Code, Word
 from optim_rules._backends.cpu.ffi import Buffer
 from optim_rules._backends.cpu.kernel import Kernel
-from optim_rules._backends.cpu.rows import (
-    EntryReader,
-    Reader,
-    Row,
-    row_of,
-    rows_a_chunk,
-    rows_ahead,
-    shared_inputs,
-    store_rows,
-)
-from optim_rules._backends.cpu.translate import (
-    BLOCK,
-    Block,
-    Evaluation,
-    Input,
-    each_block,
-    widened,
-    width_of,
-)
+from optim_rules._backends.cpu.rows import EntryReader, row_of, shared_inputs, store_rows
+from optim_rules._backends.cpu.translate import Block, Evaluation, Input, each_block, width_of
 from optim_rules._backends.operations import Take
 
 
@@ -39,8 +22,8 @@ class RowStepping(Kernel):
 
     def __init__(self, code: Code, op: Any, results: Sequence[Buffer]) -> None:
         super().__init__(code, op, results)
-        self.width = width_of(op.step.program, op.entries.function.program)
-        self.chunk = rows_a_chunk(op.step.program, op.entries.function.program)
+        programs = [op.step.program, *([op.entries.function.program] if op.entries else [])]
+        self.width, self.chunk = width_of(*programs), rows.rows_a_chunk(*programs)
         self.outputs, self.tables = results[: op.num_outputs], results[op.num_outputs :]
 
     def overwritten(self) -> Sequence[Buffer]:
@@ -60,26 +43,24 @@ class RowStepping(Kernel):
 
     def work(self, start: Word, stop: Word) -> None:
         code, op, groups = self.code, self.op, self.op.groups
-        size = groups.order.length()
-        entries = EntryReader(code, op.entries, size, groups.order)
-        readers, scalars = [Reader(source) for source in op.sources], shared_inputs(op.step.scalars)
+        size, tables = groups.order.length(), (*op.read, *self.tables)
+        entries = op.entries and EntryReader(code, op.entries, size, groups.order)
+        readers = [rows.SourceReader(source) for source in op.sources]
+        scalars = shared_inputs(op.step.scalars)
 
         def group(k: Word) -> None:
             low, high = groups.bounds[k], groups.bounds[k + 1]
-            row, soon = groups.rows[k], (k + rows_ahead(self.width)).at_most(size - 1)
+            row, soon = groups.rows[k], (k + rows.rows_ahead(self.width)).at_most(size - 1)
 
             def step(place: Word) -> None:
                 entry = groups.order[place]
                 ahead = groups.order[groups.bounds[soon].at_most(size - 1)]
-                tables = [row_of(table, row, groups.rows[soon], op.axes) for table in self.tables]
-                inputs: list[Input] = [
-                    *self._taken(entries, place, high),
-                    *(read(entry, ahead) for read in readers),
-                    *tables,
-                    *scalars,
-                ]
-                outputs = [row_of(output, entry) for output in self.outputs]
-                store_rows(code, Evaluation(code, op.step.program, inputs), [*outputs, *tables])
+                stored = [row_of(table, row, groups.rows[soon], op.axes) for table in tables]
+                taken = self._taken(entries, place, high) if entries else []
+                sources = [read(entry, ahead) for read in readers]
+                inputs: list[Input] = [*taken, *sources, *stored, *scalars]
+                targets = [*(row_of(x, entry) for x in self.outputs), *stored[len(op.read) :]]
+                store_rows(code, Evaluation(code, op.step.program, inputs), targets)
 
             if op.take is Take.EACH:
                 code.loop(low, high, step)
@@ -92,7 +73,7 @@ class RowStepping(Kernel):
             with code.when(groups.rows[k].within(length)):
                 group(k)
 
-        lengths = (table.length(op.axes) for table in self.tables)
+        lengths = (table.length(op.axes) for table in tables)
         length = functools.reduce(Word.at_most, lengths, code.word(2**63 - 1))
         code.loop(self._group_from(start), self._group_from(stop), group_if_inside)
 
@@ -145,10 +126,10 @@ class ElementStepping(Kernel):
 
         def run(lanes: int, i: Word) -> None:
             buffers = self.op.gradient, *self.results
-            rows = [Row(x, lanes, x.data + i * x.dtype.itemsize) for x in buffers]
-            program = widened(step.program, len(rows), lanes)
-            store_rows(code, Evaluation(code, program, [*rows, *scalars]), rows[1:])
+            stored = [rows.StoredRow(x, lanes, x.data + i * x.dtype.itemsize) for x in buffers]
+            program = translate.widened(step.program, len(stored), lanes)
+            store_rows(code, Evaluation(code, program, [*stored, *scalars]), stored[1:])
 
-        whole = start + (stop - start) // BLOCK * BLOCK
-        code.loop(start, whole, functools.partial(run, BLOCK), step=BLOCK)
+        whole = start + (stop - start) // translate.BLOCK * translate.BLOCK
+        code.loop(start, whole, functools.partial(run, translate.BLOCK), step=translate.BLOCK)
         code.loop(whole, stop, functools.partial(run, 1))

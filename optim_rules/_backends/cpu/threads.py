@@ -10,20 +10,20 @@ from optim_rules._backends.cpu import ffi
 from optim_rules._backends.cpu.code import I64, Code, Word
 
 SHARE = "optim_rules_share"
-_USERS, _NEXT, _DONE, _ITEMS, _CHUNK, _BODY, _FRAME = range(7)
+_USERS, _NEXT, _DONE, _ITEMS, _CHUNK, _BODY, _FRAME, _DATA = range(8)
 # Waking a thread takes about as long as this many chunks.
 _CHUNKS_A_THREAD = 2
 
 
 def define(module: Any) -> None:
-    """Defines `SHARE(frame, body, items, chunk)`, which runs `body(frame, start, stop)`."""
+    """Defines `SHARE(frame, body, data, items, chunk)`, to run `body(frame, data, start, stop)`."""
     helper = Code(module, "optim_rules_help", 1)
     _work(helper, *helper.arguments)
     _release(helper, *helper.arguments)
     helper.finish()
 
-    code = Code(module, SHARE, 4)
-    frame, body, items, chunk = code.arguments
+    code = Code(module, SHARE, 5)
+    frame, body, data, items, chunk = code.arguments
     threads = code.stack(1)
     threads.store(1)
     wanted = items // (chunk * _CHUNKS_A_THREAD)
@@ -32,17 +32,16 @@ def define(module: Any) -> None:
     helpers = threads.load().at_most(wanted) - 1
 
     def alone() -> None:
-        code.call(body, frame, 0, items)
+        code.call(body, frame, data, 0, items)
         code.finish()
 
     with code.when(helpers < 1):
         alone()
-    job = code.call("malloc", 8 * 7)
+    job = code.call("malloc", 8 * 8)
     with code.when(job.equals(0)):
         alone()
-    for field, value in enumerate(
-        [helpers + 1, code.word(0), code.word(0), items, chunk, body, frame]
-    ):
+    zero = code.word(0)
+    for field, value in enumerate([helpers + 1, zero, zero, items, chunk, body, frame, data]):
         job.field(field).store(value)
 
     def schedule(_: Word) -> None:
@@ -67,13 +66,13 @@ def define(module: Any) -> None:
 
 
 def _work(code: Code, job: Word) -> None:
-    items, chunk, body, frame = (job.field(i).load() for i in (_ITEMS, _CHUNK, _BODY, _FRAME))
+    items, chunk, body, frame, data = (job.field(i).load() for i in range(_ITEMS, _DATA + 1))
 
     def take() -> Word:
         return job.field(_NEXT).fetch_add(1) * chunk
 
     def run(start: Word) -> list[Word]:
-        code.call(body, frame, start, (start + chunk).at_most(items))
+        code.call(body, frame, data, start, (start + chunk).at_most(items))
         job.field(_DONE).fetch_add(1)
         return [take()]
 

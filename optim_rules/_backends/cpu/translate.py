@@ -91,11 +91,18 @@ class Evaluation:
     """A program on one row. Values are emitted when first asked for.
 
     Those that the row has one of are emitted at once, so that they precede every loop, and every
-    store that would change what they read. Each reduction is a pass over the row.
+    store that would change what they read. Each reduction is a pass over the row. `literal` emits a
+    number of the program.
     """
 
-    def __init__(self, code: Code, program: Program, inputs: Sequence[Input]) -> None:
-        self._code, self._program, self._inputs = code, program, inputs
+    def __init__(
+        self,
+        code: Code,
+        program: Program,
+        inputs: Sequence[Input],
+        literal: Any = Arithmetic.hyperparameter,
+    ) -> None:
+        self._code, self._program, self._inputs, self._literal = code, program, inputs, literal
         self._values: dict[tuple[int, Block], Any] = {}
         for position in self._needed():
             if program.instructions[position].size == 1:
@@ -132,7 +139,7 @@ class Evaluation:
             raise Untranslatable(op)
         result = Arithmetic(self._code, instruction.aval.dtype)
         if op == "literal":
-            return result.constant(np.frombuffer(params["bytes"], result.dtype)[0])
+            return self._literal(result, np.frombuffer(params["bytes"], result.dtype)[0])
         positions = _operands(instruction)
         operands = [self._program.instructions[i] for i in positions]
         if not operands or params.get("dimensions" if op == "reshape" else "out_dtype"):
@@ -151,11 +158,7 @@ class Evaluation:
                 is_k = kinds[0].compare("==", which, kinds[0].like(k, which))
                 chosen = self._code.builder.select(is_k, other, chosen)
             return chosen
-        if (
-            op == "bitcast_convert_type"
-            and result.stored == result.held
-            and kinds[0].stored == kinds[0].held
-        ):
+        if op == "bitcast_convert_type" and all(x.stored == x.held for x in (result, kinds[0])):
             return self._code.builder.bitcast(values[0], vector(result.held, block.lanes))
         values = [kind.convert(x, kinds[0]) for kind, x in zip(kinds, values)]  # For `pow`.
         if op == "pow":
@@ -163,26 +166,21 @@ class Evaluation:
             if exponent in (1, 2):
                 op, values, params = "integer_pow", values[:1], {"y": int(exponent)}
             elif base is not None and 0 < base < math.inf and base != 1:
-                op, values = (
-                    "exp",
-                    [result.apply("mul", values[1], result.like(math.log(base), values[1]))],
-                )
+                log = result.spread(self._literal(result, math.log(base)), block.lanes)
+                op, values = "exp", [result.apply("mul", values[1], log)]
         if op in FUNCTIONS:
-            program = _elementary(
-                op, np.dtype("float64" if result.held == F64 else "float32"), block.lanes
-            )
-            return result.round(
-                Evaluation(self._code, program, [lambda _: values[0]]).output(0, block)
-            )
+            held = np.dtype("float64" if result.held == F64 else "float32")
+            program, inputs = _elementary(op, held, block.lanes), [lambda _: values[0]]
+            inner = Evaluation(self._code, program, inputs, Arithmetic.constant)
+            return result.round(inner.output(0, block))
         return result.round(kinds[0].apply(op, *values, **params))
 
     def _number(self, position: int) -> float | None:
         """The value of a literal, perhaps spread or cast."""
         instruction = self._program.instructions[position]
         if instruction.op == "literal":
-            return float(
-                np.frombuffer(dict(instruction.params)["bytes"], instruction.aval.dtype)[0]
-            )
+            stored = dict(instruction.params)["bytes"]
+            return float(np.frombuffer(stored, instruction.aval.dtype)[0])
         if instruction.op not in RESHAPES | UNCHANGED | {"convert_element_type"}:
             return None
         number = self._number(instruction.operands[0])
@@ -205,10 +203,8 @@ class Evaluation:
         split, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
         def given(position: int) -> Input:
-            if (
-                self._program.instructions[position].op == "input"
-                and self._program.instructions[position].size > 1
-            ):
+            instruction = self._program.instructions[position]
+            if instruction.op == "input" and instruction.size > 1:
                 return self._inputs[position]
             value = self._value(position, block)
             return lambda _: value
@@ -220,14 +216,12 @@ class Evaluation:
             evaluation = run(body, constants[split:], carry)
             return [evaluation.output(k, block) for k in range(len(carry))]
 
+        def goes_on(*carry: Any) -> Word:
+            return Word(self._code, run(condition, constants[:split], carry).output(0, WHOLE))
+
         constants = [given(position) for position in loop.operands[:end]]
-        return self._code.while_loop(
-            lambda *carry: Word(
-                self._code, run(condition, constants[:split], carry).output(0, WHOLE)
-            ),
-            step,
-            *(self._value(position, block) for position in loop.operands[end:]),
-        )
+        start = [self._value(position, block) for position in loop.operands[end:]]
+        return self._code.while_loop(goes_on, step, *start)
 
     def _reduce(self, kind: Arithmetic, op: str, position: int) -> Any:
         op, width = op.removeprefix("reduce_"), self._program.instructions[position].size

@@ -7,28 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optim_rules._backends.operations import (
-    AddRows,
-    Entries,
-    GroupIds,
-    Groups,
-    MapRows,
-    PoolRows,
-    Source,
-    StepElements,
-    StepRows,
-    Take,
-)
+from optim_rules._backends import operations
+from optim_rules._backends.movement import add_rows, keep_rows, read_rows, replicate, write_rows
+from optim_rules._backends.operations import IdGroups, StepRows, Take
 from optim_rules._backends.xla import duplicates
-from optim_rules._backends.xla.movement import (
-    add_rows,
-    keep_rows,
-    read_rows,
-    replicate,
-    take_rows,
-    write_rows,
-)
-from optim_rules._compat import is_empty
+from optim_rules._jax import is_empty
 
 
 @functools.singledispatch
@@ -37,7 +20,7 @@ def run(operation: Any) -> Any:
 
 
 @run.register
-def _group_ids(op: GroupIds) -> Groups:
+def _group_ids(op: operations.GroupIds) -> IdGroups:
     ids = replicate(op.ids)
     size, listed = ids.shape[0], (ids >= 0) & (ids < op.num_rows)
     ids, positions = jnp.where(listed, ids, op.num_rows), jnp.arange(size, dtype=np.int32)
@@ -46,7 +29,7 @@ def _group_ids(op: GroupIds) -> Groups:
     number = jnp.where(opens, jnp.cumsum(opens.astype(np.int32), dtype=np.int32) - 1, size)
     lengths = jnp.zeros_like(first).at[first].add(1, mode="drop")
     lengths = jnp.zeros_like(first).at[number].set(lengths, mode="drop")
-    return Groups(
+    return IdGroups(
         ids,
         first,
         number=jnp.where(listed, read_rows(number, first), size) if not is_empty(ids) else first,
@@ -61,18 +44,18 @@ def _group_ids(op: GroupIds) -> Groups:
 def _step_rows(op: StepRows) -> tuple[list[jax.Array], list[jax.Array]]:
     ids, first = op.groups.ids, op.groups.first
     if is_empty(ids):
-        outputs = op.step.results[: op.num_outputs]
-        return [jnp.zeros((0, *row.shape[1:]), row.dtype) for row in outputs], list(op.tables)
-    taken = compute(op.entries)
+        return [jnp.zeros(x.shape, x.dtype) for x in op.results()[0]], list(op.tables)
+    taken = op.entries.computed() if op.entries else []
     if op.take is Take.SUM:
         taken = [duplicates.sum_to_first(ids, first, x) for x in taken]
-    fixed = [*taken, *map(_read, op.sources)]
+    fixed = [*taken, *(source.gathered() for source in op.sources)]
+    fixed += [read_rows(table, ids, op.axes) for table in op.read]
     rows = [read_rows(table, ids, op.axes) for table in op.tables]
     if op.take is Take.EACH:
         steps = first < first.shape[0]
         rows, writes = _rows_before_each_entry(op, fixed, rows, steps)
     else:
-        steps = writes = first == jnp.arange(first.shape[0], dtype=np.int32)
+        steps = writes = op.groups.opens
     results = op.step.map(*fixed, *rows)
     outputs = [keep_rows(steps, x) for x in results[: op.num_outputs]]
     written = jnp.where(writes, ids, jnp.iinfo(ids.dtype).max)
@@ -81,14 +64,13 @@ def _step_rows(op: StepRows) -> tuple[list[jax.Array], list[jax.Array]]:
 
 
 @run.register
-def _add_rows(op: AddRows) -> tuple[list[jax.Array], list[jax.Array]]:
-    (table,), (row,), (ids, first, *_) = op.tables, op.entries.function.results, op.groups
+def _add_rows(op: operations.AddRows) -> tuple[list[jax.Array], list[jax.Array]]:
+    assert op.entries is not None
+    (table,), (row,), ids = op.tables, op.entries.function.results, op.groups.ids
     if op.take is not Take.FIRST or table.dtype != row.dtype or table.dtype.itemsize < 4:
         return _step_rows(op)
-    ids = jnp.where(
-        first == jnp.arange(first.shape[0], dtype=np.int32), ids, jnp.iinfo(ids.dtype).max
-    )
-    return [], [add_rows(table, ids, compute(op.entries)[0], op.axes)]
+    ids = jnp.where(op.groups.opens, ids, jnp.iinfo(ids.dtype).max)
+    return [], [add_rows(table, ids, op.entries.computed()[0], op.axes)]
 
 
 def _rows_before_each_entry(
@@ -107,7 +89,7 @@ def _rows_before_each_entry(
 
 
 @run.register
-def _step_elements(op: StepElements) -> list[jax.Array]:
+def _step_elements(op: operations.StepElements) -> list[jax.Array]:
     def step(*elements: jax.Array) -> list[jax.Array]:
         return [x[0] for x in op.step(*elements)]
 
@@ -117,25 +99,15 @@ def _step_elements(op: StepElements) -> list[jax.Array]:
 
 
 @run.register
-def _map_rows(op: MapRows) -> list[jax.Array]:
-    return compute(op.entries)
+def _map_rows(op: operations.MapRows) -> list[jax.Array]:
+    return op.entries.computed()
 
 
 @run.register
-def _pool_rows(op: PoolRows) -> jax.Array:
-    (rows,), bags, count = compute(op.entries), op.bags, op.bags.bounds.shape[0] - 1
+def _pool_rows(op: operations.PoolRows) -> jax.Array:
+    (rows,), bags, count = op.entries.computed(), op.bags, op.bags.bounds.shape[0] - 1
     if bags.size is None:
         reduce = jax.ops.segment_max if op.maximum else jax.ops.segment_sum
         return reduce(rows, bags.owners, count, indices_are_sorted=True)
     rows = rows.reshape(count, bags.size, *rows.shape[1:])
     return rows.max(1, initial=-jnp.inf) if op.maximum else rows.sum(1)
-
-
-def compute(entries: Entries) -> list[jax.Array]:
-    return entries.function.map(*map(_read, entries.sources))
-
-
-def _read(source: Source) -> jax.Array:
-    if source.index is None:
-        return replicate(source.array)
-    return take_rows(source.array, source.index, source.axes)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optim_rules._backends.xla.movement import keep_rows, read_rows
-from optim_rules._compat import is_empty, is_static
+from optim_rules._backends.movement import keep_rows, read_rows
+from optim_rules._jax import is_empty, is_static
 
 _BLOCK = 16
 
@@ -20,18 +20,16 @@ def first_entries(ids: jax.Array) -> jax.Array:
     """For each entry, the position of the first with the same id."""
     if is_empty(ids):
         return jnp.zeros_like(ids, np.int32)
-    if not is_static(ids.size):
-        return _first_by_sorting(ids)
-    return lax.platform_dependent(ids, cpu=_first_by_hashing, default=_first_by_sorting)
+    cpu = _first_by_hashing if is_static(ids.size) else _first_by_sorting
+    return lax.platform_dependent(ids, cpu=cpu, default=_first_by_sorting)
 
 
 def sum_to_first(ids: jax.Array, first: jax.Array, rows: jax.Array) -> jax.Array:
     """Puts each id's sum at its first entry. What the other entries hold is unspecified."""
     narrow = jnp.issubdtype(rows.dtype, jnp.floating) and rows.dtype.itemsize < 4
     wide = rows.astype(np.float32) if narrow else rows
-    if not is_static(ids.size):
-        return _sum_by_scattering(ids, first, wide).astype(rows.dtype)
-    sums = lax.platform_dependent(ids, first, wide, cpu=_sum_by_scattering, default=_sum_by_sorting)
+    other = _sum_by_sorting if is_static(ids.size) else _sum_by_scattering
+    sums = lax.platform_dependent(ids, first, wide, cpu=_sum_by_scattering, default=other)
     return sums.astype(rows.dtype)
 
 
@@ -42,11 +40,8 @@ def before_each_entry(
 
     Returns x before every entry, and whether the entry is the last of its id.
     """
-    if not is_static(ids.size):
-        return _before_by_looping(ids, start, keep, add)
-    return lax.platform_dependent(
-        ids, start, keep, add, cpu=_before_by_looping, default=_before_by_scanning
-    )
+    other = _before_by_scanning if is_static(ids.size) else _before_by_looping
+    return lax.platform_dependent(ids, start, keep, add, cpu=_before_by_looping, default=other)
 
 
 def _first_by_hashing(ids: jax.Array) -> jax.Array:
@@ -134,9 +129,8 @@ def _before_by_looping(
 
     (latest, previous), _ = lax.scan(link, (first, first), positions)
     after, _ = lax.scan(advance, start, positions)
-    return _choose(first == positions, start, read_rows(after, previous)), (
-        read_rows(latest, first) == positions
-    )
+    is_last = read_rows(latest, first) == positions
+    return _choose(first == positions, start, read_rows(after, previous)), is_last
 
 
 def _before_by_scanning(

@@ -1,0 +1,60 @@
+"""The kernels that only read tables: each entry's row, or each bag's."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from optim_rules._backends.cpu.arithmetic import Arithmetic
+from optim_rules._backends.cpu.code import Code, Word
+from optim_rules._backends.cpu.ffi import Buffer
+from optim_rules._backends.cpu.kernel import Kernel
+from optim_rules._backends.cpu.rows import EntryReader, row_of, rows_a_chunk, store_rows
+from optim_rules._backends.cpu.translate import Block, each_block
+
+
+class RowMapping(Kernel):
+    """`MapRows`. An item is an entry."""
+
+    def __init__(self, code: Code, op: Any, results: Sequence[Buffer]) -> None:
+        super().__init__(code, op, results)
+        self.chunk = rows_a_chunk(op.entries.function.program)
+
+    def start(self) -> Word:
+        return self.results[0].length()
+
+    def work(self, start: Word, stop: Word) -> None:
+        entries = EntryReader(self.code, self.op.entries, self.start())
+
+        def entry(i: Word) -> None:
+            store_rows(self.code, entries.at(i), [row_of(result, i) for result in self.results])
+
+        self.code.loop(start, stop, entry)
+
+
+class Pooling(Kernel):
+    """`PoolRows`. An item is a bag, whose rows are combined in registers."""
+
+    def __init__(self, code: Code, op: Any, results: Sequence[Buffer]) -> None:
+        super().__init__(code, op, results)
+        self.chunk = -(-rows_a_chunk(op.entries.function.program) // (op.bags.size or 8))
+
+    def start(self) -> Word:
+        return self.results[0].length()
+
+    def work(self, start: Word, stop: Word) -> None:
+        code, bags, (pooled,) = self.code, self.op.bags, self.results
+        size, kind = bags.owners.length(), Arithmetic(code, pooled.dtype)
+        entries = EntryReader(code, self.op.entries, size)
+        op, neutral = ("max", -np.inf) if self.op.maximum else ("add", 0)
+
+        def pool(bag: Word, block: Block) -> None:
+            span = [bags.bounds[k].at_least(0).at_most(size) for k in (bag, bag + 1)]
+            empty = kind.constant(neutral, block.lanes)
+            row_of(pooled, bag).store(block, entries.combine(0, kind, op, span, empty, block))
+
+        def each(bag: Word) -> None:
+            each_block(code, row_of(pooled, bag).width, functools.partial(pool, bag))
+
+        code.loop(start, stop, each)

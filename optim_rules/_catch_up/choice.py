@@ -1,0 +1,171 @@
+"""Choosing how a table's rows cross their idle steps, and doing it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optim_rules._backends.movement import per_row
+from optim_rules._backends.operations import Source
+from optim_rules._catch_up.forms import Factor, Forms, Quotient, Sum, closed_form
+from optim_rules._catch_up.idle import Clock, IdleStep
+from optim_rules._catch_up.motion import LANES, Motion, RowState, Span
+from optim_rules._catch_up.powers import Decay, Power, is_steady
+from optim_rules._catch_up.replay import LastStep, Replay
+from optim_rules._catch_up.series import Coast, Series, terms_needed
+from optim_rules._rows.ids import group, split
+
+# A closed form with more interpolation nodes or coupled slots than these is slow to compile.
+_MOST_NODES, _MOST_COUPLED = 24, 4
+_LONGEST_GAP = 1024
+# The coefficients of a head and of a tail: where each entry has them, and one row's.
+Coefficients = tuple[list[Source], list[Source]]
+Numbers = tuple[list[jax.Array], list[jax.Array]]
+
+
+class Table(NamedTuple):
+    """A table's arrays, or one row of each. A row's stamp is the time that it has reached.
+
+    `param` is None in an `update` that was not given the parameters, and so does not read them.
+    """
+
+    param: Any
+    slots: list[jax.Array]
+    stamps: jax.Array
+
+
+class CatchUp:
+    """A `head` for the first `length` steps of a gap, or for all if that is None, then a `tail`.
+
+    Replay is the general way. The others are shortcuts for steps that have a closed form.
+
+    Attributes:
+        fades: the slots that an idle step only multiplies, each with its constant.
+        coupled: the other slots that it changes. Slots count from 1, as among its inputs.
+        keeps_history: the head replays steps from a ring of their scalars.
+    """
+
+    head: Motion | None = None
+    tail: Motion | None = None
+    length: int | None = 0
+    keeps_history = False
+
+    def __init__(self, idle: IdleStep) -> None:
+        self.idle = idle
+        self.fades: dict[int, float] = {}
+        form = None if idle.run_time else closed_form(idle)
+        if LastStep.fits(idle):
+            self.head, self.length = LastStep(idle), np.iinfo(np.int32).max
+        elif form is None or not self._find_shortcut(form):
+            self.head, self.length, self.keeps_history, self.fades = Replay(idle), None, True, {}
+        changed = (i for i, (a, b) in enumerate(zip(idle.inputs, idle.outputs)) if a is not b)
+        self.coupled = [i for i in changed if i and i not in self.fades]
+
+    def _find_shortcut(self, form: Sequence[Sum]) -> bool:
+        """False if there is none, and so the state needs a ring."""
+        idle = self.idle
+        for i, row in enumerate(form[1:], 1):
+            fade = (row[i].number if row else 0.0) if row.keys() <= {i} else None
+            if fade is not None and fade >= 0:
+                self.fades[i] = fade
+        rows = {i: row for i, row in enumerate(form) if i not in self.fades}
+        terms = {term for row in rows.values() for term in row}
+        feeding = {i: fade for i, fade in self.fades.items() if i in terms}
+        quotient = next((term for term in terms if isinstance(term, Quotient)), None)
+        is_large = idle.moves and len(rows) - 1 > _MOST_COUPLED
+        if not quotient and not is_large and is_steady(idle, _factors(rows)):
+            self.tail = Power(idle, rows, feeding) if len(rows) > 1 or terms else None
+            return True
+
+        lengths = [terms_needed(x, idle.dtype) if x < 1 else math.inf for x in feeding.values()]
+        if coast := Coast.of(idle, quotient, self.fades) if quotient else None:
+            lengths.append(coast.length)
+            feeding[coast.quotient.slot] = self.fades[coast.quotient.slot]
+        elif quotient:
+            return False
+        # Once the fading slots have died out, this is what is left.
+        rest = {i: {j: a for j, a in row.items() if j in rows} for i, row in rows.items()}
+        length, settles = max(lengths, default=0), is_steady(idle, _factors(rest))
+        ends = length < math.inf and (settles or (len(rest) == 1 and _can_tabulate(idle, rest[0])))
+        self.length = int(length) if ends and not is_large else None
+        if self.length is not None and (len(rest) > 1 or rest[0]):
+            self.tail = Power(idle, rest, {}) if settles else Decay(idle, rest[0][0])
+        has_many_nodes = coast is not None and coast.num_nodes > _MOST_NODES
+        if is_large or has_many_nodes:  # The scalars follow from the counters, so it needs no ring.
+            self.head = Replay(idle, leave=self.fades.keys())
+        elif self.length != 0:
+            self.head = Series(idle, rows, feeding, coast)
+        return ends or not has_many_nodes
+
+    @property
+    def description(self) -> str:
+        if type(self.head) is Replay:
+            return "replay"
+        return "no catch-up" if self.idle.is_still else "closed form"
+
+    def longest_gap(self, num_rows: int) -> int | None:
+        """If the work grows with the gap, how often every row is brought up to date."""
+        if self.length is not None:
+            return None
+        if type(self.head) is not Replay:
+            return _LONGEST_GAP
+        # XLA steps all listed rows until the oldest is done, so a small table wants short gaps.
+        return min(max(1 << (num_rows // 8192).bit_length(), 8), _LONGEST_GAP)
+
+    @jax.numpy_dtype_promotion("standard")
+    def coefficients(self, clock: Clock, stamps: Sequence[jax.Array]) -> list[Coefficients]:
+        """Those of the head and of the tail, for each entry of each vector of stamps.
+
+        They are worked out once for each distinct stamp among all the vectors.
+        """
+        # The last lane has no gap. Rows that are up to date are padding, and use it.
+        joined = jnp.concatenate(stamps)
+        padded = jnp.pad(joined, (0, LANES - joined.shape[0] % LANES), constant_values=-1)
+        (times,) = group([padded], [clock.now])
+        first, second = self._spans(clock, times.rows)
+        head = self.head.coefficients(first) if self.head else []
+        tail = self.tail.coefficients(second) if self.tail else []
+        numbers = jnp.minimum(times.number, padded.shape[0] - 1)
+        indices = split(numbers, [x.shape[0] for x in stamps])
+        return [([Source(x, i) for x in head], [Source(x, i) for x in tail]) for i in indices]
+
+    @jax.numpy_dtype_promotion("standard")
+    def advance(self, clock: Clock, numbers: Numbers, row: Table) -> RowState:
+        """On one row. Slots that only fade are returned as they were."""
+        wide = [x.astype(self.idle.dtype) if _is_float(x) else x for x in (row.param, *row.slots)]
+        state = wide[0], jnp.zeros_like(wide[0]), wide[1:]
+        spans = self._spans(clock, jnp.minimum(row.stamps, clock.now))
+        for motion, span, own in zip((self.head, self.tail), spans, numbers):
+            state = motion.advance(span, own, state) if motion else state
+        return *state[:2], [x.astype(y.dtype) for x, y in zip(state[2], row.slots)]
+
+    @jax.numpy_dtype_promotion("standard")
+    def faded(self, clock: Clock, stamp: jax.Array, slots: Sequence[jax.Array]) -> list[jax.Array]:
+        """On one row: the slots, with those that only fade brought up to date."""
+        gap, new = jnp.maximum(clock.now - stamp, 0).astype(self.idle.dtype), list(slots)
+        for i, fade in self.fades.items():
+            if fade != 1:
+                left = jnp.exp(gap * math.log(fade)) if fade else gap == 0
+                new[i - 1] = (new[i - 1] * per_row(left, new[i - 1])).astype(new[i - 1].dtype)
+        return new
+
+    def _spans(self, clock: Clock, start: jax.Array) -> tuple[Span, Span]:
+        """Those of the head and of the tail."""
+        gap = clock.now - start
+        middle = start + (gap if self.length is None else jnp.minimum(gap, self.length))
+        return Span(clock, start, middle), Span(clock, middle, 0 * middle + clock.now)
+
+
+def _factors(rows: Forms) -> list[Factor]:
+    return [factor for row in rows.values() for factor in row.values()]
+
+
+def _can_tabulate(idle: IdleStep, row: Sum) -> bool:
+    return not idle.is_traced and len(idle.counters_of(row[0].nodes)) == 1
+
+
+def _is_float(x: jax.Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)

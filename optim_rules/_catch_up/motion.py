@@ -1,0 +1,67 @@
+"""What every way of crossing idle steps has in common."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optim_rules._backends.dispatch import run
+from optim_rules._backends.operations import Entries, MapRows, Source
+from optim_rules._catch_up.forms import Factor
+from optim_rules._catch_up.idle import Clock, IdleStep, Offsets
+from optim_rules._program.graph import Values
+from optim_rules._tree.paths import Static
+
+LANES = 16
+Vectors = list[jax.Array]
+# A row's parameter as it was, its drift (how far it has moved since), and its slots.
+RowState = tuple[jax.Array, jax.Array, list[jax.Array]]
+
+
+class Span(NamedTuple):
+    """The steps from one time on the clock up to another: for one row, or vectors of them."""
+
+    clock: Clock
+    start: jax.Array
+    stop: jax.Array
+
+
+class Motion:
+    """One way to take a row across a span of idle steps."""
+
+    def coefficients(self, span: Span) -> list[jax.Array]:
+        """For vectors of times, vectors of numbers that all rows with those times can share."""
+        return []
+
+    def advance(self, span: Span, numbers: Sequence[jax.Array], state: RowState) -> RowState:
+        """On one row, given its `coefficients`."""
+        raise NotImplementedError
+
+
+def by_lanes(function: Callable[..., Vectors], clock: Clock, *vectors: jax.Array) -> Vectors:
+    """Runs `function(clock, vectors)` on short stretches, each of which a kernel holds at once."""
+    sources = (Source(x.reshape(-1, LANES)) for x in vectors)
+    entries = Entries.of(_call, *sources, shared=(Static(function), clock))
+    return [x.ravel() for x in run(MapRows(entries))]
+
+
+def _call(shared: tuple[Static, Clock], rows: list[jax.Array]) -> list[jax.Array]:
+    return shared[0].value(shared[1], rows)
+
+
+def values_at(idle: IdleStep, factors: list[Factor], time: jax.Array, offsets: Offsets) -> Values:
+    """What `Factor.at` needs, at an array of times."""
+    nodes = list(dict.fromkeys(node for factor in factors for node in factor.nodes))
+    values = idle.scalars_at(nodes, time, offsets) if nodes else []
+    return {node: jnp.astype(x, idle.dtype).reshape(time.shape) for node, x in zip(nodes, values)}
+
+
+def number_at(idle: IdleStep, factor: Factor, count: int) -> float | None:
+    numbers = idle.numbers_at(factor.nodes, count)
+    if any(x is None for x in numbers):
+        return None
+    with np.errstate(all="ignore"):
+        number = float(factor.at(dict(zip(factor.nodes, map(np.float64, numbers)))))
+    return number if np.isfinite(number) else None

@@ -1,0 +1,181 @@
+"""The catch-up of a closed form whose coefficients change from step to step.
+
+The steps are multiplied up once for each distinct time that rows were last seen, not for each
+element. Adam's quotient differs between steps only by a slowly stretching epsilon, so it is
+interpolated: an element meets about eight nodes in place of 130 terms.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optim_rules._backends.movement import per_row
+from optim_rules._catch_up.forms import Fades, Forms, Quotient
+from optim_rules._catch_up.idle import Clock, IdleStep
+from optim_rules._catch_up.motion import Motion, RowState, Span, by_lanes, number_at, values_at
+from optim_rules._rules.numerics import divide
+
+_Arrays = Sequence[jax.Array]
+# The counts at which a bias correction is seen to fall steadily.
+_PROBES = sorted({0, *(int(1.5**k) for k in range(50))})
+
+
+def terms_needed(ratio: float, dtype: np.dtype) -> int:
+    """After how many steps a motion that shrinks by `ratio` is below the dtype's tolerance."""
+    cut = 1e-12 if dtype == np.float64 else 1e-6
+    return min(math.ceil(math.log(cut) / math.log(ratio)), 2**30) if ratio else 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Coast:
+    """A quotient of two fading slots, which dies out within `length` steps."""
+
+    quotient: Quotient
+    fade: float  # That of the slot under the root.
+    length: int
+    num_nodes: int
+
+    @classmethod
+    def of(cls, idle: IdleStep, quotient: Quotient, fades: Fades) -> "Coast | None":
+        root, above, below = quotient.root, fades.get(quotient.slot), fades.get(quotient.root.slot)
+        epsilons: Any = root.inside.number, root.outside.number
+        if above is None or not below or None in epsilons or min(epsilons) < 0:
+            return None
+        if not (0 < below <= 1 and above**2 < below):
+            return None
+        length = terms_needed(abs(above) / math.sqrt(below), idle.dtype)
+        counts = sorted({*_PROBES, length}) if root.scale.nodes else [length]
+        scales: Any = [number_at(idle, root.scale, count) for count in counts]
+        pairs = zip(scales, scales[1:] + scales[-1:])
+        if None in scales or not all(0 < b <= a < math.inf for a, b in pairs):
+            return None
+        if not any(epsilons):
+            return cls(quotient, below, length, 1)
+        # The quotient is a sigmoid in log(stretch), analytic within pi of the real axis.
+        later: Any = [number_at(idle, root.scale, count + length) for count in counts]
+        ratio = max(a / (b or a) for a, b in zip(scales, later))
+        span = (math.log(ratio) - length * math.log(below)) / 2
+        error = 1e-8 if idle.dtype == np.float64 else 1e-5
+        nodes = math.ceil(-math.log(error) / math.asinh(2 * math.pi / span)) if span > 0 else 1
+        return cls(quotient, below, length, nodes)
+
+    def total(self, inputs: _Arrays, weights: _Arrays, stretches: _Arrays) -> Any:
+        """The weighted sum of the quotient under each stretch of its epsilons."""
+        root, spread = self.quotient.root, functools.partial(per_row, like=inputs[0])
+        inside, outside = root.inside.number or 0.0, root.outside.number or 0.0
+        above, squares = spread(inputs[self.quotient.slot]), spread(inputs[root.slot])
+        nodes = [*zip(map(spread, weights), map(spread, stretches))]
+        if inside or len(nodes) == 1:
+            belows = (jnp.sqrt(squares + inside * s * s) + outside * s for _, s in nodes)
+            return sum(w * divide(above, x, inside, outside) for (w, _), x in zip(nodes, belows))
+        # Divisions are slow, so the fractions are added up over one denominator, scaled to about 1.
+        middle = nodes[len(nodes) // 2][1]
+        inverse = divide(1.0, jnp.sqrt(squares) + outside * middle, outside)
+        numerator: Any = 0
+        denominator: Any = 1
+        for weight, stretch in nodes:
+            below = 1 + inverse * (outside * (stretch - middle))
+            numerator, denominator = numerator * below + weight * denominator, denominator * below
+        return above * inverse * (numerator / denominator)
+
+
+class Series(Motion):
+    """`rows` is the form of each output that does not just fade, and output 0 is the update."""
+
+    def __init__(self, idle: IdleStep, rows: Forms, fades: Fades, coast: Coast | None) -> None:
+        self._idle, self._rows, self._fades, self._coast = idle, rows, fades, coast
+        self._factors = [factor for row in rows.values() for factor in row.values()]
+        # Which inputs reach each output. The quotient's Chebyshev moments count from -1 down.
+        moments = {-1 - k for k in range(coast.num_nodes if coast else 0)}
+        reach: dict[Any, set[int]] = {i: set() if i == 0 else {i} for i in rows}
+        for _ in rows:
+            for i, row in rows.items():
+                for j in row:
+                    reach[i] |= {j, *reach.get(j, ())} if isinstance(j, int) else moments
+        self._entries = [(i, j) for i in rows for j in sorted(reach[i])]
+
+    def coefficients(self, span: Span) -> list[jax.Array]:
+        return by_lanes(self._multiply_up, *span)
+
+    def advance(self, span: Span, numbers: Sequence[jax.Array], state: RowState) -> RowState:
+        param, drift, slots = state
+        inputs = [param + drift, *slots]
+        matrix, stretches = dict(zip(self._entries, numbers)), numbers[len(self._entries) :]
+        new: dict[int, Any] = dict.fromkeys(self._rows, 0) | {0: drift}
+        for (i, j), number in matrix.items():
+            if j >= 0:
+                new[i] += per_row(number, inputs[i]) * per_row(inputs[j], inputs[i])
+            elif j == -1 and self._coast:
+                weights = [matrix[i, -1 - k] for k in range(len(stretches))]
+                new[i] += self._coast.total(inputs, weights, stretches)
+        return param, new[0], [new.get(i, slot) for i, slot in enumerate(slots, 1)]
+
+    def _multiply_up(self, clock: Clock, times: list[jax.Array]) -> list[jax.Array]:
+        (start, stop), dtype, coast = times, self._idle.dtype, self._coast
+        steps, zero = stop - start, jnp.zeros_like(start, dtype)
+        last = jnp.maximum(steps - 1, 0)
+
+        def log_stretch(j: jax.Array) -> jax.Array:
+            assert coast is not None
+            scale = coast.quotient.root.scale
+            value = scale.at(values_at(self._idle, [scale], start + j, clock.offsets))
+            return -0.5 * (jnp.log(zero + value) + j.astype(dtype) * math.log(coast.fade))
+
+        if coast:
+            low, high = log_stretch(0 * last), log_stretch(jnp.minimum(last, coast.length - 1))
+            middle, radius = (low + high) / 2, (high - low) / 2
+            inverse_radius = jnp.where(radius > 0, 1 / radius, 0)
+
+        def step(j: jax.Array, carry: Any) -> Any:
+            matrix, faded = carry
+            at = jnp.minimum(j, last)
+            values = values_at(self._idle, self._factors, start + at, clock.offsets)
+            sums: dict[Any, dict[int, Any]] = {k: {k: x} for k, x in faded.items()}
+            sums |= {i: {k: x for (row, k), x in matrix.items() if row == i} for i in self._rows}
+            sums[0] = sums.get(0, {}) | {0: 1 + matrix.get((0, 0), 0)}  # It is held as a change.
+            if coast:
+                stretch = log_stretch(at)
+                weight = faded[coast.quotient.slot] * jnp.exp(stretch)
+                weight = jnp.where(j < coast.length, weight, 0)
+                position = jnp.clip((stretch - middle) * inverse_radius, -1, 1)
+                moments = _chebyshev(weight, position, coast.num_nodes)
+                sums[coast.quotient] = {-1 - k: x for k, x in enumerate(moments)}
+            new = {(i, k): x if i == 0 else zero for (i, k), x in matrix.items()}
+            for i, row in self._rows.items():
+                for term, factor in row.items():
+                    number = factor.at(values)
+                    for k, x in sums[term].items():
+                        new[i, k] += number * x
+            new = {entry: jnp.where(j < steps, x, matrix[entry]) for entry, x in new.items()}
+            return new, {k: x * self._fades[k] for k, x in faded.items()}
+
+        identity = {(i, j): zero + (i == j != 0) for i, j in self._entries}
+        fresh = dict.fromkeys(self._fades, zero + 1)
+        matrix, _ = lax.fori_loop(0 * steps.max(), steps.max(), step, (identity, fresh))
+        if not coast:
+            return [matrix[entry] for entry in self._entries]
+
+        angles = np.pi * (np.arange(coast.num_nodes) + 0.5) / coast.num_nodes
+
+        def at_node(i: int, node: int) -> jax.Array:
+            shares = np.cos(angles[node] * np.arange(len(angles))) * 2 / len(angles)
+            shares[0] /= 2
+            return sum((float(x) * matrix[i, -1 - k] for k, x in enumerate(shares)), zero)
+
+        weights = [matrix[i, j] if j >= 0 else at_node(i, -1 - j) for i, j in self._entries]
+        return [*weights, *(jnp.exp(middle + radius * math.cos(angle)) for angle in angles)]
+
+
+def _chebyshev(weight: jax.Array, position: jax.Array, count: int) -> list[jax.Array]:
+    """`weight` times each of the first Chebyshev polynomials of `position`."""
+    terms, twice = [weight, weight * position], 2 * position
+    while len(terms) < count:
+        terms.append(twice * terms[-1] - terms[-2])
+    return terms[:count]

@@ -1,0 +1,182 @@
+"""Tables whose rows owe steps: reading the rows as they are now, stepping them, and flushing."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optim_rules._backends.dispatch import gather, run_all
+from optim_rules._backends.movement import read_rows
+from optim_rules._backends.operations import IdGroups, Source, StepRows, Take
+from optim_rules._catch_up.choice import CatchUp, Numbers, Table
+from optim_rules._catch_up.idle import Clock
+from optim_rules._catch_up.motion import Vectors
+from optim_rules._jax import STATIC, pytree
+from optim_rules._program.row_function import RowFunction, one_row, trace_rows
+from optim_rules._rows.ids import group, id_dtype, split_fields
+from optim_rules._rows.listing import Fetched
+from optim_rules._tree.nodes import map_instances
+from optim_rules._tree.paths import LeafPath, Tree
+
+# A flush works through about this many elements, and at most this many rows, at a time.
+_CHUNK_ELEMENTS, _CHUNK_ROWS = 2**20, 2**16
+
+
+@pytree
+class Lagging:
+    """Tables whose absent rows lag behind one clock, and catch up in the same way.
+
+    Attributes:
+        axes: how many leading axes of a table its ids and stamps run through.
+    """
+
+    clock: Clock
+    tables: Mapping[LeafPath, Table]
+    catch_up: CatchUp = dataclasses.field(metadata=STATIC)
+    axes: int = dataclasses.field(metadata=STATIC)
+
+    @property
+    def moves(self) -> bool:
+        """Whether an absent row's parameter changes, and not only its slots."""
+        return self.catch_up.idle.moves
+
+    @property
+    def needs_read(self) -> bool:
+        """Whether gradients must be taken at fetched rows, and list what is `overdue`."""
+        return self.moves or self.catch_up.length is None
+
+    def period(self, path: LeafPath) -> int | None:
+        """The number of steps in which every row is listed once, if that is needed."""
+        history, num_rows = self.clock.history, self.tables[path].stamps.size
+        return self.catch_up.longest_gap(num_rows) if history is None else len(history)
+
+    def overdue(self, path: LeafPath) -> list[jax.Array]:
+        """The ids that this step must list so that no gap grows too long: one vector, or none."""
+        if (period := self.period(path)) is None:
+            return []
+        num_rows = self.tables[path].stamps.size
+        size, dtype = -(-num_rows // period), id_dtype(num_rows)
+        return [(self.clock.now % period).astype(dtype) * size + jnp.arange(size, dtype=dtype)]
+
+    def fetch(self, listed: Mapping[LeafPath, IdGroups]) -> dict[LeafPath, Fetched]:
+        """Brings each distinct listed row up to date, once, and leaves the tables as they are.
+
+        The arrays returned are the parameter if it moves, then its drift too if it is narrower
+        than the arithmetic, then the coupled slots. Slots that only fade are left to the step.
+        """
+        is_needed = listed and (self.moves or self.catch_up.coupled)
+        rows = self._run(listed, writes=False) if is_needed else {}
+        return {k: Fetched(x, rows.get(k, []), self._origin(k)) for k, x in listed.items()}
+
+    def holds(self, path: LeafPath, fetched: Fetched) -> bool:
+        """Whether rows that a gradient carries were fetched from these very arrays."""
+        return [*map(id, fetched.origin)] == [*map(id, self._origin(path))]
+
+    def read(self, path: LeafPath, ids: jax.Array, axes: int) -> Source:
+        """One table's rows as they are now, for ids that run through any of its leading axes."""
+        param = self.tables[path].param
+        if not self.moves:
+            return Source(param, ids, axes)
+        fields, size = (*param.shape, 1)[:2]
+        if axes < self.axes:
+            inner = self.read(path, split_fields(ids, fields, size), self.axes)
+            rows = read_rows(inner.array, inner.index).reshape(ids.size, *param.shape[1:])
+            positions = jnp.arange(ids.shape[0], dtype=np.int32)
+            return Source(rows, jnp.where((ids >= 0) & (ids < fields), positions, -1))
+        if axes > self.axes:
+            inner = self.read(path, ids // size, self.axes)
+            return Source(inner.array, inner.index * size + ids % size, axes)
+        (groups,) = group([ids], [self.tables[path].stamps.size])
+        return Source(self.fetch({path: groups})[path].rows[0], groups.first)
+
+    def before(self, step: RowFunction, later: jax.Array, rows: Sequence[object]) -> RowFunction:
+        """Makes a row's step start from its fetched values, and set its stamp to `later`.
+
+        Args:
+            step: `(*gradients, parameter, *slots)` to `(update, *slots)`.
+            later: the time after the step.
+            rows: the types of the result's inputs: the gradients, the fetched arrays, the
+                parameter, and the slots with the stamp. It returns the update, slots and stamp.
+        """
+        return trace_rows(_step, (dataclasses.replace(self, tables={}), later, step), rows)
+
+    @jax.jit
+    def flushed(self) -> Mapping[LeafPath, Table]:
+        """With every row up to date. It works in place, a chunk of each table at a time."""
+        now, lengths = self.clock.now, {k: x.stamps.size for k, x in self.tables.items()}
+        if self.catch_up.idle.is_still:
+            stamps = {path: jnp.maximum(x.stamps, now) for path, x in self.tables.items()}
+            return {path: x._replace(stamps=stamps[path]) for path, x in self.tables.items()}
+        size = sum(x.param.size for x in self.tables.values())
+        count = math.ceil(max(sum(lengths.values()) / _CHUNK_ROWS, size / _CHUNK_ELEMENTS))
+
+        def chunk(k: jax.Array, tables: Mapping[LeafPath, Table]) -> Mapping[LeafPath, Table]:
+            shares = {n: _share(n, k, count) for n in set(lengths.values())}
+            listed = {path: shares[n] for path, n in lengths.items()}
+            new = dataclasses.replace(self, tables=tables)._run(listed, writes=True)
+            return {path: Table(x[0], x[1:-1], x[-1]) for path, x in new.items()}
+
+        return lax.fori_loop(np.int32(0), np.int32(count), chunk, self.tables)
+
+    def _run(self, listed: Mapping[LeafPath, IdGroups], writes: bool) -> dict[LeafPath, Vectors]:
+        """Catches the listed rows up: in the tables, which it returns, or for `fetch`."""
+        stamps = (Source(self.tables[k].stamps, x.ids, self.axes) for k, x in listed.items())
+        numbers = self.catch_up.coefficients(self.clock, gather(stamps))
+        row = jax.tree.map(lambda x: one_row(x, self.axes), self.tables[next(iter(listed))])
+        types = map_instances(Source, lambda x: x.row, numbers[0]), row
+        step = trace_rows(_flush if writes else _fetch, dataclasses.replace(self, tables={}), types)
+        ops = []
+        for (path, groups), (head, tail) in zip(listed.items(), numbers):
+            arrays = tuple(jax.tree.leaves(self.tables[path]))
+            read, written = ((), arrays) if writes else (arrays, ())
+            op = StepRows(step, groups, None, (*head, *tail), read, written, Take.FIRST, self.axes)
+            ops += [op.uncleared()]
+        return {path: outputs + new for path, (outputs, new) in zip(listed, run_all(ops))}
+
+    def _origin(self, path: LeafPath) -> list[jax.Array]:
+        return [*jax.tree.leaves(self.tables[path]), self.clock.now]
+
+
+def _share(num_rows: int, k: jax.Array, count: int) -> IdGroups:
+    """The kth of `count` runs of rows. The last ones overlap, and so have less to catch up on."""
+    size, dtype = -(-num_rows // count), id_dtype(num_rows)
+    each, bounds = jnp.arange(size, dtype=np.int32), jnp.arange(size + 1, dtype=np.int32)
+    start = jnp.minimum(jnp.minimum(k.astype(dtype), num_rows // size) * size, num_rows - size)
+    ids = start + each.astype(dtype)
+    return IdGroups(ids, each, each, ids, each, bounds, bounds[-1])
+
+
+def _fetch(lagging: Lagging, rows: tuple[Numbers, Table]) -> list[jax.Array]:
+    (numbers, row), catch_up, aval = rows, lagging.catch_up, lagging.catch_up.idle.inputs[0].aval
+    if row.param is None:
+        row = row._replace(param=jnp.zeros((1, *aval.shape[lagging.axes :]), aval.dtype))
+    param, drift, slots = catch_up.advance(lagging.clock, numbers, row)
+    moved = [(param + drift).astype(aval.dtype), *([drift] if aval.dtype != drift.dtype else [])]
+    return [*(moved if lagging.moves else []), *(slots[i - 1] for i in catch_up.coupled)]
+
+
+def _flush(lagging: Lagging, rows: tuple[Numbers, Table]) -> list[jax.Array]:
+    (numbers, row), clock = rows, lagging.clock
+    param, drift, slots = lagging.catch_up.advance(clock, numbers, row)
+    slots = lagging.catch_up.faded(clock, row.stamps, slots)
+    return [(param + drift).astype(row.param.dtype), *slots, jnp.maximum(row.stamps, clock.now)]
+
+
+def _step(shared: tuple[Lagging, jax.Array, RowFunction], rows: Tree) -> list[jax.Array]:
+    (lagging, later, step), (gradients, fetched, param, (*slots, stamp)) = shared, rows
+    slots = lagging.catch_up.faded(lagging.clock, stamp, slots)
+    for i, slot in zip(reversed(lagging.catch_up.coupled), reversed(fetched)):
+        slots[i - 1] = slot
+    moved = fetched[0] if lagging.moves else param
+    update, *slots = step(*gradients, moved, *slots)
+    if lagging.moves:
+        drift = moved - param if param.dtype == lagging.catch_up.idle.dtype else fetched[1]
+        wide = update.reshape(drift.shape).astype(drift.dtype)
+        is_zeroed = moved.astype(drift.dtype) == -wide  # As by L1, and so it must be exactly.
+        update = jnp.where(is_zeroed, -param.astype(drift.dtype), drift + wide).astype(update.dtype)
+    # A stamp is never negative, but using it orders its write after its read.
+    return [update, *slots, jnp.where(stamp < 0, stamp, later)]

@@ -1,1 +1,0 @@
-"""What a rule is, and its pure step on one row."""

@@ -1,1 +1,0 @@
-"""A rule on a checked tree."""

@@ -1,0 +1,157 @@
+"""Carrying sparse gradients across jit boundaries, micro-batches and devices."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optim_rules._backends.operations import Entries
+from optim_rules._jax import STATIC, manual_axes, pytree
+from optim_rules._rows import row_sparse
+from optim_rules._rows.ids import checked_ids, flatten_entries
+from optim_rules._rows.row_sparse import RowSparse, listed_like, listing_of, with_values
+from optim_rules._rows.scope import gather_entries
+from optim_rules._tree.checks import check_shape, leaves_like
+from optim_rules._tree.nodes import map_instances, shape_of
+from optim_rules._tree.paths import Tree, by_path, flatten, replace_by_path
+
+
+@pytree
+class Packed:
+    """A `RowSparse` in transit, with its ids as an array. `ones` shows if it was summed."""
+
+    indices: jax.Array
+    values: jax.Array
+    ones: jax.Array
+    extent: tuple[int, ...] = dataclasses.field(metadata=STATIC)
+    summed: bool = dataclasses.field(metadata=STATIC)
+    caught_up: bool = dataclasses.field(metadata=STATIC)
+    is_sealed: bool = dataclasses.field(default=False, metadata=STATIC)
+
+
+def pack(tree: Tree) -> Tree:
+    """Makes a tree with `RowSparse` leaves fit to enter or leave `jit`, `scan` or `shard_map`.
+
+    A packed tree is for transport only: `unpack` it before any arithmetic. One that
+    `jax.lax.psum` has summed, ids and all, unpacks to NaN.
+
+    Examples:
+        >>> produce = jax.jit(lambda i: pack(RowSparse.from_rows(i, jnp.ones(2), 3)))
+        >>> consume = jax.jit(lambda packed: unpack(packed).todense())
+        >>> consume(produce(jnp.array([2, 0]))).tolist()
+        [1.0, 0.0, 1.0]
+    """
+
+    def one(rows: RowSparse) -> Packed:
+        listing = listing_of(rows)
+        if listing.seal:
+            row_sparse.recipe_of(rows)  # Raises if the update has been changed.
+        facts = listing.extent, listing.summed, listing.caught_up, bool(listing.seal)
+        return Packed(listing.ids, rows.values, jnp.ones_like(listing.ids), *facts)
+
+    return map_instances(RowSparse, one, tree)
+
+
+def unpack(tree: Tree) -> Tree:
+    """Undoes `pack`. Leaves that were stacked or concatenated meanwhile come back as their sum."""
+
+    def one(packed: Packed) -> RowSparse:
+        intact = jnp.all(packed.ones == 1)
+        ids = checked_ids(jnp.where(intact, packed.indices, 0), math.prod(packed.extent))
+        ids, values = flatten_entries(ids, jnp.where(intact, packed.values, jnp.nan))
+        facts: Any = dict(summed=packed.summed, caught_up=packed.caught_up)
+        rows = row_sparse.from_entries(ids, Entries.stored(values), packed.extent, **facts)
+        return row_sparse.sealed(rows) if packed.is_sealed else rows
+
+    return map_instances(Packed, one, tree)
+
+
+def add(a: Tree, b: Tree) -> Tree:
+    """Adds two gradient trees. The sum of two sparse leaves lists the rows of both.
+
+    Examples:
+        >>> a, b = (RowSparse.from_rows([i], [1.0], 3) for i in (0, 2))
+        >>> add({"t": a}, {"t": b})["t"].todense().tolist()
+        [1.0, 0.0, 1.0]
+    """
+    paths, leaves, structure = flatten(a)
+    for i, other in enumerate(leaves_like(a, "a", b, "b")):
+        if leaves[i] is not None or other is not None:
+            check_shape(paths[i], "leaf of b", other, "leaf of a", shape_of(leaves[i]))
+            leaves[i] = leaves[i] + other
+    return structure.unflatten(leaves)
+
+
+def accumulate(function: Callable[[Any], Tree], microbatches: Tree) -> Tree:
+    """Sums `function(microbatch)` over the leading axis, one micro-batch at a time.
+
+    Dense results are added as they come; sparse ones cost their rows. `function` must be pure:
+    for an NNX model with changing state, loop in Python with `add`.
+
+    Examples:
+        >>> gradient = lambda ids: sparse.grad(lambda p: p["t"][ids].sum(), "t")({"t": jnp.ones(3)})
+        >>> accumulate(gradient, jnp.array([[0, 2], [2, 2]]))["t"].todense().tolist()
+        [1.0, 0.0, 3.0]
+    """
+    return accumulate_with_state(lambda _, x: (None, function(x), None), None, microbatches)[1]
+
+
+def accumulate_with_state(
+    function: Callable[[Tree, Tree], tuple[Tree, Tree, Tree]], state: Tree, microbatches: Tree
+) -> tuple[Tree, Tree, Tree]:
+    """`function(state, microbatch)` gives a new state, a result to sum, and one to stack."""
+
+    def split(state: Tree, microbatch: Tree) -> tuple[Tree, Tree, Tree]:
+        state, result, aux = function(state, microbatch)
+        result = unpack(result)
+        rows = pack({path: x for path, x in by_path(result).items() if _is_sparse(x)})
+        return state, map_instances(RowSparse, lambda _: None, result), (rows, aux)
+
+    def body(carry: tuple[Tree, Tree], microbatch: Tree) -> tuple[tuple[Tree, Tree], Tree]:
+        state, dense, stacked = split(carry[0], microbatch)
+        return (state, jax.tree.map(jnp.add, carry[1], dense)), stacked
+
+    _, shapes, _ = jax.eval_shape(split, state, jax.tree.map(lambda x: x[0], microbatches))
+    start = state, jax.tree.map(jnp.zeros_like, shapes)
+    (state, total), (rows, aux) = lax.scan(body, start, microbatches)
+    total = replace_by_path(total, unpack(rows))
+    return state, total, aux
+
+
+def psum(tree: Tree, axis_name: Hashable) -> Tree:
+    """`jax.lax.psum` for trees with sparse leaves, under `shard_map`, `pmap` or a named `vmap`.
+
+    Every device gets the rows of all devices. No table crosses the network.
+    """
+
+    def one(x: Any) -> Any:
+        if not isinstance(x, RowSparse):
+            return lax.psum(x, axis_name)
+        for axis in axis_name if isinstance(axis_name, tuple) else (axis_name,):
+            listing = listing_of(x)
+            if axis in manual_axes() - listing.local_axes:
+                x = with_values(x, lax.psum(x.values, axis))
+                continue
+            listing = dataclasses.replace(listing, local_axes=listing.local_axes - {axis})
+            x = listed_like(listing, *(gather_entries(a, axis) for a in (listing.ids, x.values)))
+        return x
+
+    return jax.tree.map(one, tree, is_leaf=_is_sparse)
+
+
+def pmean(tree: Tree, axis_name: Hashable) -> Tree:
+    """`psum` divided by the size of the axis."""
+    size = lax.axis_size(axis_name)
+
+    def divided(x: Any) -> Any:
+        return with_values(x, x.values / size) if _is_sparse(x) else x / size
+
+    return jax.tree.map(divided, psum(tree, axis_name), is_leaf=_is_sparse)
+
+
+def _is_sparse(x: Any) -> bool:
+    return isinstance(x, RowSparse)

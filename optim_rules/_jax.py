@@ -1,0 +1,108 @@
+"""All that depends on a version of JAX or Flax, an undocumented attribute, or a quirk of XLA."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+import jax.export  # JAX 0.7 does not import it by itself.
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal
+
+PyTreeDef = Any  # JAX ships no type for it.
+# For what only older versions have.
+_lax: Any = lax
+_core: Any = jax.core
+
+
+T = TypeVar("T")
+STATIC = {"static": True}
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+def pytree(cls: type[T]) -> type[T]:
+    """A frozen dataclass that is a tree of its fields, but for those whose metadata is `STATIC`."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+
+
+def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
+    """Runs one equation of a jaxpr."""
+    params: Any = eqn.primitive.get_bind_params(eqn.params)
+    functions, params = params if isinstance(params, tuple) else ((), params)  # A pair in JAX 0.7.
+    outputs = eqn.primitive.bind(*functions, *inputs, **params)
+    return outputs if eqn.primitive.multiple_results else [outputs]
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr and its constants. Which parameters hold closed jaxprs differs by version."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def varying_axes(x: Any) -> frozenset[Hashable]:
+    """The axes of a `shard_map` along which an array, or one of this type, may differ."""
+    aval: Any = x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)
+    return aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma
+
+
+def vary(x: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
+    if not (missing := tuple(axes - varying_axes(x))):
+        return x
+    return lax.pcast(x, missing, to="varying") if hasattr(lax, "pcast") else _lax.pvary(x, missing)
+
+
+@jax.jit
+def never(x: jax.Array) -> jax.Array:
+    """False, in a form that makes the compiler see a dependency on `x`.
+
+    On CPU, XLA copies a whole array before a write that no dependency orders after a read.
+    """
+    x = x.real.astype(jnp.float32)
+    return (x > 1) & (x < -1)
+
+
+def is_static(size: Any) -> bool:
+    """Whether a size is a number, and not a symbol of `jax.export`."""
+    return not jax.export.is_symbolic_dim(size)
+
+
+def is_empty(x: Any) -> bool:
+    return any(is_static(size) and size == 0 for size in x.shape)
+
+
+def on_one_device(*arrays: Any) -> bool:
+    """Whether no mesh shows in their types. A jit's `in_shardings` may still divide them."""
+    return all(jax.typeof(x).sharding.mesh.size <= 1 for x in arrays)
+
+
+def producer(x: jax.Array) -> tuple[JaxprEqn, Sequence[jax.Array], int] | Literal | None:
+    """The equation that made a traced value, its inputs, and which of its results the value is.
+
+    A literal stands for itself. It is None if JAX does not say, as for an argument or under `jvp`.
+    """
+    tracer: Any = x
+    while not hasattr(tracer, "parent") and hasattr(tracer, "val"):  # Under vmap.
+        tracer = tracer.val
+    if isinstance(getattr(tracer, "val", None), Literal):
+        return tracer.val
+    eqn: Any = getattr(tracer, "parent", None)
+    return eqn and (eqn, eqn.in_tracers, eqn.outvars.index(tracer.val))
+
+
+def all_gather_invariant(x: jax.Array, axis: Hashable) -> jax.Array:
+    if hasattr(lax, "pcast"):
+        return lax.all_gather(x, axis, tiled=True, to="invarying")
+    return _lax.all_gather_invariant(x, axis, tiled=True)
+
+
+def manual_axes() -> frozenset[Hashable]:
+    """The axes of the `shard_map` or `pmap` around this call."""
+    if not hasattr(lax, "pcast"):  # In JAX 0.7, a pmap has no mesh.
+        return frozenset(_core.trace_ctx.axis_env.axis_names())
+    return frozenset(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def raw_value(variable: Any) -> Any:
+    """What an NNX variable holds. Flax 0.11 has it as an attribute."""
+    has_getter = hasattr(type(variable), "get_raw_value")
+    return variable.get_raw_value() if has_getter else variable.raw_value

@@ -1,0 +1,85 @@
+"""What a `RowSparse` knows beside its values."""
+
+import dataclasses
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import jax
+
+from optim_rules._backends.operations import Entries, IdGroups, Take
+from optim_rules._rows.seal import Seal
+
+
+class Fetched(NamedTuple):
+    """The listed rows of a table in exact mode, brought up to date.
+
+    Attributes:
+        rows: arrays that have each row's values at its first entry. See `Lagging.fetch`.
+        origin: the arrays that they were worked out from, and for which alone they hold.
+    """
+
+    groups: IdGroups
+    rows: list[jax.Array]
+    origin: list[jax.Array]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Listing:
+    """Which rows a `RowSparse` lists, and what is known about them.
+
+    It is the leaf's part of a tree's structure. Traced ids cannot be compared, so two listings are
+    equal if they hold the very same array of them.
+
+    Attributes:
+        ids: those of `groups`; if `summed`, with padding in place of every repeat.
+        extent: the leading axes of the table that the ids run through: two if it is stacked.
+        caught_up: the gradient was taken at rows read through `catch_up`.
+        local_axes: axes of the mesh along which the ids may differ.
+        fetched: the rows that the loss read, which spares the step a second catch-up.
+        stepped_lazily: a lazy rule has skipped the absent rows.
+        seal: set if the values make up missed steps.
+    """
+
+    ids: jax.Array
+    groups: IdGroups
+    extent: tuple[int, ...]
+    summed: bool
+    caught_up: bool
+    local_axes: frozenset[Hashable]
+    fetched: Fetched | None = None
+    stepped_lazily: bool = False
+    seal: Seal | None = None
+
+    @property
+    def num_rows(self) -> int:
+        return math.prod(self.extent)
+
+    @property
+    def axes(self) -> int:
+        return len(self.extent)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Listing) and self.ids is other.ids
+
+    def __hash__(self) -> int:
+        return id(self.ids)
+
+    def __repr__(self) -> str:
+        # JAX prints this when two trees do not match.
+        return (
+            f"<{self.ids.size} ids of {self.num_rows} rows. To add two sparse gradients use "
+            "sparse.add; to run a stock Optax optimizer on one, sparse.lazy; for a mask, "
+            "sparse.labels>"
+        )
+
+
+class Recipe(NamedTuple):
+    """How a kernel computes a `RowSparse`'s summed rows without its `values`.
+
+    If nothing else looks at the values, jit then never computes them. A leaf whose values have
+    been replaced has no recipe.
+    """
+
+    entries: Entries
+    take: Take

@@ -1,0 +1,1 @@
+"""Our own optimizers as data: primitives, chains of them, and their state."""

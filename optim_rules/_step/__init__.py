@@ -1,0 +1,1 @@
+"""Carrying out a plan, and the transformations that users hold."""

@@ -1,0 +1,100 @@
+"""Exact mode's state as one record, whichever of its two saved classes holds it; and its tag."""
+
+import functools
+import weakref
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optim_rules._state import AnyExactState, ClockedState, ExactState, NotedKey
+from optim_rules._step.update import Update
+from optim_rules._tree.paths import LeafPath, Tree, by_path, replace_by_path
+
+Arrays = Mapping[LeafPath, jax.Array]
+
+
+class Tag(NamedTuple):
+    """What a state remembers in this process only. It rides on a key, so it is never saved.
+
+    A jitted function returns the tag that it returned when it was traced, and so one that only
+    passes states through may give a state another's tag.
+
+    Attributes:
+        owner: the `sparse.exact` that last had the state, by which a wrapper's `exact` is found.
+        owed: the fingerprints of the idle steps that its rows owe, or None if there are none.
+    """
+
+    owner: weakref.ref[Update]
+    owed: Hashable = None
+
+
+class Ledger(NamedTuple):
+    """`inner` is the state of dense training, but for the steps that rows owe.
+
+    Attributes:
+        now: the number of steps made.
+        stamps: for each table, the time that each row has reached.
+        rings: for each table that is replayed from one, the scalars of recent steps.
+    """
+
+    inner: Tree
+    now: jax.Array
+    stamps: Arrays
+    rings: Arrays
+
+    @classmethod
+    def of(cls, state: Tree) -> "Ledger":
+        if not isinstance(state, AnyExactState):
+            raise TypeError(
+                f"sparse.exact needs the state that its own init returned, got "
+                f"{type(state).__name__}. To convert one, use export_slots and import_slots."
+            )
+        return cls(state.inner, state.now, by_path(state.stamps), by_path(state.history))
+
+    def into(self, state: AnyExactState, tag: Tag | None) -> AnyExactState:
+        """In the class and the trees of `state`. An `ExactState` has its count for a clock."""
+        stamps = replace_by_path(state.stamps, self.stamps)
+        if isinstance(state, ExactState):
+            return tagged(ExactState(self.inner, stamps), tag)
+        clock = jax.tree.map(lambda _: self.now, state.clock)
+        history = replace_by_path(state.history, self.rings)
+        return tagged(ClockedState(self.inner, stamps, clock, history), tag)
+
+    def within_range(self, state: AnyExactState) -> "Ledger":
+        """Sets all times back if the clock has just overflowed."""
+        # A rule's count stops at its last value. A ring keeps its places over 2**30 steps.
+        steps = 1 if isinstance(state, ExactState) else 2**30
+        stamps = _set_back([*self.stamps.values()], self.now < 0, steps)
+        now = jnp.where(self.now < 0, self.now - steps, self.now)
+        return self._replace(now=now, stamps=dict(zip(self.stamps, stamps)))
+
+
+def tag_of(state: AnyExactState) -> Tag | None:
+    entries = state.clock if isinstance(state, ClockedState) else state.inner.slots
+    return getattr(next(iter(entries)), "note", None)
+
+
+def tagged(state: AnyExactState, tag: Tag | None) -> AnyExactState:
+    def noted(entries: dict[str, Tree]) -> dict[str, Tree]:
+        ((name, value),) = entries.items()
+        return {NotedKey(name, tag): value}
+
+    if isinstance(state, ClockedState):
+        return state._replace(clock=noted(state.clock))
+    return state._replace(inner=state.inner._replace(slots=noted(state.inner.slots)))
+
+
+@functools.partial(jax.jit, static_argnums=2, inline=True)
+def _set_back(stamps: list[jax.Array], wanted: jax.Array, steps: int) -> list[jax.Array]:
+    """A loop of one pass or none, since a `cond` would copy the stamps at every step."""
+
+    @jax.jit
+    def earlier(x: jax.Array) -> jax.Array:
+        return jnp.where((x < 0) | (x > steps), x - steps, 0)  # A negative one has overflowed.
+
+    passes = np.int32(0), wanted.astype(np.int32)
+    return lax.fori_loop(*passes, lambda _, stamps: jax.tree.map(earlier, stamps), stamps)

@@ -1,0 +1,176 @@
+"""The sparse step, for every rule and mode: a row function, run on the rows that gradients list."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optim_rules._backends.dispatch import run_all
+from optim_rules._backends.movement import keep_rows
+from optim_rules._backends.operations import Entries, Source, StepElements, StepRows, Take
+from optim_rules._plan.call import Call, Key
+from optim_rules._plan.plan import LeafGroup, Plan
+from optim_rules._plan.row_axis import NEUTRAL
+from optim_rules._program.graph import Values
+from optim_rules._program.row_function import RowFunction, RowType, one_row, trace_rows
+from optim_rules._rows.listing import Recipe
+from optim_rules._rows.row_sparse import RowSparse, listing_of, recipe_of, relisted
+from optim_rules._rows.seal import CHANGED
+from optim_rules._rules.numerics import wide_square
+from optim_rules._rules.rule import Duplicates
+from optim_rules._tree.paths import LeafPath
+
+
+@dataclasses.dataclass(frozen=True)
+class Applied:
+    """Stands in a tree of updates for one that has been added already."""
+
+    param: jax.Array
+
+
+Results = dict[Key, jax.Array | RowSparse | Applied]
+
+
+class TableWork(NamedTuple):
+    """One table's arguments to a row function.
+
+    Attributes:
+        param: None if `update` was not given the parameters.
+        fetched: in exact mode, arrays with each listed row's current values at its first entry.
+    """
+
+    path: LeafPath
+    gradient: RowSparse
+    recipe: Recipe
+    param: jax.Array | None
+    slots: dict[Key, jax.Array]
+    fetched: Sequence[jax.Array] = ()
+
+    @property
+    def types(self) -> tuple[list[RowType], list[RowType], RowType, list[RowType]]:
+        """Those of a row of the gradients, of the fetched arrays, the parameter and the slots."""
+        like, axes = one_row(self.gradient.values), listing_of(self.gradient).axes
+        results = self.recipe.entries.function.results
+        taken = [dataclasses.replace(like, dtype=x.dtype) for x in results]
+        param = like if self.param is None else one_row(self.param, axes)
+        slots = [one_row(x, axes) for x in self.slots.values()]
+        return taken, [*map(one_row, self.fetched)], param, slots
+
+
+def work_of(group: LeafGroup, path: LeafPath, call: Call) -> TableWork:
+    gradient = relisted(call.leaves[Key("gradient", path)], group.axes)
+    if listing_of(gradient).seal:
+        raise ValueError(CHANGED)
+    dtype, (entries, take) = group.step.gradients[0].aval.dtype, recipe_of(gradient)
+    if group.duplicates is not Duplicates.SUMMED or dtype != gradient.dtype:
+        values = Source(gradient.values.astype(dtype))
+        squares = group.duplicates is Duplicates.SQUARED_FIRST
+        entries = Entries.of(_with_square, values) if squares else Entries.stored(values.array)
+        take = Take.EACH if group.duplicates is Duplicates.IN_TURN else Take.SUM
+    slots = slots_of(group, path, call)
+    return TableWork(path, gradient, Recipe(entries, take), call.leaves[Key("param", path)], slots)
+
+
+def slots_of(group: LeafGroup, path: LeafPath, call: Call) -> dict[Key, jax.Array]:
+    return {Key("state", name): call.leaves[Key("state", name)] for name in group.leaves[path]}
+
+
+def shared_values(plan: Plan, call: Call) -> Values:
+    """What no table's rows enter, and the totals, worked out from the listed rows."""
+    known = {node: call.leaves[key] for node, key in plan.inputs.items()}
+    for nodes, gradient, term in plan.totals:
+        step = RowFunction.of([gradient], [term], known)
+        gradients = {path: call.leaves[Key("gradient", path)] for path in nodes.values()}
+        rows = [relisted(gradients[path], plan.group_of(path).axes) for path in nodes.values()]
+        parts = [(listing_of(x).groups, *recipe_of(x)) for x in rows]
+        ops = (StepRows(step, groups, entries, take=take) for groups, entries, take in parts)
+        for node, (groups, *_), ((terms,), _) in zip(nodes, parts, run_all(ops)):
+            neutral = jnp.asarray(NEUTRAL[node.op], terms.dtype)
+            terms = jnp.where(groups.opens, terms, neutral)
+            known[node] = getattr(lax, node.op)(terms, (0,)).astype(node.aval.dtype)
+    return known
+
+
+def step_rows(
+    function: RowFunction, tables: Sequence[TableWork], fused: bool, skips_idle_rows: bool
+) -> Results:
+    """One operation for a group of tables. Returns their updates and new slots.
+
+    Args:
+        function: `(*gradients, *fetched, parameter, *slots)` to `(update, *slots)`.
+        tables: their rows have the same types.
+        fused: add each update to its parameter in the same pass.
+        skips_idle_rows: dense training would change rows that the gradients do not list.
+    """
+    gradients, fetched, param, slots = tables[0].types
+    each, has_param = tables[0].recipe.take is Take.EACH, tables[0].param is not None
+    fused = fused and not each  # A row's updates are summed first, and rounded once.
+    rows = [*gradients, *fetched], param if has_param else None, slots
+    function = trace_rows(_applying if fused else _updating, function, rows)
+
+    def operation(table: TableWork) -> StepRows:
+        listing, (entries, take) = listing_of(table.gradient), table.recipe
+        own, slots = (table.param,) * has_param, tuple(table.slots.values())
+        read, written = ((), own + slots) if fused else (own, slots)
+        sources = tuple(map(Source, table.fetched))
+        op = StepRows(function, listing.groups, entries, sources, read, written, take, listing.axes)
+        return op.uncleared()
+
+    def as_update(gradient: RowSparse, rows: jax.Array) -> RowSparse:
+        listing = listing_of(gradient)
+        if gradient.dtype == np.float16 != gradients[0].dtype:  # It was summed in float32.
+            rows = rows.astype(param.dtype)
+        stepped = listing.groups.ids < listing.num_rows if each else listing.groups.opens
+        lazily = listing.stepped_lazily or skips_idle_rows
+        recipe = Recipe(Entries.stored(rows), Take.SUM if each else Take.FIRST)
+        listing = dataclasses.replace(listing, stepped_lazily=lazily, fetched=None)
+        return RowSparse(listing, keep_rows(stepped, rows), recipe)
+
+    results: Results = {}
+    for table, (outputs, written) in zip(tables, run_all(map(operation, tables))):
+        first, *new = outputs + written
+        update = Applied(first) if fused else as_update(table.gradient, first)
+        results |= {Key("gradient", table.path): update, **dict(zip(table.slots, new))}
+    return results
+
+
+def step_elements(group: LeafGroup, call: Call, known: Values) -> Results:
+    """One fused operation for a group of dense leaves."""
+    nodes = *group.step.gradients, *group.step.stored
+    gradient, param, *slots = (RowType(x.shape, x.aval.dtype) for x in nodes)
+    function = trace_rows(_applying, group.step.function(known), ([gradient], param, slots))
+    ops = {}
+    for path in group.leaves:
+        key, own = Key("gradient", path), slots_of(group, path, call)
+        arrays = call.leaves[Key("param", path)], *own.values()
+        ops[key, *own] = StepElements(function, call.leaves[key], arrays)
+    results = zip(ops, run_all(ops.values()))
+    return {k: x for keys, (param, *new) in results for k, x in zip(keys, (Applied(param), *new))}
+
+
+_Rows = tuple[list[jax.Array], jax.Array | None, list[jax.Array]]
+
+
+def _updating(step: RowFunction, rows: _Rows) -> list[jax.Array]:
+    leading, param, slots = rows
+    if param is None:  # The step does not read it.
+        param = jnp.zeros(leading[0].shape, step.program.instructions[len(leading)].aval.dtype)
+    update, *new = step(*leading, param, *slots)
+    fitted = [x.reshape(slot.shape).astype(slot.dtype) for x, slot in zip(new, slots)]
+    return [update.reshape(param.shape), *fitted]
+
+
+@jax.numpy_dtype_promotion("standard")
+def _applying(step: RowFunction, rows: _Rows) -> list[jax.Array]:
+    """A row function's step with the update added: the new parameter, then the new slots."""
+    param, (update, *slots) = rows[1], _updating(step, rows)
+    assert param is not None
+    return [(param + update).astype(param.dtype), *slots]
+
+
+def _with_square(_: None, rows: list[jax.Array]) -> list[jax.Array]:
+    return [*rows, *map(wide_square, rows)]
