@@ -23,8 +23,8 @@ ROWS, WIDTH, IDS = 20_000, 16, 256
 WORK = {"100 tables": (100, 0), "26 tables": (26, 0), "AdamW, then 8 traces": (1, 8)}
 
 
-def loss(params: Any, ids: jax.Array) -> jax.Array:
-    return jnp.stack([jnp.sin(table[i]).sum() for table, i in zip(params["tables"], ids)]).sum()
+def loss(params: Any, ids: list[jax.Array]) -> jax.Array:
+    return jnp.square(sum(table[i] for table, i in zip(params["tables"], ids))).mean()
 
 
 def timed(function: Callable[[], Any]) -> tuple[Any, float]:
@@ -37,9 +37,9 @@ def first_calls(work: str, side: str) -> dict[str, float]:
     tables, traces = WORK[work]
     tx = optax.chain(optax.adamw(1e-3), *[optax.trace(0.5)] * traces)
     params = {"tables": [jnp.ones((ROWS, WIDTH)) for _ in range(tables)]}
-    ids = np.random.default_rng(0).integers(0, ROWS, (tables, IDS), np.int32)
+    ids = list(np.random.default_rng(0).integers(0, ROWS, (tables, IDS), np.int32))
 
-    def dense_step(params: Any, state: Any, ids: jax.Array) -> Any:
+    def dense_step(params: Any, state: Any, ids: list[jax.Array]) -> Any:
         value, grads = jax.value_and_grad(loss)(params, ids)
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, value

@@ -14,16 +14,11 @@ from optim_rules._rules.arguments import (
     Positive,
 )
 from optim_rules._step.factories import Optimizer, chain, factory
-from optim_rules.primitives import (
-    add_decayed_weights,
-    scale_by_adadelta,
-    scale_by_adam,
-    scale_by_learning_rate,
-    scale_by_rms,
-    scale_by_rss,
-    trace,
-)
+from optim_rules.primitives import scale_by_adadelta, scale_by_adam, scale_by_rms, scale_by_rss
+from optim_rules.primitives.decay import add_decayed_weights
 from optim_rules.primitives.ftrl import follow_leader
+from optim_rules.primitives.momentum import trace
+from optim_rules.primitives.rate import scale_by_learning_rate
 
 
 @factory

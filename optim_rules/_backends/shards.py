@@ -55,10 +55,8 @@ def step_shards(division: NamedSharding, ops: Sequence[StepRows]) -> list[jax.Ar
             for op, (outputs, new) in zip(ops, results)
         ]
 
-    specs: Any = dict(
-        in_specs=(whole, division.spec), out_specs=[(whole, division.spec)] * len(ops)
-    )
-    call = jax.shard_map(local, mesh=division.mesh, check_vma=False, **specs)
+    spec, specs, mesh = (whole, division.spec), [(whole, division.spec)] * len(ops), division.mesh
+    call = jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=specs, check_vma=False)
     rest = jax.tree.map(replicate, [dataclasses.replace(op, read=(), tables=()) for op in ops])
     return jax.tree.leaves(call(rest, [(op.read, op.tables) for op in ops]))
 

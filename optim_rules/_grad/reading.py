@@ -221,9 +221,9 @@ class TableReader:
         varying, is_sharded = varying_axes(rows), any(jax.typeof(rows).sharding.spec)
         is_whole = is_sharded or _jax.is_empty(rows)
         some = rows if is_whole else lax.slice(rows, [0] * rows.ndim, [1] * rows.ndim)
-        arrays: tuple[Any, Any, Any, Any] = *lookup[:2], jnp.any(_jax.never(some)), bags
-        arrays = jax.tree.map(lambda x: to_mesh(vary(x, varying), self.mesh), arrays)
-        return Site(*arrays, table.number, lookup.axes, (shape, rows.dtype), varying, table.frozen)
+        facts = table.number, lookup.axes, (shape, rows.dtype), varying, table.frozen
+        site = Site(lookup.read_ids, lookup.ids, jnp.any(_jax.never(some)), bags, *facts)
+        return jax.tree.map(lambda x: to_mesh(vary(x, varying), self.mesh), site)
 
 
 def _replay(equations: Sequence[JaxprEqn], array: jax.Array) -> jax.Array:

@@ -33,11 +33,8 @@ def from_optax(trace: Trace, call: Call, slots: SlotPaths) -> Plan:
         if new is None or not has_rows or (new in owners and owners[new] != path):
             raise NotByRow("its state changes shape")
     gate = _find_gate(trace, [*results])
-    counters = {
-        node: key.path
-        for key, node in trace.inputs.items()
-        if key.kind == "state" and _counts(node, trace.outputs.get(key), gate)
-    }
+    state = {key: node for key, node in trace.inputs.items() if key.kind == "state"}
+    counters = {x: key.path for key, x in state.items() if _counts(x, trace.outputs.get(key), gate)}
 
     numbers: dict[Hashable, int] = {}
 

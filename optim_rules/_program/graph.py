@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -113,10 +114,8 @@ class Graph:
         whole = Node(name, None, tuple(operands), params, run)
         if eqn.effects:
             self.effects.append(whole)
-        return [
-            Node("pick", aval, (whole,), {"index": k}, lambda results, k=k: results[k])
-            for k, aval in enumerate(avals)
-        ]
+        picks = (({"index": k}, operator.itemgetter(k)) for k in range(len(avals)))
+        return [Node("pick", aval, (whole,), *pick) for aval, pick in zip(avals, picks)]
 
 
 def ordered(outputs: Iterable[Node], enter: Callable[[Node], bool] = lambda _: True) -> list[Node]:

@@ -59,6 +59,12 @@ class Listing:
     def axes(self) -> int:
         return len(self.extent)
 
+    def and_of(self, other: "Listing") -> "Listing":
+        """With only the facts that hold of both."""
+        summed, caught_up = self.summed and other.summed, self.caught_up and other.caught_up
+        axes = self.local_axes | other.local_axes
+        return dataclasses.replace(self, summed=summed, caught_up=caught_up, local_axes=axes)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Listing) and self.ids is other.ids
 

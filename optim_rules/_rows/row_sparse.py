@@ -111,17 +111,9 @@ class RowSparse(metaclass=_NamesTheWayOut):
             )
         if isinstance(other, RowSparse):
             axes = max(self._listing.axes, other._listing.axes)
-            parts = relisted(self, axes), relisted(other, axes)
-            a, b = (part._listing for part in parts)
-            both = dataclasses.replace(
-                a,
-                summed=a.summed and b.summed,
-                caught_up=a.caught_up and b.caught_up,
-                local_axes=a.local_axes | b.local_axes,
-            )
-            return listed_like(
-                both, jnp.concatenate([a.ids, b.ids]), jnp.concatenate([x.values for x in parts])
-            )
+            x, y = relisted(self, axes), relisted(other, axes)
+            ids, values = jnp.append(x.indices, y.indices), jnp.concatenate([x.values, y.values])
+            return listed_like(x._listing.and_of(y._listing), ids, values)
         table, (entries, take) = jnp.asarray(other), recipe_of(self)
         groups, axes = listing_of(self).groups, self._listing.axes
         step = trace_rows(_added, None, (one_row(self.values), one_row(table, axes)))

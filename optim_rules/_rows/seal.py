@@ -14,10 +14,9 @@ from jax.ad_checkpoint import checkpoint_name
 from optim_rules._program.graph import UNCHANGED, Node, Values, last_equation
 
 _NAME = "an update of sparse.exact"
-_REMEDY = "Put the change inside sparse.exact, as a stage of an optax.chain."
 CHANGED = (
     "An update from sparse.exact was changed before it was applied, and the steps that absent "
-    f"rows make up later would not be. {_REMEDY}"
+    "rows make up later would not be. Put the change inside sparse.exact, as a stage of a chain."
 )
 
 
@@ -41,11 +40,7 @@ class Seal:
         if False in verdicts:
             raise ValueError(CHANGED)
         if None in verdicts:
-            warnings.warn(
-                "An update from sparse.exact may have been changed before it was applied. If so, "
-                f"the steps that absent rows make up later will be wrong. {_REMEDY}",
-                stacklevel=2,
-            )
+            warnings.warn(CHANGED.replace("was changed", "may have been changed"), stacklevel=2)
 
 
 def _of_traced(values: jax.Array) -> Iterator[bool | None]:

@@ -13,10 +13,8 @@ from optim_rules._tree.paths import Tree, flatten, is_leaf
 def primitives_by_leaf(rule: Rule, params: Tree, size: int) -> list[tuple[Primitive, ...]]:
     """For each of `size` leaves, the primitives that their masks leave on."""
     flags = {p: _by_leaf(p.mask, params) for p in rule.primitives if p.mask is not None}
-    return [
-        tuple(p for p in rule.primitives if p not in flags or flags[p][i] is not False)
-        for i in range(size)
-    ]
+    off = [{p for p, own in flags.items() if own[i] is False} for i in range(size)]
+    return [tuple(p for p in rule.primitives if p not in skipped) for skipped in off]
 
 
 def row_flags(rule: Rule, params: Tree) -> Tree:

@@ -86,10 +86,8 @@ def apply_updates(params: Tree, updates: Tree, *, key: jax.Array | None = None) 
 def _add(
     param: jax.Array, update: jax.Array | RowSparse, key: jax.Array | None, index: int
 ) -> jax.Array:
-    narrower = jnp.issubdtype(param.dtype, jnp.floating) and (
-        param.dtype != working_dtype(param.dtype, update.dtype)
-    )
-    if key is None or not narrower:
+    is_narrow = param.dtype != working_dtype(param.dtype, update.dtype)
+    if key is None or not (is_narrow and jnp.issubdtype(param.dtype, jnp.floating)):
         return (param + update).astype(param.dtype)
     key = jax.random.fold_in(key, index)
     if not isinstance(update, RowSparse):

@@ -110,10 +110,8 @@ class LazyUpdate(OptaxUpdate):
 
     def _other_lengths(self, call: Call) -> Lengths:
         listed = {k: call.leaves[Key("gradient", k)].values.shape[0] for k in call.tables}
-        return {
-            k: listed[k] if is_static(listed[k]) and listed[k] + 1 != n else n
-            for k, n in super()._other_lengths(call).items()
-        }
+        usable = {k: n for k, n in listed.items() if is_static(n) and n != call.tables[k].shape[0]}
+        return {**super()._other_lengths(call), **usable}
 
 
 def _refusal(reason: str) -> ValueError:

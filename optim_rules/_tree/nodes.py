@@ -28,11 +28,9 @@ def unboxed(tree: Tree) -> Tree:
 
 def map_instances(kind: Any, function: Callable[[Any], object], tree: Tree) -> Tree:
     """Replaces the nodes of a class, or of a union of classes."""
-    return jax.tree.map(
-        lambda x: function(x) if isinstance(x, kind) else x,
-        tree,
-        is_leaf=lambda x: isinstance(x, kind),
-    )
+    leaves, structure = jax.tree.flatten(tree, lambda x: isinstance(x, kind))
+    new = (function(x) if isinstance(x, kind) else x for x in leaves)
+    return jax.tree.unflatten(structure, new)
 
 
 def instances(kind: Any, tree: Tree) -> list[Any]:

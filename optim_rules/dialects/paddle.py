@@ -9,13 +9,9 @@ from typing import Annotated, Any
 from optim_rules._rules.arguments import BelowOne, Finite, Fraction, NonNegative, Range, Refused
 from optim_rules._rules.hyperparameters import Hyperparameter, is_off, is_on
 from optim_rules._step.factories import Optimizer, chain, dialect
-from optim_rules.primitives import (
-    add_decayed_weights,
-    scale_by_adadelta,
-    scale_by_rms,
-    scale_by_rss,
-)
+from optim_rules.primitives import scale_by_adadelta, scale_by_rms, scale_by_rss
 from optim_rules.primitives.adam import adam_moments
+from optim_rules.primitives.decay import add_decayed_weights
 from optim_rules.primitives.momentum import momentum_if_any
 from optim_rules.primitives.rate import negate, scale, scale_by_learning_rate
 

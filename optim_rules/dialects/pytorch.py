@@ -21,14 +21,10 @@ from optim_rules.dialects.pytorch_schedulers import (
     sequential_lr,
     step_lr,
 )
-from optim_rules.primitives import (
-    add_decayed_weights,
-    scale_by_adadelta,
-    scale_by_rms,
-    scale_by_rss,
-)
+from optim_rules.primitives import scale_by_adadelta, scale_by_rms, scale_by_rss
 from optim_rules.primitives.adam import adam_moments
 from optim_rules.primitives.adam_kin import adamax_moments, nadam_moments, radam_moments
+from optim_rules.primitives.decay import add_decayed_weights
 from optim_rules.primitives.momentum import momentum_if_any
 from optim_rules.primitives.rate import negate, scale_by_learning_rate, slow_down
 

@@ -55,9 +55,8 @@ def radam_moments(b1: Any, b2: Any, eps: Any) -> Optimizer:
         length = jnp.maximum(length, 5)
         share = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
         mean = mu * (1 / bias(b1, t))
-        return jnp.where(
-            enough, divide_by_root(mean * jnp.sqrt(share * bias(b2, t)), nu, 0.0, eps), mean
-        )
+        rectified = divide_by_root(mean * jnp.sqrt(share * bias(b2, t)), nu, 0.0, eps)
+        return jnp.where(enough, rectified, mean)
 
     return single(Primitive(step, dict(b1=b1, b2=b2, eps=eps), _MOMENTS))
 

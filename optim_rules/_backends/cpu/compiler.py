@@ -64,9 +64,9 @@ def _load_runtime() -> Any:
 
 
 def _compile(text: str) -> Any:
-    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), jit=True
-    )
+    host = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    machine = target.create_target_machine(*host, jit=True)
     # A context of its own keeps this apart from numba, which shares the library.
     module = binding.parse_assembly(text, binding.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)

@@ -3,6 +3,7 @@
 They are good to a few units in the last place.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -61,13 +62,8 @@ def _bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
 
 
-def _polynomial(x: jax.Array, coefficients: Sequence[float]) -> Any:
-    total: Any = coefficients[-1]
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
-    return total
+def _polynomial(x: jax.Array, coefficients: Sequence[Any]) -> Any:
+    return functools.reduce(lambda total, term: total * x + term, reversed(coefficients))
 
 
-FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = dict(
-    exp=exp, expm1=expm1, log=log, log1p=log1p
-)
+FUNCTIONS: dict[str, Callable[..., jax.Array]] = dict(exp=exp, expm1=expm1, log=log, log1p=log1p)

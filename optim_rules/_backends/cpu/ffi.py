@@ -98,8 +98,9 @@ def last_operand(frame: Word) -> Word:
 
 def buffers(frame: Word, member: Word, operands: Types, results: Types) -> list[list[Buffer]]:
     """Those of one of several operations, whose operands and results come in equal runs."""
-    lists = [frame.field(field).load() for field in (_FRAME_OPERANDS, _FRAME_RESULTS)]
-    return [
-        [Buffer(pointers.field(member * len(types) + i).load(), x) for i, x in enumerate(types)]
-        for pointers, types in zip(lists, (operands, results))
-    ]
+
+    def run(field: int, types: Types) -> list[Buffer]:
+        pointers = frame.field(field).load().field(member * len(types))
+        return [Buffer(pointers.field(i).load(), x) for i, x in enumerate(types)]
+
+    return [run(_FRAME_OPERANDS, operands), run(_FRAME_RESULTS, results)]

@@ -43,9 +43,8 @@ class Grouping(Kernel):
                 return [bucket, holder(bucket)]
 
             bucket = _mix(row ^ seed) & mask
-            bucket, first = code.while_loop(
-                lambda _, first: groups.ids[first].differs(row), probe, bucket, holder(bucket)
-            )
+            start = bucket, holder(bucket)
+            bucket, first = code.while_loop(lambda _, k: groups.ids[k].differs(row), probe, *start)
             table[bucket] = first
             groups.first[i] = listed.choose(first, self.size)
 
