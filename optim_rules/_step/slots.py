@@ -190,4 +190,4 @@ def _check_flushed(state: AnyExactState) -> None:
         if isinstance(stamps, jax.core.Tracer):
             raise TypeError("Export exact mode's slots outside jit, after sparse.flush.")
         if (stamps != state.now).any():
-            raise ValueError(f"Rows of {path!r} have steps to catch up on: call sparse.flush.")
+            raise ValueError(f"Rows of {path!r} still owe steps: call sparse.flush first.")
