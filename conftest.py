@@ -75,6 +75,12 @@ def standard_promotion(standard_dtypes):
         yield
 
 
+@pytest.fixture
+def by_row(monkeypatch):
+    """The Trainer steps listed rows, even of a table so small that a dense step is faster."""
+    monkeypatch.setattr("optim_rules._trainer.strategy.dense_is_faster", lambda *_: False)
+
+
 @pytest.fixture(params=["auto", "xla"], ids=["kernels", "xla"])
 def backend(request, monkeypatch):
     """Runs a test on both paths."""

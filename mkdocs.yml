@@ -3,6 +3,7 @@ theme: readthedocs
 nav:
   - index.md
   - trainer.md
+  - minilm.md
   - recommender.md
   - choosing.md
   - porting.md

@@ -41,6 +41,15 @@ LOOKUPS: dict[str, Any] = {
 }
 RECOMMENDER = Work("adam", "recommender", rows=100_000, width=32, tables=26)
 LONG_GAPS = Work("adam", "train", cycle=256)
+LONG_COLUMN = Work("adam", "train", 3_000_000, 1)
+CROWDED = {
+    "AdamW, 1,000 x 64": Work("adamw", "train", 1000),
+    "AdamW, 2,000 x 16, 256 ids, 100 leaves": Work("adamw", "train", 2000, 16, 256, leaves=100),
+    "Adam, 2^22 x 2, 2^21 uniform ids": Work(
+        "adam", "train", 2**22, 2, 2**21, spread="uniform", cycle=4
+    ),
+    "Adam with L2, 2^20 x 1": Work("adam_l2", "train", 2**20, 1),
+}
 SPREADS = "skewed", "uniform"
 DENSE_RULES = "momentum", "rmsprop", "centered_momentum", "adadelta", "adagrad", "adam"
 DENSE_PEERS = dict(optax="ours", pytorch="as_pytorch_fused", tensorflow="as_tensorflow_fused")
@@ -118,6 +127,10 @@ SECTIONS = {
         Comparison("Adam, a step and a flush", "exact_flushed", Work("adam", "train"), "optax"),
         Comparison("Adam, against lazy", "exact_fused", LONG_GAPS, "ours_fused", 1),
         Comparison("Adam, the Trainer against by hand", "trainer", LONG_GAPS, "exact_fused"),
+    ],
+    "trainer": [
+        *(Comparison(label, "trainer", work, "optax") for label, work in CROWDED.items()),
+        Comparison("Adam, 3M x 1, a step and a flush", "trainer_flushed", LONG_COLUMN, "optax"),
     ],
     "patterns": [
         Comparison("10M rows, against 1M", "ours", Work(rows=10_000_000), "ours", 0, Work()),

@@ -7,6 +7,7 @@ TITLES = dict(
     sparse="Sparse update",
     train="Lookup, gradient and update",
     exact="Exact mode at long gaps, gradient included",
+    trainer="The Trainer on small, crowded and narrow tables",
     patterns="Against our own standard step",
     scaling="Scaling: RMSProp with momentum",
     dense="Dense: one leaf of 16M elements",

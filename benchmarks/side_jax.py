@@ -72,13 +72,15 @@ def lookup_loss(params: Any, ids: Any, gradient: jax.Array) -> Any:
     """Returns the rows, as a peer's forward pass does, and gives them a known gradient."""
     bags = [i.reshape(len(gradient), -1) for i in ids]
     rows = [table[i].sum(1) for table, i in zip(params["tables"], bags)]
-    return sum(jnp.vdot(r, gradient) for r in rows), rows
+    penalty = sum(jnp.vdot(x, x) for x in params["leaves"])
+    return sum(jnp.vdot(r, gradient) for r in rows) + penalty, rows
 
 
 def build(side: str, work: Work) -> Runner:
     """Sides: optax, optax_given (a ready dense gradient), ours, exact, in_turn and as_<peer>.
 
     The side "layers" is the recommender given its pooled rows, and returning their gradient.
+    The side "trainer" is stock Optax in the Trainer, and may add _lazy, _flushed or _scheduled.
     With the suffix _fused, the step is `apply_gradients`.
     """
     side, fused = side.removesuffix("_fused"), side.endswith("_fused")
@@ -88,6 +90,8 @@ def build(side: str, work: Work) -> Runner:
     if side.startswith("exact"):
         tx = sparse.exact(optimizer(optax if "stock" in side else rules, work.rule, rate), "tables")
     params = {"tables": [jnp.array(work.table()) for _ in range(work.tables)]}
+    if work.kind == "train":
+        params["leaves"] = [jnp.ones(4096) for _ in range(work.leaves)]
     given: Any = jnp.array(work.gradient())
     batches: Any = (
         [None] if work.kind == "dense" else [list(map(jnp.array, b)) for b in work.batches()]
@@ -129,8 +133,8 @@ def build(side: str, work: Work) -> Runner:
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, output
 
-    if side == "trainer":
-        return build_trainer(optimizer(optax, work.rule), params, batches, given)
+    if side.startswith("trainer"):
+        return build_trainer(side, optimizer(optax, work.rule, rate), params, batches, given)
     live = [params, tx.init(params)]
     started = time.perf_counter()
     lowered = jax.jit(step, donate_argnums=(0, 1)).lower(*live, batches[0], given)
@@ -164,15 +168,17 @@ def facts_of(lowered: Any, started: float) -> tuple[Any, dict[str, float]]:
     return compiled, facts
 
 
-def build_trainer(tx: Any, params: Any, batches: Any, given: Any) -> Runner:
-    trainer = sparse.Trainer(lambda p, batch: lookup_loss(p, *batch), tx, "tables", has_aux=True)
+def build_trainer(side: str, tx: Any, params: Any, batches: Any, given: Any) -> Runner:
+    options: Any = dict(has_aux=True, exact="lazy" not in side)
+    trainer = sparse.Trainer(lambda p, batch: lookup_loss(p, *batch), tx, "tables", **options)
     live, started = [trainer.init(params)], time.perf_counter()
     step = jax.jit(trainer.step, donate_argnums=0).lower(live[0], (batches[0], given))
     facts = facts_of(step, started)[1]
 
     def advance(i: int) -> None:
         live[0], _ = trainer.step(live[0], (batches[i % len(batches)], given))
-        jax.block_until_ready(live[0].stored)
+        live[0] = trainer.flush(live[0]) if "flushed" in side else live[0]
+        live[0].stored["tables"][-1].block_until_ready()
 
     return Runner(advance, lambda ids: np.asarray(trainer.params(live[0])["tables"][0][ids]), facts)
 

@@ -32,6 +32,7 @@ class Work:
         bag: how many of the ids are pooled into each row that "train" looks up.
         spread: "skewed", "uniform" or "equal".
         cycle: the number of batches, and so the longest gap that exact mode meets.
+        leaves: dense leaves of 4,096 elements that "train" has beside the tables.
     """
 
     rule: str = "rmsprop_momentum"
@@ -43,6 +44,7 @@ class Work:
     bag: int = 1
     spread: str = "skewed"
     cycle: int = 16
+    leaves: int = 0
 
     def table(self) -> np.ndarray:
         block = np.random.default_rng(0).standard_normal((1009, self.width), np.float32)

@@ -39,6 +39,18 @@ def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
+def scan_parts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's inputs are constants, and how many more are carried."""
+
+    # Versions disagree on scan's parameters, but scanned values always have one more axis.
+    def count_unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner))
+
+    body, _ = open_jaxpr(eqn.params["jaxpr"])
+    num_carry = count_unscanned(eqn.outvars, body.outvars)
+    return count_unscanned(eqn.invars, body.invars) - num_carry, num_carry
+
+
 def varying_axes(x: Any) -> frozenset[Hashable]:
     """The axes of a `shard_map` along which an array, or one of this type, may differ."""
     aval: Any = x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)

@@ -84,12 +84,19 @@ class AveragedState(NamedTuple):
     average: Tree
 
 
+class Stateful(NamedTuple):
+    """A run's `rest` under `has_state`: the model's other leaves, and the state of the loss."""
+
+    rest: Tree
+    model_state: Tree
+
+
 class Run(NamedTuple):
-    """All that a `Trainer` needs to go on.
+    """All that a `Trainer` needs to go on. Read it through the Trainer only.
 
     Attributes:
         stored: the trained arrays, whose rows may be stale.
-        rest: the model's other leaves, or None.
+        rest: the model's other leaves and its state, or None.
         state: that of the transformation.
     """
 

@@ -58,7 +58,7 @@ def signatures():
     public["optim_rules.sparse.RowSparse.from_rows"] = public.pop(
         "optim_rules.sparse.RowSparse"
     ).from_rows
-    for method in ("init", "step", "apply", "params", "set_rows", "grow", "explain"):
+    for method in (x for x, f in vars(sparse.Trainer).items() if x[0] != "_" and callable(f)):
         public[f"optim_rules.sparse.Trainer.{method}"] = getattr(sparse.Trainer, method)
     return {
         name: [

@@ -32,7 +32,7 @@ def loss(params, ids):
 
 def compare(name):
     rng = np.random.default_rng(0)
-    shapes = dict(users=(3000, 70), items=(2000, 70), w=(70,))
+    shapes = dict(users=(9000, 70), items=(2000, 70), w=(70,))
     params = {k: rng.standard_normal(shape, "float32") / 8 for k, shape in shapes.items()}
     batches = (2000 ** rng.random((200, 64, 3))).astype("int32") - 1
     trainer, dense = sparse.Trainer(loss, RUNS[name](rules), ["users", "items"]), RUNS[name](optax)

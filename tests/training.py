@@ -66,3 +66,27 @@ def assert_equals_dense(tx, params, batches, objective=loss, tolerance=1e-8):
 def plan_of(exact, params):
     (group,) = exact.update.plan(Call(None, exact.init(params), params)).groups
     return group.catch_up
+
+
+BATCHES = skewed_ids(40)
+CHAIN = optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(0.05, weight_decay=0.1))
+
+
+def advance(trainer, run, batches=BATCHES):
+    for batch in batches:
+        run, _ = trainer.step(run, batch)
+    return run
+
+
+def densely(tx, params, batches=BATCHES, objective=loss, state=None):
+    """The parameters, the state, and a moving average with decay 0.9."""
+    tx = optax.with_extra_args_support(tx)
+
+    def step(carry, batch):
+        params, state, average = carry
+        value, grads = jax.value_and_grad(objective)(params, batch)
+        updates, state = tx.update(grads, state, params, value=value)
+        params = optax.apply_updates(params, updates)
+        return (params, state, optax.incremental_update(params, average, 0.1)), None
+
+    return jax.lax.scan(step, (params, state or tx.init(params), params), batches)[0]

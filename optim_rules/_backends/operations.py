@@ -167,12 +167,14 @@ class StepElements:
     """Steps every element of some arrays of one shape, in place. Returns the new arrays.
 
     Attributes:
-        step: `(gradient, *arrays)` to `arrays`, on rows of one element.
+        step: `(*read, *arrays)` to `arrays`, on rows of one element.
+        after: a value that a kernel waits for, and does not read.
     """
 
     step: RowFunction
-    gradient: Operand
+    read: tuple[Operand, ...]
     arrays: tuple[Operand, ...]
+    after: Operand = None
 
     def results(self) -> list[ShapedArray]:
         return [ShapedArray(x.shape, x.dtype) for x in self.arrays]

@@ -12,7 +12,7 @@ from optim_rules._backends.movement import per_row
 from optim_rules._backends.operations import Source
 from optim_rules._catch_up.forms import Factor, Forms, Quotient, Sum, closed_form
 from optim_rules._catch_up.idle import Clock, IdleStep
-from optim_rules._catch_up.motion import LANES, Motion, RowState, Span
+from optim_rules._catch_up.motion import LANES, Motion, RowState, Span, Vectors
 from optim_rules._catch_up.powers import Decay, Power, is_steady
 from optim_rules._catch_up.replay import LastStep, Replay
 from optim_rules._catch_up.series import Coast, Series, terms_needed
@@ -125,12 +125,17 @@ class CatchUp:
         joined = jnp.concatenate(stamps)
         padded = jnp.pad(joined, (0, LANES - joined.shape[0] % LANES), constant_values=-1)
         (times,) = group([padded], [clock.now])
-        first, second = self._spans(clock, times.rows)
-        head = self.head.coefficients(first) if self.head else []
-        tail = self.tail.coefficients(second) if self.tail else []
+        motions = zip((self.head, self.tail), self._spans(clock, times.rows))
+        head, tail = (motion.coefficients(span) if motion else [] for motion, span in motions)
         numbers = jnp.minimum(times.number, padded.shape[0] - 1)
         indices = split(numbers, [x.shape[0] for x in stamps])
         return [([Source(x, i) for x in head], [Source(x, i) for x in tail]) for i in indices]
+
+    @jax.numpy_dtype_promotion("standard")
+    def tabulated(self, clock: Clock, times: jax.Array) -> list[Vectors]:
+        """For the head and the tail, all the numbers of rows whose stamps are these times."""
+        motions = zip((self.head, self.tail), self._spans(clock, times))
+        return [motion.tabulated(span) if motion else [] for motion, span in motions]
 
     @jax.numpy_dtype_promotion("standard")
     def advance(self, clock: Clock, numbers: Numbers, row: Table) -> RowState:

@@ -35,6 +35,10 @@ class Motion:
         """For vectors of times, vectors of numbers that all rows with those times can share."""
         return []
 
+    def tabulated(self, span: Span) -> list[jax.Array]:
+        """`coefficients`, and any more that `advance` would otherwise look up for each row."""
+        return self.coefficients(span)
+
     def advance(self, span: Span, numbers: Sequence[jax.Array], state: RowState) -> RowState:
         """On one row, given its `coefficients`."""
         raise NotImplementedError

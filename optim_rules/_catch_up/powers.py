@@ -52,10 +52,10 @@ class Power(Motion):
 
         first, step = matrix(0), matrix(1)
         nodes = [node for row in rows.values() for factor in row.values() for node in factor.nodes]
-        self._rows, self._counters = rows, idle.counters_of(nodes)
+        self._rows, self._counters, self._dtype = rows, idle.counters_of(nodes), idle.dtype
         self._opening = {at: np.array([0, x], idle.dtype) for at, x in first.items()}
         self._opens = first != step
-        self._digits = []
+        self._entries, self._digits = sorted(_closure(first | step)), []
         with np.errstate(all="ignore"):  # Powers of a diverging rule overflow.
             for _ in range(0, 31, _DIGIT_BITS):
                 powers = {at: np.zeros(1) for at in _closure(step)}
@@ -65,7 +65,20 @@ class Power(Motion):
                 powers = {at: np.nan_to_num(x.astype(idle.dtype)) for at, x in powers.items()}
                 self._digits.append(powers)
 
+    def tabulated(self, span: Span) -> list[jax.Array]:
+        matrix = jax.vmap(lambda *times: self._power(Span(span.clock, *times)))(*span[1:])
+        zero = jnp.zeros_like(span.start, self._dtype)
+        return [matrix[at].ravel() if at in matrix else zero for at in self._entries]
+
     def advance(self, span: Span, numbers: Sequence[jax.Array], state: RowState) -> RowState:
+        param, drift, slots = state
+        inputs, new = [param + drift, *slots], [drift, *slots]
+        for (i, j), entry in zip(self._entries, numbers) if numbers else self._power(span).items():
+            if i in self._rows:
+                new[i] += per_row(entry, new[i]) * per_row(inputs[j], new[i])
+        return param, new[0], new[1:]
+
+    def _power(self, span: Span) -> Matrix:
         def pick(table: Matrix, index: jax.Array) -> Matrix:
             take = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
             return {at: take(x, index.reshape(()), 1) for at, x in table.items()}
@@ -76,12 +89,7 @@ class Power(Motion):
             gap, matrix = gap - opens, pick(self._opening, opens)
         for i, table in enumerate(self._digits):
             matrix = _compose(pick(table, gap >> _DIGIT_BITS * i & 2**_DIGIT_BITS - 1), matrix)
-        param, drift, slots = state
-        inputs, new = [param + drift, *slots], [drift, *slots]
-        for (i, j), entry in matrix.items():
-            if i in self._rows:
-                new[i] += per_row(entry, new[i]) * per_row(inputs[j], new[i])
-        return param, new[0], new[1:]
+        return matrix
 
 
 def _compose(later: Matrix, earlier: Matrix) -> Matrix:

@@ -1,13 +1,11 @@
-"""Tables whose rows owe steps: reading the rows as they are now, stepping them, and flushing."""
+"""Tables whose rows owe steps: reading the rows as they are now, and stepping them."""
 
 import dataclasses
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from optim_rules._backends.dispatch import gather, run_all
 from optim_rules._backends.movement import read_rows
@@ -22,9 +20,6 @@ from optim_rules._rows.listing import Fetched
 from optim_rules._tree.nodes import map_instances
 from optim_rules._tree.paths import LeafPath, Tree
 
-# A flush works through about this many elements, and at most this many rows, at a time.
-_CHUNK_ELEMENTS, _CHUNK_ROWS = 2**20, 2**16
-
 
 @pytree
 class Lagging:
@@ -32,12 +27,14 @@ class Lagging:
 
     Attributes:
         axes: how many leading axes of a table its ids and stamps run through.
+        shown: which of the fetched arrays a lookup reads: the parameter, or -1 for the last slot.
     """
 
     clock: Clock
     tables: Mapping[LeafPath, Table]
     catch_up: CatchUp = dataclasses.field(metadata=STATIC)
     axes: int = dataclasses.field(metadata=STATIC)
+    shown: int = dataclasses.field(default=0, metadata=STATIC)
 
     @property
     def moves(self) -> bool:
@@ -45,9 +42,14 @@ class Lagging:
         return self.catch_up.idle.moves
 
     @property
+    def is_stale(self) -> bool:
+        """Whether what a lookup reads changes while a row is absent."""
+        return self.moves or self.shown != 0
+
+    @property
     def needs_read(self) -> bool:
         """Whether gradients must be taken at fetched rows, and list what is `overdue`."""
-        return self.moves or self.catch_up.length is None
+        return self.is_stale or self.catch_up.length is None
 
     def period(self, path: LeafPath) -> int | None:
         """The number of steps in which every row is listed once, if that is needed."""
@@ -69,7 +71,7 @@ class Lagging:
         than the arithmetic, then the coupled slots. Slots that only fade are left to the step.
         """
         is_needed = listed and (self.moves or self.catch_up.coupled)
-        rows = self._run(listed, writes=False) if is_needed else {}
+        rows = self.map_rows(_fetch, listed, writes=False) if is_needed else {}
         return {k: Fetched(x, rows.get(k, []), self._origin(k)) for k, x in listed.items()}
 
     def holds(self, path: LeafPath, fetched: Fetched) -> bool:
@@ -79,7 +81,7 @@ class Lagging:
     def read(self, path: LeafPath, ids: jax.Array, axes: int) -> Source:
         """One table's rows as they are now, for ids that run through any of its leading axes."""
         param = self.tables[path].param
-        if not self.moves:
+        if not self.is_stale:
             return Source(param, ids, axes)
         fields, size = (*param.shape, 1)[:2]
         if axes < self.axes:
@@ -91,7 +93,7 @@ class Lagging:
             inner = self.read(path, ids // size, self.axes)
             return Source(inner.array, inner.index * size + ids % size, axes)
         (groups,) = group([ids], [self.tables[path].stamps.size])
-        return Source(self.fetch({path: groups})[path].rows[0], groups.first)
+        return Source(self.fetch({path: groups})[path].rows[self.shown], groups.first)
 
     def before(self, step: RowFunction, later: jax.Array, rows: Sequence[object]) -> RowFunction:
         """Makes a row's step start from its fetched values, and set its stamp to `later`.
@@ -102,33 +104,21 @@ class Lagging:
             rows: the types of the result's inputs: the gradients, the fetched arrays, the
                 parameter, and the slots with the stamp. It returns the update, slots and stamp.
         """
-        return trace_rows(_step, (dataclasses.replace(self, tables={}), later, step), rows)
+        return trace_rows(_step, (self.among([]), later, step), rows)
 
-    @jax.jit
-    def flushed(self) -> Mapping[LeafPath, Table]:
-        """With every row up to date. It works in place, a chunk of each table at a time."""
-        now, lengths = self.clock.now, {k: x.stamps.size for k, x in self.tables.items()}
-        if self.catch_up.idle.is_still:
-            stamps = {path: jnp.maximum(x.stamps, now) for path, x in self.tables.items()}
-            return {path: x._replace(stamps=stamps[path]) for path, x in self.tables.items()}
-        size = sum(x.param.size for x in self.tables.values())
-        count = math.ceil(max(sum(lengths.values()) / _CHUNK_ROWS, size / _CHUNK_ELEMENTS))
+    def among(self, paths: Collection[LeafPath]) -> "Lagging":
+        tables = {path: x for path, x in self.tables.items() if path in paths}
+        return dataclasses.replace(self, tables=tables)
 
-        def chunk(k: jax.Array, tables: Mapping[LeafPath, Table]) -> Mapping[LeafPath, Table]:
-            shares = {n: _share(n, k, count) for n in set(lengths.values())}
-            listed = {path: shares[n] for path, n in lengths.items()}
-            new = dataclasses.replace(self, tables=tables)._run(listed, writes=True)
-            return {path: Table(x[0], x[1:-1], x[-1]) for path, x in new.items()}
-
-        return lax.fori_loop(np.int32(0), np.int32(count), chunk, self.tables)
-
-    def _run(self, listed: Mapping[LeafPath, IdGroups], writes: bool) -> dict[LeafPath, Vectors]:
-        """Catches the listed rows up: in the tables, which it returns, or for `fetch`."""
+    def map_rows(
+        self, function: Callable[..., Vectors], listed: Mapping[LeafPath, IdGroups], writes: bool
+    ) -> dict[LeafPath, Vectors]:
+        """Runs `function(self, (coefficients, row))` on the listed rows, and perhaps in place."""
         stamps = (Source(self.tables[k].stamps, x.ids, self.axes) for k, x in listed.items())
         numbers = self.catch_up.coefficients(self.clock, gather(stamps))
         row = jax.tree.map(lambda x: one_row(x, self.axes), self.tables[next(iter(listed))])
         types = map_instances(Source, lambda x: x.row, numbers[0]), row
-        step = trace_rows(_flush if writes else _fetch, dataclasses.replace(self, tables={}), types)
+        step = trace_rows(function, self.among([]), types)
         ops = []
         for (path, groups), (head, tail) in zip(listed.items(), numbers):
             arrays = tuple(jax.tree.leaves(self.tables[path]))
@@ -141,15 +131,6 @@ class Lagging:
         return [*jax.tree.leaves(self.tables[path]), self.clock.now]
 
 
-def _share(num_rows: int, k: jax.Array, count: int) -> IdGroups:
-    """The kth of `count` runs of rows. The last ones overlap, and so have less to catch up on."""
-    size, dtype = -(-num_rows // count), id_dtype(num_rows)
-    each, bounds = jnp.arange(size, dtype=np.int32), jnp.arange(size + 1, dtype=np.int32)
-    start = jnp.minimum(jnp.minimum(k.astype(dtype), num_rows // size) * size, num_rows - size)
-    ids = start + each.astype(dtype)
-    return IdGroups(ids, each, each, ids, each, bounds, bounds[-1])
-
-
 def _fetch(lagging: Lagging, rows: tuple[Numbers, Table]) -> list[jax.Array]:
     (numbers, row), catch_up, aval = rows, lagging.catch_up, lagging.catch_up.idle.inputs[0].aval
     if row.param is None:
@@ -157,13 +138,6 @@ def _fetch(lagging: Lagging, rows: tuple[Numbers, Table]) -> list[jax.Array]:
     param, drift, slots = catch_up.advance(lagging.clock, numbers, row)
     moved = [(param + drift).astype(aval.dtype), *([drift] if aval.dtype != drift.dtype else [])]
     return [*(moved if lagging.moves else []), *(slots[i - 1] for i in catch_up.coupled)]
-
-
-def _flush(lagging: Lagging, rows: tuple[Numbers, Table]) -> list[jax.Array]:
-    (numbers, row), clock = rows, lagging.clock
-    param, drift, slots = lagging.catch_up.advance(clock, numbers, row)
-    slots = lagging.catch_up.faded(clock, row.stamps, slots)
-    return [(param + drift).astype(row.param.dtype), *slots, jnp.maximum(row.stamps, clock.now)]
 
 
 def _step(shared: tuple[Lagging, jax.Array, RowFunction], rows: Tree) -> list[jax.Array]:
@@ -178,5 +152,9 @@ def _step(shared: tuple[Lagging, jax.Array, RowFunction], rows: Tree) -> list[ja
         wide = update.reshape(drift.shape).astype(drift.dtype)
         is_zeroed = moved.astype(drift.dtype) == -wide  # As by L1, and so it must be exactly.
         update = jnp.where(is_zeroed, -param.astype(drift.dtype), drift + wide).astype(update.dtype)
-    # A stamp is never negative, but using it orders its write after its read.
-    return [update, *slots, jnp.where(stamp < 0, stamp, later)]
+    return [update, *slots, stamped(stamp, later)]
+
+
+def stamped(stamps: jax.Array, time: jax.Array) -> jax.Array:
+    """A stamp is never negative, but using it orders its write after its read."""
+    return jnp.where(stamps < 0, stamps, time)

@@ -53,15 +53,15 @@ def fetch(
 
     jaxpr, types = jax.make_jaxpr(unfetched, return_shape=True)([x.array for x in tables], dense)
     sites, structure = jax.tree.flatten(types, is_site)
-    groups = {id(x.lagging): x.lagging for x in tables if x.lagging and x.lagging.moves}
+    groups = {id(x.lagging): x.lagging for x in tables if x.lagging and x.lagging.is_stale}
     graph = Graph(jaxpr, opened=False)
     late = dependents(ordered(graph.outputs), [*graph.inputs, *graph.effects])
     nodes = jax.tree.unflatten(jax.tree.structure(sites), graph.outputs)
     early = {
         i: site.read_ids
         for i, site in enumerate(nodes)
-        if (lagging := tables[site.number].lagging) and lagging.moves and site.axes == lagging.axes
-        if site.read_ids not in late and not site.varying
+        if (lagging := tables[site.number].lagging) and lagging.is_stale
+        if site.axes == lagging.axes and site.read_ids not in late and not site.varying
     }
     ids = dict(zip(early, map(jnp.ravel, evaluate([*early.values()], {}))))
     rows, fetched = dict[int, Source](), dict[LeafPath, Fetched]()
@@ -90,5 +90,5 @@ def _fetch_group(
     sources: dict[int, Source] = {}
     for path, (groups, rows, _) in found.items():
         firsts = lax.split(groups.first, [x.shape[0] for x in parts[path]])
-        sources |= {i: Source(rows[0], first) for i, first in zip(ids[path], firsts)}
+        sources |= {i: Source(rows[lagging.shown], first) for i, first in zip(ids[path], firsts)}
     return sources, found

@@ -2,19 +2,16 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from optim_rules._catch_up.tables import Lagging
-from optim_rules._grad.assembly import assemble
-from optim_rules._grad.fetch import fetch
-from optim_rules._grad.interpreter import Interpreter
-from optim_rules._grad.reading import Selected, TableReader, TableRef, is_site
+from optim_rules._grad.traced import Leaves, Traced, as_loss
 from optim_rules._rows.row_sparse import RowSparse
-from optim_rules._tree.nodes import instances, is_array, map_instances, unboxed
+from optim_rules._tree.nodes import has_type, instances, map_instances, unboxed
 from optim_rules._tree.paths import LeafPath, Tree, by_path, only, replace_by_path
 from optim_rules._tree.selection import Tables, select
 
@@ -62,7 +59,16 @@ def value_and_grad(
         return tuple(result) if has_aux else (result, None)
 
     def differentiate(fun: Callable[[Tree], Any], params: Tree) -> tuple[jax.Array, Any, Tree]:
-        return _differentiate(fun, params, tables, sum_duplicates, read)
+        leaves = {path: jnp.asarray(x) for path, x in trainable(params, warn=True).items()}
+        chosen, lagging = select(tables, leaves), read(params) if read else ()
+
+        def of_leaves(leaves: Leaves) -> tuple[jax.Array, Any]:
+            loss, aux = fun(replace_by_path(params, leaves))
+            return as_loss(loss), aux
+
+        traced = Traced(of_leaves, leaves)
+        (loss, aux), grads = traced.gradient(leaves, (), chosen, lagging, sum_duplicates)
+        return loss, aux, only(params, grads)
 
     def wrapped(params: Tree, /, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
         if nnx := sys.modules.get("flax.nnx"):
@@ -90,31 +96,6 @@ def grad(
         return (grads, value[1]) if has_aux else grads
 
     return wrapped
-
-
-def at_current_rows(fun: Callable[[Tree], Tree], params: Tree, read: Read) -> Tree:
-    """`fun(params)`, with each row that it reads brought up to date."""
-    if not (stale := _stale(read, params)):
-        return fun(params)
-    arrays = by_path(params)
-    tables = [Selected(path, arrays[path], lagging) for path, lagging in stale.items()]
-
-    def with_tables(arrays: list[jax.Array]) -> Tree:
-        return fun(replace_by_path(params, dict(zip(stale, arrays))))
-
-    jaxpr, rebuild = _trace(with_tables, [table.array for table in tables])
-
-    def run(tables: Sequence[Selected], taps: Tree) -> tuple[list[jax.Array], Tree]:
-        references = [TableRef(k, frozen=True) for k in range(len(tables))]
-        return Interpreter(TableReader(tables), pools=True).evaluate(jaxpr, references, taps)
-
-    lookups = fetch(lambda tables, _: run(tables, None)[1], tables, None)
-    return rebuild(run(tables, lookups.taps({}))[0])
-
-
-def _stale(read: Read | None, params: Tree) -> dict[LeafPath, Lagging]:
-    groups = read(params) if read else ()
-    return {path: group for group in groups if group.needs_read for path in group.tables}
 
 
 def _with_nnx_state(
@@ -156,45 +137,6 @@ def _with_nnx_state(
     return loss, aux, grads
 
 
-def _differentiate(
-    fun: Callable[[Tree], Any], params: Tree, tables: Tables, summed: bool, read: Read | None
-) -> tuple[jax.Array, Any, Tree]:
-    trained, stale = trainable(params, warn=True), _stale(read, params)
-    chosen = select(tables, trained)
-    selected = [Selected(path, array, stale.get(path)) for path, array in chosen.items()]
-    dense = {path: leaf for path, leaf in trained.items() if path not in chosen}
-
-    def with_scalar_loss(arrays: list[jax.Array], dense: Tree) -> tuple[jax.Array, Any]:
-        loss, aux = fun(replace_by_path(params, dense | dict(zip(chosen, arrays))))
-        if not (is_array(loss) or isinstance(loss, float)) or jnp.ndim(loss):
-            got = f"shape {loss.shape}" if is_array(loss) else type(loss).__name__
-            raise TypeError(f"The loss must be a scalar, got {got}. For a pair, set has_aux=True.")
-        return jnp.asarray(loss), aux
-
-    jaxpr, rebuild = _trace(with_scalar_loss, [*chosen.values()], dense)
-
-    def run(tables: Sequence[Selected], dense: Tree, taps: Tree) -> tuple[list[jax.Array], Tree]:
-        reader, only_rows = TableReader(tables), {}
-        inputs: list[TableRef | jax.Array] = [TableRef(k) for k in range(len(tables))]
-        for k, table in enumerate(tables):
-            if len(table.array) == 1:
-                inputs[k], only_rows[k] = reader.only_row(k, taps and taps[0][k])
-        inputs += jax.tree.leaves(dense)
-        outputs, sites = Interpreter(reader, summed).evaluate(jaxpr, inputs, taps and taps[1])
-        return outputs, (only_rows, sites)
-
-    def loss(dense: Tree, zeros: Mapping[int, jax.Array]) -> tuple[jax.Array, Tree]:
-        outputs, sites = run(selected, dense, lookups.taps(zeros))
-        return outputs[0], (outputs, jax.tree.leaves(sites, is_site))
-
-    lookups = fetch(lambda tables, dense: run(tables, dense, None)[1], selected, dense)
-    zeros = {i: site.zero_tap() for i, site in enumerate(lookups.sites) if not site.frozen}
-    (grads, rows), (outputs, sites) = jax.grad(loss, (0, 1), has_aux=True)(dense, zeros)
-    found = [(sites[i], rows[i]) for i in zeros]
-    grads |= dict(zip(chosen, assemble(selected, found, lookups.fetched, summed)))
-    return *rebuild(outputs), only(params, grads)
-
-
 def trainable(params: Tree, *, warn: bool) -> dict[LeafPath, jax.Array]:
     """The leaves to train.
 
@@ -202,10 +144,10 @@ def trainable(params: Tree, *, warn: bool) -> dict[LeafPath, jax.Array]:
     `warn`, it says so of those that are in no module.
     """
     leaves, module = by_path(params), getattr(sys.modules.get("equinox"), "Module", ())
-    arrays = {k for k, x in leaves.items() if is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)}
+    arrays = {k for k, x in leaves.items() if has_type(x) and jnp.issubdtype(x.dtype, jnp.inexact)}
     others = [k for k, x in leaves.items() if k not in arrays and not isinstance(x, float)]
     if not others and not instances(module, params):
-        return {path: jnp.asarray(x) for path, x in leaves.items()}
+        return leaves
     bare = by_path(map_instances(module, lambda _: None, params))
     if warn and (floats := [path for path, x in bare.items() if type(x) is float]):
         warnings.warn(
@@ -213,20 +155,4 @@ def trainable(params: Tree, *, warn: bool) -> dict[LeafPath, jax.Array]:
             f"{others or 'a module'}. To train one, make it an array.",
             stacklevel=2,
         )
-    return {path: jnp.asarray(x) for path, x in leaves.items() if path in arrays}
-
-
-def _trace(fun: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[list[Any]], Any]]:
-    """The jaxpr of a function, and a way to put its outputs back in their tree."""
-    seen: dict[str, Any] = {}
-
-    def flat(*args: Any) -> list[Any]:
-        leaves, seen["structure"] = jax.tree.flatten(fun(*args))
-        seen["static"] = [None if isinstance(x, jax.Array) else x for x in leaves]
-        return [x for x in leaves if isinstance(x, jax.Array)]
-
-    def rebuild(outputs: list[Any]) -> Any:
-        arrays = map(jnp.asarray, outputs)
-        return seen["structure"].unflatten(next(arrays) if x is None else x for x in seen["static"])
-
-    return jax.make_jaxpr(flat)(*args), rebuild
+    return {path: x for path, x in leaves.items() if path in arrays}

@@ -7,23 +7,21 @@ the lookups, as `Site`s. Taps and sites are nested dicts, keyed by the position 
 import collections
 import dataclasses
 import functools
-import os
-import sys
 from collections.abc import Sequence
 from typing import Any, TypeGuard
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from optim_rules._backends.dispatch import operation_p
 from optim_rules._backends.operations import PoolRows
+from optim_rules._grad.blame import caller_of, use_of
 from optim_rules._grad.lookups import as_lookup
 from optim_rules._grad.pooling import Pending
-from optim_rules._grad.reading import PLACEMENTS, Site, TableReader, TableRef, is_site
-from optim_rules._jax import bind, on_one_device, open_jaxpr
+from optim_rules._grad.reading import Site, TableReader, TableRef, is_deferred, is_site
+from optim_rules._jax import bind, on_one_device, open_jaxpr, scan_parts
 from optim_rules._tree.paths import Tree
 
 # An array, a `TableRef`, or a `Pending` lookup.
@@ -98,10 +96,8 @@ class Interpreter:
         return outputs if inline else settled(outputs, len(jaxpr.eqns), 0), sites
 
     def _call(self, eqn: JaxprEqn, inputs: list[Value], taps: Tree) -> Ran:
-        inner = eqn.params["jaxpr"]
-        origin = open_jaxpr(inner)[0].debug_info.func_src_info.partition(" at ")[2]
-        caller = (self.caller or eqn) if _is_library(origin) else None
-        return dataclasses.replace(self, caller=caller).run(inner, inputs, taps, inline=True)
+        inside = dataclasses.replace(self, caller=caller_of(eqn, self.caller))
+        return inside.run(eqn.params["jaxpr"], inputs, taps, inline=True)
 
     def _with_table(self, eqn: JaxprEqn, inputs: list[Value], taps: Tree) -> Ran:
         name, options = eqn.primitive.name, eqn.params
@@ -126,9 +122,7 @@ class Interpreter:
                 pooled, site = self.reader.bag(table, op, taps)
                 return [pooled.astype(op.results().dtype)], site
         elif len(tables) == 1 and inputs[0] is table:
-            is_cast = name == "convert_element_type"
-            is_cast = is_cast and jnp.issubdtype(options["new_dtype"], jnp.inexact)
-            if is_cast or (name in PLACEMENTS and not operands):
+            if is_deferred(eqn):
                 return [dataclasses.replace(table, deferred=(*table.deferred, eqn))], None
             if name == "stop_gradient" and selected.lagging is None:
                 return bind(eqn, [self.reader.whole(table)]), None
@@ -149,16 +143,9 @@ class Interpreter:
 
     def _scan(self, eqn: JaxprEqn, inputs: list[Value], taps: Tree) -> Ran:
         body = eqn.params["jaxpr"]
-        jaxpr, _ = open_jaxpr(body)
-
-        # JAX versions disagree on scan's parameters, but scanned values always have one more axis.
-        def count_unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-            return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner))
-
-        num_carry = count_unscanned(eqn.outvars, jaxpr.outvars)
-        first_scanned = count_unscanned(eqn.invars, jaxpr.invars)
-        consts = inputs[: first_scanned - num_carry]
-        start, xs = inputs[len(consts) : first_scanned], inputs[first_scanned:]
+        num_consts, num_carry = scan_parts(eqn)
+        consts, rest = inputs[:num_consts], inputs[num_consts:]
+        start, xs = rest[:num_carry], rest[num_carry:]
         if any(isinstance(x, TableRef) for x in xs):
             raise self._misuse(eqn, xs)
 
@@ -196,8 +183,7 @@ class Interpreter:
     def _misuse(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> "_NotALookup":
         table = self.reader.tables[next(x for x in inputs if isinstance(x, TableRef)).number]
         return _NotALookup(
-            f"The table {table.path!r} is used by `{eqn.primitive.name}` at "
-            f"{_user_line(self.caller or eqn)}, which is not a lookup of rows, so its gradient is "
+            f"The table {table.path!r} is {use_of(eqn, self.caller)}, so its gradient is "
             "not sparse. For tied weights, leave it out of `tables` and train it densely. Apply "
             "an L2 term or a scale to the looked-up rows, or use weight decay. If no gradient is "
             "wanted there, wrap it in jax.lax.stop_gradient."
@@ -210,16 +196,3 @@ def _is_table(x: Value) -> TypeGuard[TableRef]:
 
 def _is_pending(x: Value) -> TypeGuard[Pending]:
     return isinstance(x, Pending)
-
-
-def _is_library(file: str) -> bool:
-    modules = map(sys.modules.get, ("jax", "flax", "equinox", "optax", "optim_rules"))
-    return file.startswith(tuple(module.__path__[0] + os.sep for module in modules if module))
-
-
-def _user_line(eqn: JaxprEqn) -> str:
-    frames: Any = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
-    for frame in frames:
-        if not _is_library(frame.file_name) and not frame.file_name.endswith("contextlib.py"):
-            return f"{frame.file_name}:{frame.line_num} ({frame.function_name})"
-    return "an unknown line"

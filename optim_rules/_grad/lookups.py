@@ -32,27 +32,47 @@ class Lookup(NamedTuple):
     fill: Any = 0
 
 
+def row_axes(eqn: JaxprEqn, shape: Shape) -> int:
+    """Along how many leading axes of its first input, a table, `eqn` picks rows. It may be 0."""
+    name, options = eqn.primitive.name, eqn.params
+    if name == "slice":
+        return int(len(_sliced(eqn, shape)[0]) < shape[0])
+    if name == "dynamic_slice":
+        sizes = options["slice_sizes"]
+        axes = 2 if len(shape) > 2 and sizes[1] == 1 < shape[1] else 1
+    elif name == "gather":
+        sizes, numbers = options["slice_sizes"], options["dimension_numbers"]
+        mapped, paired = numbers.start_index_map, numbers.operand_batching_dims
+        axes = 2 if len(shape) > 2 and sizes[1] < shape[1] and 1 in (*mapped, *paired) else 1
+        if min(mapped, default=axes) >= axes or max(paired, default=0) >= axes:
+            return 0
+    else:
+        return 0
+    return axes if sizes[:axes] != shape[:axes] else 0
+
+
 def as_lookup(eqn: JaxprEqn, shape: Shape, operands: Sequence[jax.Array]) -> Lookup | None:
     """Describes `eqn`, whose first input is a table, or returns None if it reads every row."""
-    name, options = eqn.primitive.name, eqn.params
-    if name == "gather":
-        return _gather(eqn, shape, replicate(jnp.asarray(operands[0])))
-    if name == "dynamic_slice":
-        sizes, starts = options["slice_sizes"], [*map(jnp.asarray, operands)]
-        axes = 2 if len(shape) > 2 and sizes[1] == 1 < shape[1] else 1
-        if sizes[:axes] != shape[:axes]:
-            dtype = id_dtype(math.prod(shape[:axes]))
-            ids = _flat([_window(starts[a], sizes[a], shape[a], dtype) for a in range(axes)], shape)
-            starts[:axes] = map(jnp.zeros_like, starts[:axes])
-            return Lookup(ids, ids, lambda rows: eqn.primitive.bind(rows, *starts, **options), axes)
-    if name == "slice":
-        starts, limits = options["start_indices"], options["limit_indices"]
-        rows_at, *columns = map(slice, starts, limits, options["strides"] or (1,) * len(shape))
-        listed = range(shape[0])[rows_at]
-        if len(listed) < shape[0]:
-            ids = jnp.arange(listed.start, listed.stop, listed.step, id_dtype(shape[0]))
-            return Lookup(ids, ids, lambda rows: rows[:, *columns])
-    return None
+    if not (axes := row_axes(eqn, shape)):
+        return None
+    if eqn.primitive.name == "gather":
+        return _gather(eqn, shape, axes, replicate(jnp.asarray(operands[0])))
+    dtype = id_dtype(math.prod(shape[:axes]))
+    if eqn.primitive.name == "slice":
+        listed, columns = _sliced(eqn, shape)
+        ids = jnp.arange(listed.start, listed.stop, listed.step, dtype)
+        return Lookup(ids, ids, lambda rows: rows[:, *columns])
+    sizes, starts = eqn.params["slice_sizes"], [*map(jnp.asarray, operands)]
+    ids = _flat([_window(starts[a], sizes[a], shape[a], dtype) for a in range(axes)], shape)
+    starts[:axes] = map(jnp.zeros_like, starts[:axes])
+    return Lookup(ids, ids, lambda rows: eqn.primitive.bind(rows, *starts, **eqn.params), axes)
+
+
+def _sliced(eqn: JaxprEqn, shape: Shape) -> tuple[range, list[slice]]:
+    """The rows of a `slice`, and its other axes."""
+    starts, limits, strides = (eqn.params[x] for x in ("start_indices", "limit_indices", "strides"))
+    rows, *columns = map(slice, starts, limits, strides or (1,) * len(shape))
+    return range(shape[0])[rows], columns
 
 
 def _window(start: jax.Array, size: int, length: int, dtype: Any) -> jax.Array:
@@ -68,15 +88,9 @@ def _flat(windows: Sequence[jax.Array], shape: tuple[int, ...]) -> jax.Array:
     return windows[0][..., :, None] * shape[1] + windows[1][..., None, :]
 
 
-def _gather(eqn: JaxprEqn, shape: tuple[int, ...], indices: jax.Array) -> Lookup | None:
+def _gather(eqn: JaxprEqn, shape: Shape, axes: int, indices: jax.Array) -> Lookup:
     numbers, sizes, mode = (eqn.params[key] for key in ("dimension_numbers", "slice_sizes", "mode"))
-    mapped, batch = numbers.start_index_map, indices.shape[:-1]
-    paired = numbers.operand_batching_dims
-    axes = 2 if len(shape) > 2 and sizes[1] < shape[1] and 1 in (*mapped, *paired) else 1
-    if min(mapped, default=axes) >= axes or max(paired, default=0) >= axes:
-        return None
-    if sizes[:axes] == shape[:axes]:
-        return None
+    batch, paired = indices.shape[:-1], numbers.operand_batching_dims
     read_ids, ids, starts = _gathered_ids(indices, numbers, sizes, mode, shape, axes)
     fill = eqn.params["fill_value"] if mode == lax.GatherScatterMode.FILL_OR_DROP else 0
     dropped = {*numbers.collapsed_slice_dims, *paired}

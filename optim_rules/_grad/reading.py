@@ -31,6 +31,13 @@ PLACEMENTS = frozenset(
 )
 
 
+def is_deferred(eqn: JaxprEqn) -> bool:
+    """Whether an operation on a whole table can wait for its rows: a cast or a placement."""
+    if eqn.primitive.name == "convert_element_type":
+        return jnp.issubdtype(eqn.params["new_dtype"], jnp.inexact)
+    return eqn.primitive.name in PLACEMENTS and len(eqn.invars) == 1
+
+
 class Selected(NamedTuple):
     """A selected table.
 

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Literal, NamedTuple
 
+import jax
 import numpy as np
 
 from optim_rules._jax import varying_axes
@@ -16,6 +17,18 @@ Kind = Literal["gradient", "param", "state", "extra", "stamps"]
 
 class NotByRow(Exception):
     """A transformation cannot be run on some rows only. The message says why."""
+
+
+class Refusal(ValueError):
+    """`NotByRow` as users meet it: with a remedy, and with the bare `reason`."""
+
+    reason: str
+
+    @classmethod
+    def of(cls, reason: object, template: str) -> "Refusal":
+        error = cls(template.format(reason))
+        error.reason = str(reason)
+        return error
 
 
 class Key(NamedTuple):
@@ -48,13 +61,24 @@ class SparseType:
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """`params` is None if the caller gave none. If `fused`, updates may be added on the way."""
+    """The arguments of `update`, and what the caller knows of them.
+
+    Attributes:
+        params: None if the caller gave none.
+        fused: updates may be added to the parameters on the way.
+        current: tables of exact mode that owe nothing and have a dense gradient, each with the
+            number of its axes that count rows. They take a dense step.
+        after: a scalar that follows every read of the parameters. On CPU, XLA copies an array
+            twice if a kernel could overwrite it before it has been read.
+    """
 
     gradients: Tree
     state: Tree
     params: Tree = None
     extra: Mapping[str, object] = dataclasses.field(default_factory=dict)
     fused: bool = False
+    current: Mapping[LeafPath, int] = dataclasses.field(default_factory=dict)
+    after: jax.Array | None = None
 
     @functools.cached_property
     def leaves(self) -> dict[Key, Tree]:
@@ -71,9 +95,12 @@ class Call:
 
     @functools.cached_property
     def tables(self) -> dict[LeafPath, SparseType]:
-        """The leaves whose gradient is sparse."""
-        gradients = of_kind("gradient", self.leaves).items()
-        return {k: _type_of(x) for k, x in gradients if isinstance(x, RowSparse | SparseType)}
+        """The leaves that need a row step: those whose gradient is sparse, and the `current`."""
+        return {
+            path: _type_of(x, self.current.get(path))
+            for path, x in of_kind("gradient", self.leaves).items()
+            if isinstance(x, RowSparse | SparseType) or path in self.current
+        }
 
     def trees(self, new: Mapping[Key, object]) -> tuple[Tree, Tree]:
         """The gradients and the state, with some leaves replaced."""
@@ -85,8 +112,10 @@ def of_kind(kind: Kind, leaves: Mapping[Key, Tree]) -> dict[LeafPath, Tree]:
     return {key.path: x for key, x in leaves.items() if key.kind == kind}
 
 
-def _type_of(x: RowSparse | SparseType) -> SparseType:
+def _type_of(x: Tree, axes: int | None) -> SparseType:
     if isinstance(x, SparseType):
         return x
+    if axes:
+        return SparseType(x.shape, x.dtype, axes, varying=varying_axes(x))
     listing = listing_of(x)
     return SparseType(x.shape, x.dtype, listing.axes, listing.summed, varying_axes(x.values))

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from optim_rules._plan.call import Call, Key, NotByRow
+from optim_rules._plan.elementwise import element_steps
 from optim_rules._plan.plan import IS_DENSE, LeafGroup, Plan, Total
 from optim_rules._plan.row_axis import follow_rows, on_one_row
 from optim_rules._plan.trace import SlotPaths, Trace, row_keys
@@ -40,7 +41,7 @@ def from_optax(trace: Trace, call: Call, slots: SlotPaths) -> Plan:
 
     def kind_of(inputs: list[Node], outputs: list[Node]) -> Hashable:
         """Equal for the same arithmetic on the same scalars."""
-        by_row = dependents(ordered(outputs, lambda node: node not in totals), inputs)
+        by_row = dependents(ordered(outputs, lambda node: bool(node.shape)), inputs)
         program, scalars = extract(inputs, outputs, by_row)
         return program, number_alike(scalars, numbers)
 
@@ -61,13 +62,22 @@ def from_optax(trace: Trace, call: Call, slots: SlotPaths) -> Plan:
 
     alike: dict[Hashable, Total] = {}
     for node, path in totals.items():
+        if path in call.current:  # The trace has its reduction over every row.
+            continue
         rows = on_one_row([gradients[path], *node.operands], owners, axes[path])
         total = Total({}, rows[gradients[path]], _within_row(node.op, rows[node.operands[0]]))
         alike.setdefault(kind_of([total.gradient], [total.term]), total).nodes[node] = path
 
-    dense = {k: IS_DENSE for k in by_path(call.gradients) if k not in slots}
-    shared = {node: key for key, node in trace.inputs.items() if node not in owners}
-    return Plan(tuple(groups.values()), dense, shared, tuple(alike.values()), gate, trace=trace)
+    listed = slots.keys() - call.current.keys()
+    dense = {path: IS_DENSE for path in by_path(call.gradients) if path not in listed}
+    by_element: dict[Hashable, LeafGroup] = {}
+    for path, names, step in element_steps(trace, dense if call.fused else ()):
+        kind = kind_of([*step.gradients, *step.stored], [*step.outputs])
+        by_element.setdefault(kind, LeafGroup({}, step, 0)).leaves[path] = names
+
+    shared = {node: key for key, node in trace.inputs.items() if owners.get(node) not in listed}
+    parts = tuple(alike.values()), gate, tuple(by_element.values()), trace
+    return Plan(tuple(groups.values()), dense, shared, *parts)
 
 
 def _is_elementwise(rows: Mapping[Node, Node], shape: tuple[int, ...]) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from collections.abc import Collection
 from typing import NamedTuple
 
 import jax
@@ -9,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from optim_rules._jax import on_one_device, varying_axes
-from optim_rules._plan.call import Call, Key, of_kind
+from optim_rules._plan.call import Call, Key, SparseType, of_kind
 from optim_rules._plan.plan import IS_DENSE, LeafGroup, Plan
 from optim_rules._program.graph import Graph, Node
 from optim_rules._program.row_function import RowType, samples
 from optim_rules._program.row_step import RowStep
 from optim_rules._rules.masks import primitives_by_leaf
-from optim_rules._rules.primitive import ROW_MASK, STEP, Primitive
+from optim_rules._rules.primitive import ROW_MASK, STEP
 from optim_rules._rules.row import working_dtype
-from optim_rules._rules.rule import Duplicates, Rule
+from optim_rules._rules.rule import Duplicates, Primitives, Rule
 from optim_rules._tree.paths import LeafPath
 
 COUNT = Key("state", LeafPath(["count"]))
@@ -26,7 +27,7 @@ COUNT = Key("state", LeafPath(["count"]))
 class _Kind(NamedTuple):
     """All that a leaf's row step depends on. Slots and scalars go by the primitives' names."""
 
-    primitives: tuple[Primitive, ...]
+    primitives: Primitives
     duplicates: Duplicates
     axes: int  # 0 for a dense leaf.
     gradient: RowType
@@ -40,31 +41,14 @@ def from_rule(rule: Rule, call: Call) -> Plan:
     enabled = primitives_by_leaf(rule, call.params, len(gradients))
     kinds: dict[_Kind, dict[LeafPath, tuple[LeafPath, ...]]] = collections.defaultdict(dict)
     for (path, gradient), primitives in zip(gradients.items(), enabled):
-        keys, table = slot_keys(rule, call, path), call.tables.get(path)
-        param = call.leaves[Key("param", path)]
-        needs_whole_rows = ROW_MASK in keys or any(slot.per_row for slot in rule.slots.values())
-        if table:
-            axes = 1 if needs_whole_rows else table.axes
-            row = RowType((1,) * axes + table.shape[axes:], table.dtype, table.varying)
-        elif gradient is None:
-            continue
-        else:
-            dense[path], axes, row = IS_DENSE, 0, _row(gradient, 0)
-            if needs_whole_rows or not call.fused or not on_one_device(gradient, param):
-                continue
-        # A sum that could overflow is made in float32.
-        dtype = np.dtype("float32") if table and table.may_overflow else row.dtype
-        slots = {name: key for name, key in keys.items() if name not in rule.numbers}
-        kind = _Kind(
-            primitives,
-            Duplicates.SUMMED if not table or table.summed else rule.reading.duplicates,
-            axes,
-            dataclasses.replace(row, dtype=dtype),
-            row if param is None else _row(param, axes),
-            tuple((name, _row(call.leaves[key], axes)) for name, key in slots.items()),
-            tuple((name, key) for name, key in keys.items() if name not in slots),
-        )
-        kinds[kind][path] = tuple(key.path for key in slots.values())
+        table, param = call.tables.get(path), call.leaves[Key("param", path)]
+        rows: list[SparseType | None] = [table] if table else []
+        if gradient is not None and (not table or path in call.current):
+            dense[path] = IS_DENSE
+            is_elementwise = not _needs_whole_rows(rule, slot_keys(rule, call, path))
+            rows += [None] * (call.fused and is_elementwise and on_one_device(gradient, param))
+        for kind, slots in (_kind(rule, call, path, primitives, x) for x in rows):
+            kinds[kind][path] = slots
 
     groups, elementwise, inputs = [], [], dict[Node, Key]()
     for kind, leaves in kinds.items():
@@ -77,6 +61,35 @@ def from_rule(rule: Rule, call: Call) -> Plan:
         else:
             dense |= dict.fromkeys(leaves, "in its framework absent rows keep moving")
     return Plan(tuple(groups), dense, inputs, elementwise=tuple(elementwise))
+
+
+def _kind(
+    rule: Rule, call: Call, path: LeafPath, primitives: Primitives, table: SparseType | None
+) -> tuple[_Kind, tuple[LeafPath, ...]]:
+    """A leaf's kind as a table, or if `table` is None element by element; and its slots."""
+    keys, param = slot_keys(rule, call, path), call.leaves[Key("param", path)]
+    if table:
+        axes = 1 if _needs_whole_rows(rule, keys) else table.axes
+        row = RowType((1,) * axes + table.shape[axes:], table.dtype, table.varying)
+    else:
+        axes, row = 0, _row(call.leaves[Key("gradient", path)], 0)
+    # A sum that could overflow is made in float32.
+    dtype = np.dtype("float32") if table and table.may_overflow else row.dtype
+    slots = {name: key for name, key in keys.items() if name not in rule.numbers}
+    kind = _Kind(
+        primitives,
+        Duplicates.SUMMED if not table or table.summed else rule.reading.duplicates,
+        axes,
+        dataclasses.replace(row, dtype=dtype),
+        row if param is None else _row(param, axes),
+        tuple((name, _row(call.leaves[key], axes)) for name, key in slots.items()),
+        tuple((name, key) for name, key in keys.items() if name not in slots),
+    )
+    return kind, tuple(key.path for key in slots.values())
+
+
+def _needs_whole_rows(rule: Rule, slots: Collection[str]) -> bool:
+    return ROW_MASK in slots or any(slot.per_row for slot in rule.slots.values())
 
 
 def slot_keys(rule: Rule, call: Call, path: LeafPath) -> dict[str, Key]:

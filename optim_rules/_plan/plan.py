@@ -63,8 +63,8 @@ class Plan:
     """What one step does. It depends on the types of the step's arguments, and not their values.
 
     Attributes:
-        groups: the tables, which are stepped on their listed rows.
-        dense: every other trained leaf, with the reason.
+        groups: the tables. They are stepped on their listed rows, unless they are also in `dense`.
+        dense: the leaves that are stepped on every row, each with the reason.
         inputs: where the scalars that the row steps share come from.
         totals: what must be reduced before any row steps, in order.
         elementwise: groups of dense leaves that a kernel steps. A row of theirs is one element.
@@ -82,8 +82,12 @@ class Plan:
     def group_of(self, path: LeafPath) -> LeafGroup:
         return next(group for group in self.groups if path in group.leaves)
 
+    def listed(self, group: LeafGroup) -> list[LeafPath]:
+        """The tables of a group that are stepped on their listed rows."""
+        return [path for path in group.leaves if path not in self.dense]
+
     def __str__(self) -> str:
         """A line for each group, and one for each dense leaf."""
-        lines = [f"{[*x.leaves]}: listed rows, {x.mode}" for x in self.groups]
+        lines = [f"{self.listed(x)}: listed rows, {x.mode}" for x in self.groups if self.listed(x)]
         lines += [f"{path!r}: every row, since {why}" for path, why in self.dense.items()]
         return "\n".join(lines)

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 
 from jax import lax
+from jax.core import ShapedArray
+from jax.sharding import PartitionSpec
 
 from optim_rules._plan.call import NotByRow
 from optim_rules._program.folding import constant, fold, number_of
@@ -69,10 +71,14 @@ def on_one_row(nodes: Sequence[Node], owners: Collection[Node], axes: int) -> di
         elif node.op == "reshape":
             params = dict(new_sizes=shape, dimensions=params["dimensions"])
             compute = functools.partial(lax.reshape, **params)
-        copy = Node(node.op, node.aval.update(shape=shape), tuple(operands), params, compute)
+        copy = Node(node.op, _with_shape(node.aval, shape), tuple(operands), params, compute)
         # A custom derivative has its shapes built in, so for others only its value is kept.
         new[node] = operands[-1] if node.op == "custom" and shape != node.shape else copy
     return new
+
+
+def _with_shape(aval: ShapedArray, shape: tuple[int, ...]) -> ShapedArray:
+    return aval.update(shape=shape, sharding=aval.sharding.update(spec=PartitionSpec()))
 
 
 def _keeps_rows(node: Node, operand: Node) -> bool:

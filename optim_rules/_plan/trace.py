@@ -1,7 +1,8 @@
 """Any Optax transformation's `update` as a graph, and which leaves of its state follow a table."""
 
+import contextlib
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import TypeAlias
 
 import jax
@@ -23,6 +24,15 @@ Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 BY_LENGTH = "it depends on the number of rows"
 
 
+@contextlib.contextmanager
+def at_other_lengths() -> Iterator[None]:
+    """For a call that works on the tables as they are, and is tried on longer ones."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise NotByRow(BY_LENGTH) from error
+
+
 def find_slots(tx: Transformation, call: Call) -> SlotPaths:
     """For each table, the leaves of the state that would be longer if that table were."""
 
@@ -32,12 +42,14 @@ def find_slots(tx: Transformation, call: Call) -> SlotPaths:
         return by_path(jax.eval_shape(tx.init, replace_by_path(call.gradients, tables)))
 
     growth = {path: k for k, path in enumerate(call.tables, 1)}
-    given, expected, longer = by_path(call.state), state_for({}), state_for(growth)
+    given, expected = by_path(call.state), state_for({})
     if given.keys() != expected.keys():
         raise ValueError(
             "The state is from another optimizer, or from other parameters: only one of them has "
             f"{sorted(given.keys() ^ expected.keys())[:3]}."
         )
+    with at_other_lengths():
+        longer = state_for(growth)
     if longer.keys() != expected.keys():
         raise NotByRow(BY_LENGTH)
     owners = {k: path for path, k in growth.items()}
@@ -71,8 +83,9 @@ class Trace:
         arguments = {key: x for key, x in given.items() if is_array(x)}
         for path, table in call.tables.items():
             for key in (key for key in row_keys(path, slots) if given[key] is not None):
-                shape = lengths.get(path, table.shape[0]), *given[key].shape[1:]
-                arguments[key] = samples(RowType(shape, given[key].dtype, table.varying))
+                if path in lengths or path not in call.current:
+                    shape = lengths.get(path, table.shape[0]), *given[key].shape[1:]
+                    arguments[key] = samples(RowType(shape, given[key].dtype, table.varying))
                 owners[key] = path
 
         def update(*arrays: jax.Array) -> list[jax.Array]:

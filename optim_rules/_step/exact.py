@@ -10,11 +10,13 @@ from collections.abc import Hashable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from optim_rules._catch_up.choice import Table
+from optim_rules._catch_up.flush import flushed
 from optim_rules._catch_up.idle import Clock
 from optim_rules._catch_up.replay import recorded_scalars
-from optim_rules._catch_up.tables import Lagging
+from optim_rules._catch_up.tables import Lagging, stamped
 from optim_rules._plan.call import Call, Key, of_kind
 from optim_rules._plan.plan import LeafGroup, Plan
 from optim_rules._program.graph import Values, evaluate
@@ -24,7 +26,7 @@ from optim_rules._state import AnyExactState, ClockedState, ExactState, filled
 from optim_rules._step.exact_plans import ExactPlanner, explained
 from optim_rules._step.ledger import Arrays, Ledger, Tag, tag_of, tagged
 from optim_rules._step.listed_rows import Results, TableWork, shared_values, step_rows, work_of
-from optim_rules._step.update import FrontEnd, Update
+from optim_rules._step.update import FrontEnd, Paths, Update
 from optim_rules._tree.checks import check_shape
 from optim_rules._tree.nodes import map_instances, shape_of, unboxed
 from optim_rules._tree.paths import LeafPath, Tree, by_path, only, replace_by_path
@@ -52,21 +54,31 @@ class Exact(Update):
         self._has_tagged = False
 
     def init(self, params: Tree) -> AnyExactState:
-        inner, tables = self.front_end.init(params), select(self.tables, by_path(params))
-        for path, table in tables.items():
-            if jnp.iscomplexobj(table):
-                raise TypeError(f"The table {path!r} is complex; exact mode needs real ones.")
+        state = self.front_end.init(params)
+        return self.resumed(params, state, select(self.tables, by_path(params)))
+
+    def resumed(self, params: Tree, state: Tree, tables: Paths) -> AnyExactState:
+        arrays = by_path(params)
         stamps, rings = {}, {}
-        for group in self._planner.first_plan(params, tables, self.front_end).groups:
+        for group in self.first_plan(params, tables).groups:
             for path in group.leaves:
-                stamps[path] = filled(tables[path], 0, jnp.int32, axes=group.axes)
+                stamps[path] = filled(arrays[path], 0, jnp.int32, axes=group.axes)
                 if shape := _ring_shape(group, stamps[path].size):
                     rings[path] = jnp.zeros(shape, group.idle.dtype)
-        stamps, history = (unboxed(only(params, x)) for x in (stamps, rings))
+        times, history = (unboxed(only(params, x)) for x in (stamps, rings))
         if self.front_end.rule and not rings:
-            return tagged(ExactState(inner, stamps), self._tag())
+            times = jax.tree.map(lambda x: x + state.count, times)
+            return tagged(ExactState(state, times), self._tag())
         clock = {"now": jnp.zeros((), jnp.int32)}
-        return tagged(ClockedState(inner, stamps, clock, history), self._tag())
+        return tagged(ClockedState(state, times, clock, history), self._tag())
+
+    def first_plan(self, params: Tree, tables: Paths) -> Plan:
+        """The plan of a new state, which settles the shapes of its stamps and rings."""
+        arrays = {path: x for path, x in by_path(params).items() if path in tables}
+        for path, table in arrays.items():
+            if jnp.iscomplexobj(table):
+                raise TypeError(f"The table {path!r} is complex; exact mode needs real ones.")
+        return self._planner.first_plan(params, arrays, self.front_end)
 
     def plan(self, call: Call) -> Plan:
         """The plan of absent rows, which the lookups, the step and a flush share."""
@@ -76,8 +88,21 @@ class Exact(Update):
         return self._planner.plan(replace_by_path(call.gradients, types), call.state)
 
     def run(self, call: Call) -> tuple[Tree, AnyExactState]:
-        (idle_plan, ledger, lagging), given = self._open(call), by_path(call.gradients)
-        gradients = replace_by_path(call.gradients, _listed(given, lagging))
+        plan, ledger, lagging = self._open(call)
+        behind = [x.among(x.tables.keys() - call.current.keys()) for x in lagging]
+        gradients = replace_by_path(call.gradients, _listed(by_path(call.gradients), behind))
+        if isinstance(call.state, ClockedState) and not any(x.tables for x in behind):
+            # No row is left behind, so the clock can stand still, and no stamp need be written.
+            dense = dataclasses.replace(call, state=ledger.inner, current={})
+            updates, state = self.front_end.run(dense)
+            ledger = ledger._replace(inner=state)
+        else:
+            updates, ledger = self._by_row(call, gradients, ledger, lagging)
+        return updates, ledger.into(call.state, self._tag(_owed(plan)))
+
+    def _by_row(
+        self, call: Call, gradients: Tree, ledger: Ledger, lagging: list[Lagging]
+    ) -> tuple[Tree, Ledger]:
         inner = dataclasses.replace(call, gradients=gradients, state=ledger.inner)
         with explained():
             plan = self.front_end.plan(inner := self.front_end.prepare(inner))
@@ -88,38 +113,57 @@ class Exact(Update):
             later = jnp.where(switch == plan.gate.on, later, ledger.now)
         results: Results = {}
         for group, tables in itertools.product(plan.groups, lagging):
-            if work := [work_of(group, k, inner) for k in group.leaves if k in tables.tables]:
+            if work := [work_of(group, k, inner) for k in plan.listed(group) if k in tables.tables]:
                 results |= _step(group.step.function(known), tables, work, later, call.fused)
-                is_idle_step = self._planner.front_end is self.front_end
-                if is_idle_step and (row := _ring_row(group, tables, known)) is not None:
-                    place = ledger.now % len(rings[work[0].path])
-                    rings |= {x.path: rings[x.path].at[place].set(row) for x in work}
+            paths = group.leaves.keys() & tables.tables.keys()
+            is_idle_step = self._planner.front_end is self.front_end
+            if paths and is_idle_step and (row := _ring_row(group, tables, known)) is not None:
+                place = ledger.now % len(rings[min(paths)])
+                rings |= {path: rings[path].at[place].set(row) for path in sorted(paths)}
         stamps = {**ledger.stamps, **of_kind("stamps", results)}
-        for path in (stamps.keys() & given.keys()) - call.tables.keys():  # As dense as they came.
+        stamps |= {path: stamped(stamps[path], later) for path in call.current}
+        for path in (
+            stamps.keys() & by_path(gradients).keys()
+        ) - call.tables.keys():  # As dense as they came.
             if isinstance(update := results[Key("gradient", path)], RowSparse):
                 results[Key("gradient", path)] = update.todense()
         updates, state = self.front_end.finish(plan, inner, known, results)
-        ledger = Ledger(state, later, stamps, rings).within_range(call.state)
-        return updates, ledger.into(call.state, self._tag(_owed(idle_plan)))
+        return updates, Ledger(state, later, stamps, rings).within_range(call.state)
 
     def lagging(self, params: Tree, state: Tree) -> list[Lagging]:
         return self._open(Call(None, state, params))[2]
 
-    def flush(self, params: Tree, state: Tree) -> tuple[Tree, AnyExactState]:
+    def flush(self, params: Tree, state: Tree, paths: Paths | None = None) -> tuple[Tree, Tree]:
         plan, ledger, lagging = self._open(Call(None, state, params))
-        tables = {path: x for group in lagging for path, x in group.flushed().items()}
+        groups = (x if paths is None else x.among(paths) for x in lagging)
+        tables = {path: x for group in groups if group.tables for path, x in flushed(group).items()}
         names = {path: x for group in plan.groups for path, x in group.leaves.items()}
         slots = {k: slot for path, x in tables.items() for k, slot in zip(names[path], x.slots)}
-        stamps = {path: x.stamps for path, x in tables.items()}
+        stamps = {**ledger.stamps, **{path: x.stamps for path, x in tables.items()}}
         ledger = ledger._replace(inner=replace_by_path(ledger.inner, slots), stamps=stamps)
         params = replace_by_path(params, {path: x.param for path, x in tables.items()})
-        return params, ledger.into(state, Tag(weakref.ref(self)))
+        tag = Tag(weakref.ref(self)) if paths is None else tag_of(state)
+        return params, ledger.into(state, tag)
+
+    def settled(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
+        if not isinstance(state, ClockedState):
+            return self.flush(params, state)
+
+        def settle(_: jax.Array, both: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
+            params, state = self.flush(*both)
+            stamps, clock = jax.tree.map(lambda x: x - state.now, (state.stamps, state.clock))
+            return params, state._replace(stamps=stamps, clock=clock)
+
+        # A loop of one pass or none, since a `cond` would copy the tables.
+        params, state = lax.fori_loop(np.int32(0), jnp.sign(state.now), settle, (params, state))
+        return params, tagged(state, Tag(weakref.ref(self)))
 
     def owes_another(self, params: Tree, state: Tree) -> bool:
-        tag = tag_of(state) if isinstance(state, AnyExactState) else None
-        if tag is None or tag.owed is None or tag.owner() is self:
-            return False
-        return _owed(self.plan(Call(None, state, params))) not in (None, tag.owed)
+        tag = tag_of(state)
+        return tag is not None and _owed(self.plan(Call(None, state, params))) not in (
+            None,
+            tag.owed,
+        )
 
     def _open(self, call: Call) -> tuple[Plan, Ledger, list[Lagging]]:
         plan, ledger, tag = self.plan(call), Ledger.of(call.state), tag_of(call.state)

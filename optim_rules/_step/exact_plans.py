@@ -12,13 +12,13 @@ import optax
 
 from optim_rules._catch_up.choice import CatchUp
 from optim_rules._catch_up.replay import recorded_scalars
-from optim_rules._plan.call import Call, NotByRow, SparseType
+from optim_rules._plan.call import Call, NotByRow, Refusal, SparseType
 from optim_rules._plan.plan import LeafGroup, Plan
 from optim_rules._step.lazy import OptaxUpdate
 from optim_rules._step.ledger import Arrays, Ledger
 from optim_rules._step.update import FrontEnd
 from optim_rules._tree.checks import check_shape
-from optim_rules._tree.nodes import instances, is_array, unboxed
+from optim_rules._tree.nodes import has_type, instances, unboxed
 from optim_rules._tree.paths import LeafPath, Static, Tree, by_path, flatten, replace_by_path
 
 
@@ -63,40 +63,17 @@ class ExactPlanner:
 
     def _planned(self, params: Tree, axes: Mapping[LeafPath, int]) -> tuple[Plan, set[LeafPath]]:
         """The plan, and the paths of the state's leaves."""
-        if not axes:
-            return Plan((), {}, {}), set()
         _, leaves, structure = flatten(params)
         types = tuple(map(_type_if_trained, leaves))
         context = jax.sharding.get_abstract_mesh(), jax.dtypes.canonicalize_dtype(float)
         key = structure, types, tuple(axes.items()), context
 
-        def make(params: Tree) -> Static:
-            arrays, state = by_path(params), self.front_end.init(params)
-            tables = {k: SparseType(arrays[k].shape, arrays[k].dtype, n) for k, n in axes.items()}
-            plan = self._with_extra_args(Call(replace_by_path(params, tables), state, params))
-            return Static((plan, set(by_path(state))))
-
         if key not in self._plans:
             with explained():
-                plan, names = jax.eval_shape(make, structure.unflatten(types)).value
+                plan, names = plan_from_types(self.front_end, params, axes, {})
                 groups = tuple(self._with_catch_up(group, context) for group in plan.groups)
             self._plans[key] = dataclasses.replace(plan, groups=groups), names
         return self._plans[key]
-
-    def _with_extra_args(self, call: Call) -> Plan:
-        """Plans with a scalar for each required extra argument, such as `reduce_on_plateau`'s."""
-        try:
-            return self.front_end.plan(call)
-        except TypeError as error:
-            # A chain hides its stages' signatures, so only Python's own error has their names.
-            missing = re.search(r"missing \d+ required keyword-only arguments?: (.*)", str(error))
-            names = set(re.findall(r"'(\w+)'", missing[1])) - call.extra.keys() if missing else ()
-            if not names:
-                raise
-        if "value_fn" in names:
-            raise NotByRow("it evaluates the loss again, on whole parameters")
-        extra = {**call.extra, **dict.fromkeys(names, jnp.zeros(()))}
-        return self._with_extra_args(dataclasses.replace(call, extra=extra))
 
     def _with_catch_up(self, group: LeafGroup, context: Hashable) -> LeafGroup:
         """Groups that share a catch-up share its traces and kernels."""
@@ -108,14 +85,47 @@ class ExactPlanner:
         return dataclasses.replace(group, catch_up=self._catch_ups[key])
 
 
+def plan_from_types(
+    front_end: FrontEnd, params: Tree, axes: Mapping[LeafPath, int], extra: Mapping[str, Tree]
+) -> tuple[Plan, set[LeafPath]]:
+    """The lazy plan for tables whose rows have these numbers of axes, and the state's paths."""
+    if not axes:
+        return Plan((), {}, {}), set()
+
+    def make(params: Tree, extra: Tree) -> Static:
+        arrays, state = by_path(params), front_end.init(params)
+        tables = {k: SparseType(arrays[k].shape, arrays[k].dtype, n) for k, n in axes.items()}
+        call = Call(replace_by_path(params, tables), state, params, extra)
+        return Static((_with_extra_args(front_end, call), set(by_path(state))))
+
+    return jax.eval_shape(make, jax.tree.map(_type_if_trained, params), extra).value
+
+
+def _with_extra_args(front_end: FrontEnd, call: Call) -> Plan:
+    """Plans with a scalar for each required extra argument, such as `reduce_on_plateau`'s."""
+    try:
+        return front_end.plan(call)
+    except TypeError as error:
+        # A chain hides its stages' signatures, so only Python's own error has their names.
+        missing = re.search(r"missing \d+ required keyword-only arguments?: (.*)", str(error))
+        names = set(re.findall(r"'(\w+)'", missing[1])) - call.extra.keys() if missing else ()
+        if not names:
+            raise
+    if "value_fn" in names:
+        raise NotByRow("it evaluates the loss again, on whole parameters")
+    extra = {**call.extra, **dict.fromkeys(names, jnp.zeros(()))}
+    return _with_extra_args(front_end, dataclasses.replace(call, extra=extra))
+
+
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
     try:
         yield
     except NotByRow as reason:
-        raise ValueError(
+        raise Refusal.of(
+            reason,
             "Exact mode needs a transformation that treats each row by itself, and this one mixes "
-            f"rows: {reason}. Give the tables another rule with optax.partition, or train densely."
+            "rows: {}. Give the tables another rule with optax.partition, or train densely.",
         ) from None
 
 
@@ -127,8 +137,8 @@ def _unless_masked(stamps: object, param: Tree) -> Tree:
     return stamps if isinstance(stamps, optax.MaskedNode) else param
 
 
-def _type_if_trained(x: object) -> jax.ShapeDtypeStruct | None:
-    if not (is_array(x) or isinstance(x, jax.ShapeDtypeStruct | float)):
+def _type_if_trained(x: Tree) -> jax.ShapeDtypeStruct | None:
+    if not (has_type(x) or isinstance(x, float)):
         return None
     dtype = jnp.result_type(x)
     return jax.ShapeDtypeStruct(np.shape(x), dtype) if jnp.issubdtype(dtype, jnp.inexact) else None

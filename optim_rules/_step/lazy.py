@@ -5,13 +5,12 @@ from collections.abc import Hashable
 
 import optax
 
-from optim_rules._jax import is_static
-from optim_rules._plan.call import Call, Key, NotByRow
+from optim_rules._plan.call import Call, Key, NotByRow, Refusal
 from optim_rules._plan.from_optax import from_optax
 from optim_rules._plan.plan import Plan
-from optim_rules._plan.trace import BY_LENGTH, Lengths, SlotPaths, Trace, find_slots
+from optim_rules._plan.trace import BY_LENGTH, SlotPaths, Trace, at_other_lengths, find_slots
 from optim_rules._program.graph import Values
-from optim_rules._step.listed_rows import Results
+from optim_rules._step.listed_rows import Results, step_elements
 from optim_rules._step.update import FrontEnd
 from optim_rules._tree.checks import check_shape, leaves_like
 from optim_rules._tree.nodes import instances, shape_of
@@ -57,13 +56,15 @@ class OptaxUpdate(FrontEnd):
         return call
 
     def plan(self, call: Call) -> Plan:
-        lengths = self._other_lengths(call)
         kinds = "gradient", "state"
         shapes = ((key, shape_of(x)) for key, x in call.leaves.items() if key.kind in kinds)
-        slots = self._slots.get(kind := (*shapes, *lengths.items())) or find_slots(self.tx, call)
+        slots = self._slots.get(kind := (*shapes, *call.tables)) or find_slots(self.tx, call)
         plan = from_optax(trace := Trace(self.tx, call, slots, {}), call, slots)
         if kind not in self._slots:
-            if Trace(self.tx, call, slots, lengths).arithmetic() != trace.arithmetic():
+            with at_other_lengths():
+                lengths = {path: table.shape[0] + 1 for path, table in call.tables.items()}
+                longer = Trace(self.tx, call, slots, lengths) if lengths else trace
+            if longer.arithmetic() != trace.arithmetic():
                 raise NotByRow(BY_LENGTH)
             self._slots[kind] = slots
         return plan
@@ -77,11 +78,7 @@ class OptaxUpdate(FrontEnd):
                 "sparse.lazy or sparse.exact, or leave sum_duplicates=True.",
                 stacklevel=2,
             )
-        return plan.trace.finish(known, results)
-
-    def _other_lengths(self, call: Call) -> Lengths:
-        """Lengths of the tables at which the arithmetic must be the same as at their own."""
-        return {path: table.shape[0] + 1 for path, table in call.tables.items()}
+        return plan.trace.finish(known, results | step_elements(plan, call, known))
 
 
 class LazyUpdate(OptaxUpdate):
@@ -100,7 +97,9 @@ class LazyUpdate(OptaxUpdate):
         except NotByRow as reason:
             raise _refusal(str(reason)) from None
         # A custom derivative has its shapes built in, so to keep it takes a trace on one row.
-        is_plain = not plan.totals and all(x.axes == 1 for x in call.tables.values())
+        is_plain = not (plan.totals or call.current) and all(
+            x.axes == 1 for x in call.tables.values()
+        )
         if plan.trace and is_plain and any(node.op == "custom" for node in plan.trace.nodes):
             slots = {path: x for group in plan.groups for path, x in group.leaves.items()}
             short = Trace(self.tx, call, slots, dict.fromkeys(slots, 1))
@@ -108,15 +107,11 @@ class LazyUpdate(OptaxUpdate):
                 return from_optax(short, call, slots)
         return plan
 
-    def _other_lengths(self, call: Call) -> Lengths:
-        listed = {k: call.leaves[Key("gradient", k)].values.shape[0] for k in call.tables}
-        usable = {k: n for k, n in listed.items() if is_static(n) and n != call.tables[k].shape[0]}
-        return {**super()._other_lengths(call), **usable}
-
 
 def _refusal(reason: str) -> ValueError:
-    return ValueError(
-        f"sparse.lazy cannot run this transformation on the listed rows only: {reason}. Accumulate "
+    return Refusal.of(
+        reason,
+        "sparse.lazy cannot run this transformation on the listed rows only: {}. Accumulate "
         "with sparse.accumulate or the Trainer's microbatches, or give the tables another "
-        "rule with optax.partition."
+        "rule with optax.partition.",
     )

@@ -73,19 +73,35 @@ class Ledger(NamedTuple):
         return self._replace(now=now, stamps=dict(zip(self.stamps, stamps)))
 
 
-def tag_of(state: AnyExactState) -> Tag | None:
+def stamps_of(state: Tree) -> Arrays:
+    """For each table that may owe steps. Only a state of exact mode has any."""
+    return by_path(state.stamps) if isinstance(state, AnyExactState) else {}
+
+
+def is_flushed(state: AnyExactState) -> bool:
+    """A clock shows a step even if a restore has dropped the stamps of the table that owes it."""
+    if isinstance(state, ClockedState):
+        return bool(state.now == 0)
+    return all(x.min() == state.now for x in jax.tree.leaves(state.stamps))
+
+
+def tag_of(state: Tree) -> Tag | None:
+    if not isinstance(state, AnyExactState):
+        return None
     entries = state.clock if isinstance(state, ClockedState) else state.inner.slots
     return getattr(next(iter(entries)), "note", None)
 
 
-def tagged(state: AnyExactState, tag: Tag | None) -> AnyExactState:
+def tagged(state: Tree, tag: Tag | None) -> Tree:
     def noted(entries: dict[str, Tree]) -> dict[str, Tree]:
         ((name, value),) = entries.items()
         return {NotedKey(name, tag): value}
 
     if isinstance(state, ClockedState):
         return state._replace(clock=noted(state.clock))
-    return state._replace(inner=state.inner._replace(slots=noted(state.inner.slots)))
+    if isinstance(state, ExactState):
+        return state._replace(inner=state.inner._replace(slots=noted(state.inner.slots)))
+    return state
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)

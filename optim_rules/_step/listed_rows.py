@@ -138,16 +138,17 @@ def step_rows(
     return results
 
 
-def step_elements(group: LeafGroup, call: Call, known: Values) -> Results:
-    """One fused operation for a group of dense leaves."""
-    nodes = *group.step.gradients, *group.step.stored
-    gradient, param, *slots = (RowType(x.shape, x.aval.dtype) for x in nodes)
-    function = trace_rows(_applying, group.step.function(known), ([gradient], param, slots))
+def step_elements(plan: Plan, call: Call, known: Values) -> Results:
+    """One fused operation for each group of dense leaves."""
     ops = {}
-    for path in group.leaves:
-        key, own = Key("gradient", path), slots_of(group, path, call)
-        arrays = call.leaves[Key("param", path)], *own.values()
-        ops[key, *own] = StepElements(function, call.leaves[key], arrays)
+    for group in plan.elementwise:
+        nodes = *group.step.gradients, *group.step.stored
+        gradient, param, *slots = (RowType((1,), x.aval.dtype) for x in nodes)
+        function = trace_rows(_applying, group.step.function(known), ([gradient], param, slots))
+        for path in group.leaves:
+            key, own = Key("gradient", path), slots_of(group, path, call)
+            arrays = call.leaves[Key("param", path)], *own.values()
+            ops[key, *own] = StepElements(function, (call.leaves[key],), arrays, call.after)
     results = zip(ops, run_all(ops.values()))
     return {k: x for keys, (param, *new) in results for k, x in zip(keys, (Applied(param), *new))}
 

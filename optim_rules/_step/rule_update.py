@@ -61,9 +61,7 @@ class RuleUpdate(FrontEnd):
     @jax.numpy_dtype_promotion("standard")  # Real slots and rates meet complex gradients.
     def finish(self, plan: Plan, call: Call, known: Values, results: Results) -> tuple[Tree, Tree]:
         rule, count, gradients = self.rule, call.state.count, of_kind("gradient", call.leaves)
-        results = {**results, COUNT: optax.safe_increment(count)}
-        for group in plan.elementwise:
-            results |= step_elements(group, call, known)
+        results = results | step_elements(plan, call, known) | {COUNT: optax.safe_increment(count)}
         jitted = jax.jit(rule.step, static_argnums=0)  # Leaves of one type share a trace.
         enabled = primitives_by_leaf(rule, call.params, len(gradients))
         for (path, gradient), primitives in zip(gradients.items(), enabled):
@@ -75,9 +73,9 @@ class RuleUpdate(FrontEnd):
             new = rule.numbers_after(primitives, count, slots)
             if key not in results:
                 step = jitted if isinstance(gradient, jax.core.Tracer) else rule.step
-                if table := call.tables.get(path):
+                if isinstance(gradient, RowSparse):
                     self._warn_of_cost(path, gradient)
-                    step = functools.partial(_on_all_rows, rule, table)
+                    step = functools.partial(_on_all_rows, rule, call.tables[path])
                 param = call.leaves[Key("param", path)]
                 results[key], stepped = step(primitives, count, gradient, param, slots)
                 new |= stepped

@@ -106,9 +106,6 @@ def import_slots(
     def fill(node: OurState) -> OurState:
         if isinstance(node, RuleState):
             ((rule_name, slots),) = node.slots.items()
-            trees = [tree for k, tree in slots.items() if tree is not None and k != ROW_MASK]
-            if STEP in given and trees:
-                slots = {STEP: jax.tree.map(lambda _: jnp.int32(0), unboxed(trees[0]))} | slots
             values = {STEP: dict.fromkeys(paths, int(step))} | given
             filled = {k: _fill(k, x, values, late) for k, x in slots.items() if k != ROW_MASK}
             return RuleState(node.count + int(step), {rule_name: slots | filled})
@@ -117,7 +114,20 @@ def import_slots(
         inner = _set_counts(map_instances(OurState, fill, node.inner), int(step))
         return node._replace(inner=inner, **times)
 
+    fresh = with_step_counts(fresh) if STEP in given else fresh
     return _set_counts(map_instances(OurState, fill, fresh), int(step))
+
+
+def with_step_counts(state: Tree) -> Tree:
+    """Gives each of our rules that keeps slots a count of 0 for each parameter, if it has none."""
+
+    def counted(node: RuleState) -> RuleState:
+        ((name, slots),) = node.slots.items()
+        trees = [tree for k, tree in slots.items() if tree is not None and k != ROW_MASK]
+        counts = {STEP: jax.tree.map(lambda _: jnp.int32(0), unboxed(trees[0]))} if trees else {}
+        return RuleState(node.count, {name: counts | slots})
+
+    return map_instances(RuleState, counted, state)
 
 
 def _under(paths: Collection[LeafPath], leaves: Given) -> dict[LeafPath, ArrayLike]:

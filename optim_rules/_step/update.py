@@ -1,6 +1,7 @@
 """The `update` of this library's transformations, which has more to offer than being called."""
 
 import abc
+from collections.abc import Collection
 
 import optax
 
@@ -10,7 +11,9 @@ from optim_rules._plan.plan import Plan
 from optim_rules._program.graph import Values
 from optim_rules._rules.rule import Rule
 from optim_rules._step.listed_rows import Results, shared_values, step_rows, work_of
-from optim_rules._tree.paths import Tree
+from optim_rules._tree.paths import LeafPath, Tree
+
+Paths = Collection[LeafPath]
 
 
 class Update(abc.ABC):
@@ -37,12 +40,21 @@ class Update(abc.ABC):
         """The tables whose rows may owe steps."""
         return []
 
-    def flush(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
+    def flush(self, params: Tree, state: Tree, paths: Paths | None = None) -> tuple[Tree, Tree]:
+        """Brings all tables up to date, or only some."""
         return params, state
 
+    def settled(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
+        """`flush`, and a clock is set back to 0. That shows at a glance that nothing is owed."""
+        return params, state
+
+    def resumed(self, params: Tree, state: Tree, tables: Paths) -> Tree:
+        """Its state, from that of dense training."""
+        return state
+
     def owes_another(self, params: Tree, state: Tree) -> bool:
-        """Whether the state is known to owe steps to a transformation with other arithmetic."""
-        return False
+        """Whether a state that owes steps owes them to a transformation with other arithmetic."""
+        return True
 
     def transformation(self) -> optax.GradientTransformationExtraArgs:
         return optax.GradientTransformationExtraArgs(self.init, self)

@@ -1,80 +1,121 @@
 """Replacing and appending rows in mid-run."""
 
-import functools
-from collections.abc import Callable
+import math
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from optim_rules._backends.movement import replicate, write_rows
+from optim_rules._backends.movement import replicate, take_rows, write_rows
 from optim_rules._rows.helpers import check_distinct
 from optim_rules._rows.ids import checked_ids
-from optim_rules._state import AnyExactState, ClockedState, Run
-from optim_rules._step.ledger import tag_of, tagged
-from optim_rules._trainer.run import own_buffers
-from optim_rules._tree.nodes import shape_of
+from optim_rules._rules.primitive import ROW_MASK
+from optim_rules._state import AnyExactState, Run, Stateful
+from optim_rules._trainer.optimizer import Chain, dense_state
+from optim_rules._trainer.run import merge, nnx_structure, split
+from optim_rules._tree.checks import differences
+from optim_rules._tree.nodes import instances, shape_of
 from optim_rules._tree.paths import LeafPath, Tree, by_path, replace_by_path
 
-# From parameters to the state of dense training.
-Init = Callable[[Tree], Tree]
-Put = Callable[[jax.Array, jax.Array], jax.Array]
+# Rows are set about this many elements at a time, so that any number needs one compilation.
+_CHUNK = 2**14
 
 
-def set_rows(init: Init, run: Run, path: LeafPath, ids: ArrayLike, rows: ArrayLike) -> Run:
-    table = by_path(run.stored)[path]
+def chunks(table: jax.Array, ids: ArrayLike, rows: ArrayLike) -> Iterator[tuple[Any, Any]]:
+    """Checks a user's ids and rows, and yields them in parts of one shape."""
     checked = checked_ids(ids, len(table), "ids")
     check_distinct(ids, len(table), "ids")
-    rows = _checked_rows(rows, checked.shape, table)
-    new = _set_rows(init, path, run, checked.ravel(), rows) if len(rows) else run
-    if isinstance(run.state, AnyExactState):  # jit returns the tag that it was traced with.
-        return new._replace(state=tagged(new.state, tag_of(run.state)))
-    return new
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((checked, rows)))
+    xp: Any = jnp if is_traced else np  # JAX would compile even a `pad` for each length.
+    rows = _checked_rows(xp.asarray(rows, table.dtype), checked.shape, table)
+    checked = xp.asarray(checked).ravel()
+    size = len(checked) if is_traced else max(_CHUNK // max(math.prod(table.shape[1:]), 1), 1)
+    for start in range(0, len(checked), size or 1):
+        own, part = checked[start : start + size], rows[start : start + size]
+        padding = [(0, size - len(own))] + [(0, 0)] * (table.ndim - 1)
+        yield xp.pad(own, padding[:1], constant_values=-1), xp.pad(part, padding)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _set_rows(init: Init, path: LeafPath, run: Run, ids: jax.Array, rows: jax.Array) -> Run:
-    return _with_fresh_rows(init, run, path, rows, lambda old, new: write_rows(old, ids, new))
+def set_rows(chain: Chain, path: LeafPath, run: Run, ids: jax.Array, rows: jax.Array) -> Run:
+    """Under `jit`, where only these rows of a fresh state are ever computed."""
+    table = write_rows(by_path(run.stored)[path], ids, rows)
+    weights, state = replace_by_path(run.stored, {path: table}), dense_state(run.state)
+    one_more = jax.ShapeDtypeStruct((len(table) + 1, *table.shape[1:]), table.dtype)
+    longer = by_path(jax.eval_shape(chain.dense.init, replace_by_path(weights, {path: one_more})))
+    fresh = by_path(chain.dense.init(weights))
+    slots = {
+        name: write_rows(old, ids, take_rows(fresh[name], ids))
+        for name, old in by_path(state).items()
+        if ROW_MASK not in name and shape_of(longer.get(name, old))[:1] != shape_of(old)[:1]
+    }
+    state = replace_by_path(state, slots)
+    if isinstance(run.state, AnyExactState):
+        stamps = {k: x for k, x in by_path(run.state.stamps).items() if k == path}
+        now = {
+            k: write_rows(x, ids, jnp.full(ids.shape + x.shape[1:], run.state.now))
+            for k, x in stamps.items()
+        }
+        state = run.state._replace(inner=state, stamps=replace_by_path(run.state.stamps, now))
+    return Run(weights, run.rest, state)
 
 
-def grow(init: Init, whole_init: Init, run: Run, path: LeafPath, rows: ArrayLike) -> Run:
-    """`run` must be flushed, and `whole_init` makes a state like its own."""
+def grow(chain: Chain, path: LeafPath, run: Run, rows: ArrayLike) -> tuple[Tree, Tree, Tree]:
+    """The weights, the rest and the dense state of a flushed run, with more rows."""
 
     def append(old: jax.Array, new: jax.Array) -> jax.Array:
-        joined = jnp.concatenate([replicate(old), new.astype(old.dtype)])
+        joined = jnp.concatenate([replicate(old), replicate(new).astype(old.dtype)])
         return jax.device_put(joined, old.sharding)
 
-    rows = _checked_rows(rows, shape_of(jnp.asarray(rows))[:1], by_path(run.stored)[path])
-    grown = _with_fresh_rows(init, jax.tree.map(jnp.copy, run), path, rows, append)
-    if isinstance(grown.state, ClockedState):  # The length of a ring follows that of its table.
-        history = jax.tree.map(jnp.zeros_like, jax.eval_shape(whole_init, grown.stored).history)
-        grown = grown._replace(state=grown.state._replace(history=history))
-    return own_buffers(grown)
+    table, state = by_path(run.stored)[path], dense_state(run.state)
+    rows = jnp.asarray(rows, table.dtype)
+    weights = replace_by_path(
+        run.stored, {path: append(table, _checked_rows(rows, rows.shape[:1], table))}
+    )
+    fresh, slots = by_path(chain.dense.init(weights)), by_path(state)
+    for name, old in slots.items():
+        if name in fresh and shape_of(fresh[name])[:1] > shape_of(old)[:1]:
+            slots[name] = append(old, replicate(fresh[name])[len(old) :])
+        elif rows.size and ROW_MASK in name and name[name.index(ROW_MASK) + 1 :] == path:
+            raise ValueError(
+                f"The chain's mask has {len(old)} flags for {path!r}, and none for new rows. Make "
+                "it a function of the parameters."
+            )
+    if problems := differences(fresh, slots):
+        raise ValueError(
+            f"The chain would treat a longer {path!r} otherwise. In its state, {problems}."
+        )
+    return weights, _resized(weights, run.rest, len(table), path), replace_by_path(state, slots)
 
 
-def _with_fresh_rows(init: Init, run: Run, path: LeafPath, rows: jax.Array, put: Put) -> Run:
-    """Uses `put(old, new)` on the table, and on each array that has a row for each of its rows."""
-    table, is_exact = by_path(run.stored)[path], isinstance(run.state, AnyExactState)
+def _resized(weights: Tree, rest: Tree, length: int, path: LeafPath) -> Tree:
+    """Corrects the number of rows that a module records, or warns that it cannot."""
+    model = merge(weights, rest)
+    if nnx_structure(rest) is not None:
+        nnx: Any = sys.modules["flax.nnx"]
+        for _, module in nnx.iter_graph(model):
+            if isinstance(module, nnx.Embed):
+                module.num_embeddings = module.embedding.shape[0]
+        return (
+            rest._replace(rest=split(model)[1]) if isinstance(rest, Stateful) else split(model)[1]
+        )
+    equinox: Any = sys.modules.get("equinox")
+    layers = instances(equinox.nn.Embedding, model) if equinox else ()
+    if any(layer.num_embeddings == length != len(layer.weight) for layer in layers):
+        warnings.warn(
+            f"The Embedding of {path!r} has grown, but its static num_embeddings is still "
+            f"{length}.",
+            stacklevel=2,
+        )
+    return rest
 
-    def for_table(table: jax.Array) -> Tree:
-        return init(replace_by_path(run.stored, {path: table}))
 
-    def renew(old: jax.Array, longer: jax.ShapeDtypeStruct, fresh: jax.Array) -> jax.Array:
-        return old if shape_of(old) == longer.shape else put(old, fresh)
-
-    one_more = jax.ShapeDtypeStruct((len(table) + 1, *table.shape[1:]), table.dtype)
-    longer = jax.eval_shape(for_table, one_more)
-    state = jax.tree.map(renew, run.state.inner if is_exact else run.state, longer, for_table(rows))
-    if is_exact:
-        stamps = by_path(run.state.stamps)[path]
-        stamps = put(stamps, jnp.full((len(rows), *stamps.shape[1:]), run.state.now))
-        stamps = replace_by_path(run.state.stamps, {path: stamps})
-        state = run.state._replace(inner=state, stamps=stamps)
-    return Run(replace_by_path(run.stored, {path: put(table, rows)}), run.rest, state)
-
-
-def _checked_rows(rows: ArrayLike, leading: tuple[int, ...], table: jax.Array) -> jax.Array:
-    rows, expected = jnp.asarray(rows, table.dtype), leading + table.shape[1:]
+def _checked_rows(rows: Any, leading: tuple[int, ...], table: jax.Array) -> Any:
+    expected = leading + table.shape[1:]
     if rows.shape != expected or (not rows.ndim and table.ndim > 1):
         raise ValueError(f"rows has shape {rows.shape}; a table of {table.shape} needs {expected}.")
-    return rows.reshape(rows.size // max(table.size // len(table), 1), *table.shape[1:])
+    return rows.reshape(math.prod(leading), *table.shape[1:])

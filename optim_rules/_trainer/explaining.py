@@ -1,46 +1,72 @@
-"""What a compiled step does for each table, in words."""
+"""What a compiled step does for each table and each large dense leaf, in words."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 
 from optim_rules._catch_up.tables import Lagging
-from optim_rules._plan.plan import Plan
-from optim_rules._tree.paths import LeafPath
+from optim_rules._grad.survey import Reads, survey
+from optim_rules._grad.traced import Leaves
+from optim_rules._state import Run
+from optim_rules._trainer.programs import Programs
+from optim_rules._trainer.strategy import Strategy, not_tables
+from optim_rules._tree.paths import LeafPath, Static, Tree, by_path
+
+_Reads = Mapping[LeafPath, Reads]
 
 
-def describe(
-    plan: Plan,
-    lagging: Sequence[Lagging],
-    tables: Mapping[LeafPath, tuple[jax.Array, int]],
-    compiled: jax.stages.Compiled,
-    *,
-    exact: bool,
-) -> str:
-    """`tables` has each table's array, and the number of rows that its gradient lists."""
-    memory: Any = compiled.memory_analysis()
-    code, scratch, lines = compiled.as_text() or "", memory.temp_size_in_bytes, []
-    periods = {path: group.period(path) for group in lagging for path in group.tables}
-    for path, (array, count) in tables.items():
-        group = plan.group_of(path)
+def lines(programs: Programs, run: Run, batch: Tree, extra: Tree, code: str) -> list[str]:
+    """`code` is the compiled step's text."""
+    chain, leaves = programs.chain(run), by_path(run.stored)
+    planned = jax.eval_shape(lambda *x: Static(programs.planned(*x)), run, batch, extra)
+    traced, strategy = planned.value
+    is_named = programs.tables is not None
+    why = not_tables(chain, run.stored, traced)
+    otherwise = "it is not in `tables`" if is_named else "it was no table for the example batch"
+    others = leaves.keys() - strategy.entries.keys() - strategy.dense.keys()
+    reasons = {path: why.get(path, otherwise) for path in leaves if path in others}
+    lagging, reads = chain.update.lagging(run.stored, run.state), survey(traced)
+    found = [*_tables(strategy, lagging, leaves, reads, code), *_others(reasons, leaves, reads)]
+    return found or ["There is no table, and no large leaf."]
+
+
+def _tables(
+    strategy: Strategy, lagging: Sequence[Lagging], leaves: Leaves, reads: _Reads, code: str
+) -> Iterator[str]:
+    groups = {path: group for group in lagging for path in group.tables}
+    for path, entries in strategy.entries.items():
+        array, group, costs = leaves[path], strategy.plan.group_of(path), []
         shape = re.escape(str(list(array.sharding.shard_shape(array.shape))).replace(" ", ""))
         is_kernel = re.search(rf"= [^=]*{shape}[^=]* custom-call\(.*optim_rules_step_rows", code)
-        costs = []
+        period = groups[path].period(path) if path in groups else None
         if group.catch_up and group.catch_up.description == "replay":
             costs += ["the replay, with dense training's arithmetic but not its memory traffic"]
-        elif periods.get(path):
-            costs += [f"one row in {periods[path]:,} is listed to keep the gaps short"]
+        elif period:
+            costs += [f"one row in {period:,} is listed to keep the gaps short"]
+        if reads[path].whole:
+            costs += [f"it is {reads[path].whole}"]
         if re.search(rf"{shape}\S* copy\(", code):
             costs += ["a copy of an array of its shape"]
-        if scratch >= array.nbytes:
-            costs += [f"the step's scratch, {scratch / 1e6:,.1f} MB"]
-        mode = group.mode if exact else "lazy"
-        mode += f", in a group of {len(group.leaves)}" if len(group.leaves) > 1 else ""
-        lines += [
-            f"{path}: {' x '.join(f'{size:,}' for size in array.shape)}, {mode}, "
-            f"{'generated kernel' if is_kernel else 'XLA'}, {count:,} rows listed a step; "
+        entries += -(-groups[path].tables[path].stamps.size // period) if period else 0
+        together = len(group.leaves.keys() & strategy.entries.keys())
+        mode = group.mode + (f", in a group of {together}" if together > 1 else "")
+        yield (
+            f"{_title(path, array)}, {mode}, {'generated kernel' if is_kernel else 'XLA'}, "
+            f"{entries:,} rows listed a step; "
             + (f"table-sized: {'; '.join(costs)}" if costs else "nothing table-sized")
-        ]
-    return "\n".join(lines)
+        )
+    for path, reason in strategy.dense.items():
+        yield f"{_title(path, leaves[path])}, takes a dense step, since {reason}"
+
+
+def _others(reasons: Mapping[LeafPath, str], leaves: Leaves, reads: _Reads) -> Iterator[str]:
+    """Those that are large, or that have rows looked up."""
+    large = min(max(sum(x.size for x in leaves.values()) // 100, 2**12), 2**20)
+    for path, reason in reasons.items():
+        if leaves[path].size >= large or reads[path].elements:
+            yield f"{_title(path, leaves[path])}, trained densely, since {reason}"
+
+
+def _title(path: LeafPath, array: jax.Array) -> str:
+    return f"{path}: {' x '.join(f'{size:,}' for size in array.shape)}"

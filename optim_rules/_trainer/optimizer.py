@@ -1,43 +1,83 @@
 """From the transformation of dense training to the one that a `Trainer` runs."""
 
-from collections.abc import Callable
-from typing import TypeAlias
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from optim_rules._plan.call import Refusal
+from optim_rules._plan.plan import Plan
 from optim_rules._rules.row import working_dtype
-from optim_rules._state import AveragedState
+from optim_rules._state import AnyExactState, AveragedState
 from optim_rules._step import exact_mode
 from optim_rules._step.exact import Exact
+from optim_rules._step.exact_plans import plan_from_types
 from optim_rules._step.lazy import LazyUpdate, OptaxUpdate, lazy
-from optim_rules._step.update import Update, ours, rule_of
-from optim_rules._tree.paths import Tree
-from optim_rules._tree.selection import Tables
+from optim_rules._step.update import Paths, Update, rule_of
+from optim_rules._tree.paths import LeafPath, Tree
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 
-def for_tables(
-    tx: optax.GradientTransformation, tables: Tables, *, exact: bool, average: float | None
-) -> tuple[Update, Callable[[Tree], Tree]]:
-    """The update to run, and what makes its state but for exact mode's stamps and rings."""
-    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
-        raise TypeError(f"tx must be an Optax transformation, got {type(tx).__name__}.")
-    if isinstance(ours(tx), Exact):
-        raise TypeError("tx must be that of dense training: the Trainer adds sparse.exact itself.")
-    if average is not None and not (isinstance(average, int | float) and 0 <= average < 1):
-        raise ValueError(f"average must be a decay in [0, 1), such as 0.999; got {average!r}.")
-    tx = optax.with_extra_args_support(tx)
-    dense = tx if average is None else _averaged(tx, average)
-    if exact:
-        return exact_mode.exact(dense, tables).update, dense.init
-    if average is not None:  # An absent row stands still, but its average goes on towards it.
-        idle = OptaxUpdate(_averaged(_frozen(tx), average))
-        return Exact(LazyUpdate(dense), tables, idle), dense.init
-    is_lazy = (rule := rule_of(tx)) and rule.reading.absent_rows_move is False
-    return (tx if is_lazy else lazy(tx)).update, dense.init
+class Chain:
+    """A user's transformation, for one kind of model.
+
+    Attributes:
+        dense: the transformation, with the moving average if there is one.
+        update: `dense`, by row.
+    """
+
+    def __init__(self, tx: Transformation, exact: bool, average: float | None) -> None:
+        self.is_exact = exact
+        self.dense = tx if average is None else _averaged(tx, average)
+        self.update: Update
+        if exact:
+            self.update = exact_mode.exact(self.dense, ()).update
+        elif average is not None:  # An absent row stands still, but its average goes on towards it.
+            idle = OptaxUpdate(_averaged(_frozen(tx), average))
+            self.update = Exact(LazyUpdate(self.dense), (), idle)
+        else:
+            is_lazy = (rule := rule_of(tx)) and rule.reading.absent_rows_move is False
+            self.update = (tx if is_lazy else lazy(tx)).update
+
+    def plan(self, weights: Tree, tables: Paths, extra: Mapping[str, Tree]) -> Plan:
+        """What listed rows of these tables would go through. It may raise a `Refusal`."""
+        if self.is_exact:
+            assert isinstance(self.update, Exact)
+            return self.update.first_plan(weights, tables)
+        front_end: Any = self.update.front_end if isinstance(self.update, Exact) else self.update
+        return plan_from_types(front_end, weights, dict.fromkeys(tables, 1), extra)[0]
+
+    def refusals(self, weights: Tree, tables: list[LeafPath]) -> dict[LeafPath, str]:
+        """Those of some leaves whose rows it does not treat separately, each with the reason."""
+        try:
+            self.plan(weights, tables, {})
+            return {}
+        except Refusal as refusal:
+            reason, found = refusal.reason, dict[LeafPath, str]()
+        for half in (tables[::2], tables[1::2]) if len(tables) > 1 else ():
+            found |= self.refusals(weights, half)
+        return found or dict.fromkeys(tables, reason)
+
+
+def dense_state(state: Tree) -> Tree:
+    """A run's state without its stamps and rings."""
+    return state.inner if isinstance(state, AnyExactState) else state
+
+
+@contextlib.contextmanager
+def with_own_remedies() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise ValueError(
+            f"A table in `tables` cannot be trained by row, since the chain mixes rows: "
+            f"{refusal.reason}. Leave `tables` out, and the Trainer trains such a leaf densely; or "
+            "give it another rule with optax.partition. To accumulate gradients, use microbatches."
+        ) from None
 
 
 def _averaged(tx: Transformation, decay: float) -> Transformation:

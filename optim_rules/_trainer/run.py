@@ -1,15 +1,17 @@
-"""A run, and taking a model apart into its arrays and back."""
+"""Taking a model apart into a run's arrays, and putting it together again."""
 
 import sys
+import warnings
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from optim_rules._grad.gradients import trainable
-from optim_rules._state import Run
-from optim_rules._tree.nodes import is_array, unboxed
-from optim_rules._tree.paths import Static, Tree, by_path, is_leaf, only
+from optim_rules._jax import PyTreeDef
+from optim_rules._state import Run, Stateful
+from optim_rules._tree.nodes import has_type, instances, map_instances, unboxed
+from optim_rules._tree.paths import LeafPath, Static, Tree, by_path, is_leaf, only
 
 
 class _OtherState(NamedTuple):
@@ -22,16 +24,24 @@ class _OtherState(NamedTuple):
 def split(model: Tree, *, warn: bool = False) -> tuple[Tree, Tree]:
     """The trained arrays, and the rest. In the rest, whatever is not an array is static."""
     nnx: Any = sys.modules.get("flax.nnx")
-    if nnx and isinstance(model, nnx.Module):
+    if nnx and instances(nnx.Module, model):
         graph, *states = nnx.split(model, nnx.Param, ...)
         weights, values = (nnx.to_pure_dict(state, unboxed) for state in states)
+        if warn and (
+            bare := by_path(map_instances(nnx.Module | nnx.Variable, lambda _: None, model))
+        ):
+            warnings.warn(
+                f"{[*bare]} are not trained: beside a module, only an nnx.Param is.", stacklevel=2
+            )
         return weights, _OtherState(Static((graph, jax.tree.structure(states))), values or None)
     trained, leaves = trainable(model, warn=warn), by_path(model)
-    rest = {k: x if is_array(x) else Static(x) for k, x in leaves.items() if k not in trained}
+    rest = {k: x if has_type(x) else Static(x) for k, x in leaves.items() if k not in trained}
     return only(model, trained), only(model, rest) if rest else None
 
 
 def merge(weights: Tree, rest: Tree) -> Tree:
+    """The model. `rest` is that of a run, or from `split`."""
+    rest = rest_of_model(rest)
     if isinstance(rest, _OtherState):
         graph, structure = rest.skeleton.value
         states = structure.unflatten(jax.tree.leaves([weights, rest.values]))
@@ -45,6 +55,29 @@ def merge(weights: Tree, rest: Tree) -> Tree:
     return jax.tree.map(either, weights, rest, is_leaf=is_leaf)
 
 
+def rest_of_model(rest: Tree) -> Tree:
+    return rest.rest if isinstance(rest, Stateful) else rest
+
+
+def nnx_structure(rest: Tree) -> PyTreeDef | None:
+    """For an NNX module, the tree of `nnx.state(model, nnx.Param)`."""
+    rest = rest_of_model(rest)
+    return rest.skeleton.value[1].children()[0] if isinstance(rest, _OtherState) else None
+
+
+def arguments(weights: Tree, rest: Tree) -> tuple[Tree, ...]:
+    """What a user's function takes before the batch."""
+    return merge(weights, rest), *([rest.model_state] if isinstance(rest, Stateful) else [])
+
+
+def statistics(weights: Tree) -> list[LeafPath]:
+    """The leaves that are a model's state by Linen's or Equinox's conventions, and not weights."""
+    equinox: Any = sys.modules.get("equinox")
+    kinds = (equinox.nn.State, equinox.nn.StateIndex) if equinox else ()
+    others = by_path(map_instances(kinds, lambda _: None, weights))
+    return [path for path in by_path(weights) if path not in others or "batch_stats" in path]
+
+
 def own_buffers(run: Run) -> Run:
     """Copies any array that the run holds twice, since a buffer can only be donated once."""
     seen: set[int] = set()
@@ -55,19 +88,3 @@ def own_buffers(run: Run) -> Run:
         return x if is_own else jnp.array(x, jax.typeof(x).dtype)
 
     return jax.tree.map(own, run)
-
-
-def check_usable(run: object) -> Run:
-    if not isinstance(run, Run):
-        raise TypeError(
-            f"Expected a run from trainer.init or trainer.step, got {type(run).__name__}. step "
-            "returns (run, loss). To restore a saved run, give init's result as the target."
-        )
-    arrays = (x for x in jax.tree.leaves(run.stored) if not isinstance(x, jax.core.Tracer))
-    if any(isinstance(x, jax.Array) and x.is_deleted() for x in arrays):
-        raise RuntimeError(
-            "This run was donated to trainer.step or trainer.set_rows, which reuse its memory. Go "
-            "on with the run that they returned: `run, loss = trainer.step(run, batch)`. To keep "
-            "an old one, copy it first, with jax.tree.map(jnp.copy, run)."
-        )
-    return run

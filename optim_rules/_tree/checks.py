@@ -1,5 +1,6 @@
 """Errors for trees and shapes that do not agree."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -30,6 +31,19 @@ def mismatch(reference: Tree, reference_name: str, tree: Tree, name: str) -> Val
         f"The trees of {name} and {reference_name} do not match: {problem}.\n"
         f"  {name}: {structure}\n  {reference_name}: {expected}"
     )
+
+
+def differences(expected: Mapping[LeafPath, Any], given: Mapping[LeafPath, Any]) -> str:
+    """How the paths and shapes of the given leaves are not those expected. Empty if they are."""
+    lacking, extra = (
+        [k for k in a if k not in b] for a, b in ((expected, given), (given, expected))
+    )
+    shapes = {k: (shape_of(given[k]), shape_of(x)) for k, x in expected.items() if k in given}
+    found = [f"{k!r} has shape {a}, not {b}" for k, (a, b) in shapes.items() if a != b]
+    found += [f"it lacks {path!r}" for path in lacking] + [
+        f"it also has {path!r}" for path in extra
+    ]
+    return "; ".join(found[:6] + [f"and {len(found) - 6} more"] * (len(found) > 6))
 
 
 def check_shape(path: LeafPath, name: str, leaf: object, other: str, shape: Shape) -> None:

@@ -17,6 +17,11 @@ def is_array(x: object) -> TypeGuard[jax.Array]:
     return isinstance(x, jax.Array | np.ndarray | np.generic)
 
 
+def has_type(x: object) -> bool:
+    """Whether it is an array, or stands for one."""
+    return is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
+
+
 def shape_of(leaf: object) -> Shape:
     return tuple(getattr(leaf, "shape", ()))
 

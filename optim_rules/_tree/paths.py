@@ -65,6 +65,11 @@ def only(tree: Tree, leaves: Mapping[LeafPath, object]) -> Tree:
     return structure.unflatten(map(leaves.get, paths))
 
 
+def filled_from(tree: Tree, leaves: Mapping[LeafPath, object]) -> Tree:
+    """Replaces each leaf that is not None."""
+    return only(tree, {path: leaves[path] for path in by_path(tree)})
+
+
 def replace_by_path(tree: Tree, new: Mapping[LeafPath, object]) -> Tree:
     paths, leaves, structure = flatten(tree)
     return structure.unflatten(new.get(path, leaf) for path, leaf in zip(paths, leaves))

@@ -1,13 +1,15 @@
 """A flush brings every row up to date, in place."""
 
 import jax
+import jax.numpy as jnp
 import optax
 import pytest
-from helpers import assert_costs_rows
-from training import assert_equals_dense, skewed_ids, start
+from helpers import assert_costs_rows, normal
+from training import assert_equals_dense, changing, skewed_ids, start
 
 import optim_rules as rules
 from optim_rules import sparse
+from optim_rules.dialects import pytorch
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -24,5 +26,17 @@ def test_a_flush_works_in_place(tx, shape, backend):
 
 
 def test_a_flush_in_overlapping_chunks(monkeypatch):
-    monkeypatch.setattr("optim_rules._catch_up.tables._CHUNK_ROWS", 128)
+    monkeypatch.setattr("optim_rules._catch_up.flush._CHUNK_ROWS", 128)
     assert_equals_dense(rules.adamw(0.01), start(), skewed_ids(20), tolerance=1e-4)
+
+
+@pytest.mark.quick("kernels-adamw")
+@pytest.mark.parametrize(
+    "tx",
+    [optax.adamw(changing(0.01), eps=1e-3, weight_decay=0.5), pytorch.sgd(0.1, 0.9, 0.5)],
+    ids=["adamw", "momentum"],
+)
+def test_a_flush_of_one_element_a_row_in_several_windows(tx, backend, monkeypatch, x64):
+    monkeypatch.setattr("optim_rules._catch_up.flush._LONG", 512)
+    params = {"embed": normal(0, 601, 1), "w": jnp.ones(3)}
+    assert_equals_dense(tx, params, skewed_ids(70))

@@ -13,7 +13,7 @@ from optim_rules._plan.call import Call, SparseType
 from optim_rules._step.lazy import OptaxUpdate
 from optim_rules.dialects import keras
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion", "by_row")
 SHAPES = dict(a=(90, 4), b=(70, 4), c=(90, 4), narrow=(90, 2), w=(4,))
 PARAMS = {name: jnp.zeros(shape) for name, shape in SHAPES.items()}
 TABLES = ["a", "b", "c", "narrow"]

@@ -16,7 +16,7 @@ from second_format import BATCHES, FOLDER, LOOPS, RUNS, SAVED, advance, advance_
 
 from optim_rules import sparse
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion", "by_row")
 STEMS = sorted(path.with_suffix("") for path in FOLDER.resolve().glob("second-optax-*.pickle"))
 trainer_of = functools.cache(second_format.trainer)
 

@@ -76,7 +76,6 @@ def test_lazy_with_dense_leaves_and_tables_of_one_length():
     [
         optax.adafactor(0.1),
         optax.lamb(0.1),
-        optax.adamw(0.1, mask=lambda p: jax.tree.map(lambda x: len(x) > 5, p)),
         optax.sm3(0.1),
         optax.adaptive_grad_clip(0.1),
         optax.noisy_sgd(0.1, key=0),
@@ -89,6 +88,16 @@ def test_lazy_with_dense_leaves_and_tables_of_one_length():
 def test_lazy_refuses_what_it_would_get_wrong(tx):
     with pytest.raises(ValueError, match=r"sparse\.lazy cannot run"):
         run(sparse.lazy(tx), sparse.grad(loss, "embed"))
+
+
+def test_a_mask_sees_a_tables_own_length():
+    def trained(mask):
+        return run(
+            sparse.lazy(optax.adamw(0.1, weight_decay=1.0, mask=mask)), sparse.grad(loss, "embed")
+        )
+
+    by_length = trained(lambda p: jax.tree.map(lambda x: len(x) >= len(PARAMS["embed"]), p))
+    assert_close(by_length, trained(sparse.labels("embed")))
 
 
 def test_lazy_takes_a_global_norm_of_the_gradient():

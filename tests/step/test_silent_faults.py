@@ -1,5 +1,6 @@
 """Programs that could give wrong numbers with no error: each is right, raises or warns."""
 
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,7 @@ from optim_rules import sparse
 from optim_rules._backends.cpu import compiler
 from optim_rules.sparse import RowSparse
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion", "by_row")
 
 
 class Model(nnx.Module):
@@ -25,6 +26,7 @@ class Model(nnx.Module):
         return jnp.sin(self.out(self.embed(ids))).sum()
 
 
+@pytest.mark.skipif(flax.__version__ < "0.12", reason="its Optimizer fails on a masked variable")
 @pytest.mark.quick("ours")
 @pytest.mark.parametrize("library", [rules, optax], ids=["ours", "optax"])
 def test_an_nnx_optimizer_over_a_partition(library):

@@ -1,7 +1,7 @@
 """Seeded random chains, schedules, gaps and reads: the Trainer against dense Optax in float64.
 
-Each case gives dense training's result, or raises an error of ours. Only a chain that mixes rows
-may raise.
+Each case gives dense training's result, or raises an error of ours. Only a chain that mixes the
+rows of a named table may raise.
 """
 
 import jax
@@ -15,7 +15,7 @@ from jax import lax
 import optim_rules as rules
 from optim_rules import sparse
 
-pytestmark = pytest.mark.usefixtures("x64", "standard_promotion")
+pytestmark = pytest.mark.usefixtures("x64", "standard_promotion", "by_row")
 STEPS = 60
 
 RATES = [
@@ -99,13 +99,16 @@ def draw(seed):
 
 @pytest.mark.quick("[0-6]")  # Between them, these read in every way.
 @pytest.mark.parametrize("seed", range(26))
-def test_a_random_run_equals_dense_optax(seed):
+def test_a_random_run_equals_dense_optax(seed, monkeypatch):
+    if seed % 3 == 2:  # Tables of odd length take dense steps beside the others.
+        choice = "optim_rules._trainer.strategy.dense_is_faster"
+        monkeypatch.setattr(choice, lambda _, shape, entries: shape[0] % 2)
     tx, dense, may_raise, loss, params, batches = draw(seed)
-    trainer = sparse.Trainer(loss, tx, "t")
+    trainer = sparse.Trainer(loss, tx, None if seed % 2 else "t")
     try:
-        run = trainer.init(params)
+        run = trainer.init(params, batch=batches[0])
     except ValueError as error:
-        assert may_raise and "mixes rows" in str(error)
+        assert may_raise and seed % 2 == 0 and "mixes rows" in str(error)
         return
     for ids in batches:
         run, _ = trainer.step(run, ids)

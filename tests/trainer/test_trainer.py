@@ -15,36 +15,13 @@ from flax import nnx
 from helpers import assert_close, assert_costs_rows, normal
 from jax.sharding import AxisType
 from models import Net, arrays
-from training import ROWS, changing, loss, skewed_ids, start
+from training import BATCHES, CHAIN, ROWS, advance, changing, densely, loss, start
 
 import optim_rules as rules
 from optim_rules import sparse
 from optim_rules.dialects import keras
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
-
-BATCHES = skewed_ids(40)
-CHAIN = optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(0.05, weight_decay=0.1))
-
-
-def advance(trainer, run, batches=BATCHES):
-    for batch in batches:
-        run, _ = trainer.step(run, batch)
-    return run
-
-
-def densely(tx, params, batches=BATCHES, objective=loss, state=None):
-    """The parameters, the state, and a moving average with decay 0.9."""
-    tx = optax.with_extra_args_support(tx)
-
-    def step(carry, batch):
-        params, state, average = carry
-        value, grads = jax.value_and_grad(objective)(params, batch)
-        updates, state = tx.update(grads, state, params, value=value)
-        params = optax.apply_updates(params, updates)
-        return (params, state, optax.incremental_update(params, average, 0.1)), None
-
-    return jax.lax.scan(step, (params, state or tx.init(params), params), batches)[0]
+pytestmark = pytest.mark.usefixtures("standard_promotion", "by_row")
 
 
 @pytest.mark.quick("tx0")
@@ -124,11 +101,13 @@ def test_explain_names_what_costs_the_table(monkeypatch):
         return loss(params, ids) / jnp.abs(jax.lax.stop_gradient(params["embed"])).max()
 
     monkeypatch.setenv("OPTIM_RULES_BACKEND", "xla")
-    trainer = sparse.Trainer(scaled, optax.lion(0.1), "embed")
-    text = trainer.explain(trainer.init(start()), BATCHES[0])
-    assert all(
-        part in text for part in ("exact (replay), XLA", "table-sized: the replay", "scratch")
-    )
+    for objective, exact, expected in [
+        (loss, True, "exact (replay), XLA, 46 rows listed a step; table-sized: the replay"),
+        (scaled, True, "takes a dense step, since it is used by `abs`"),
+        (scaled, False, "table-sized: it is used by `abs`"),
+    ]:
+        trainer = sparse.Trainer(objective, optax.lion(0.1), "embed", exact=exact)
+        assert expected in trainer.explain(trainer.init(start()), BATCHES[0])
 
 
 @pytest.mark.parametrize("exact", [True, False])
@@ -179,10 +158,8 @@ def test_rows_that_are_replaced_or_appended_start_afresh(tx, x64):
 def test_nnx_with_batch_norm_and_dropout(tmp_path):
     trainer, model, batches = sparse.Trainer(Net.__call__, CHAIN, "embed"), Net(), BATCHES[:6] % 9
     run = advance(trainer, trainer.init(model), batches[:3])
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "run", run)
-        checkpointer.wait_until_finished()
-        run = checkpointer.restore(tmp_path / "run", trainer.init(Net()))
+    trainer.save(tmp_path, run)
+    run = trainer.restore(tmp_path, Net())
     run, optimizer = advance(trainer, run, batches[3:]), nnx.Optimizer(model, CHAIN, wrt=nnx.Param)
     step = nnx.jit(
         lambda model, optimizer, ids: optimizer.update(model, nnx.grad(Net.__call__)(model, ids))
@@ -266,7 +243,8 @@ def test_a_saved_run_resumes_bit_for_bit(library, tmp_path):
         )
     else:
         restored = pickle.loads(pickle.dumps(run))
-    assert_close(advance(resumer, restored), advance(trainer, run), 0, 0)
+    with pytest.warns(UserWarning, match="not flushed"):
+        assert_close(advance(resumer, restored), advance(trainer, run), 0, 0)
 
 
 def test_misuse_names_the_way_out():

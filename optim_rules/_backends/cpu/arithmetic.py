@@ -79,6 +79,23 @@ class Arithmetic:
         pointer = address.pointer(vector(self.stored, lanes))
         return self._widen(self.builder.load(pointer, align=self.dtype.itemsize))
 
+    def transposed(self, rows: list[Any]) -> list[Any]:
+        """The columns of a square of vectors, whose side is a power of two."""
+        size = len(rows)
+        for bit in (1 << k for k in range(size.bit_length() - 1)):
+            low = [size + j - bit if j & bit else j for j in range(size)]
+            high = [size + j if j & bit else j + bit for j in range(size)]
+            pairs = ((rows[i & ~bit], rows[i | bit], high if i & bit else low) for i in range(size))
+            rows = [self._shuffle(*pair) for pair in pairs]
+        return rows
+
+    def joined(self, vectors: list[Any]) -> Any:
+        """One vector from a power of two of them."""
+        while len(vectors) > 1:
+            both = list(range(2 * lanes_of(vectors[0])))
+            vectors = [self._shuffle(x, y, both) for x, y in zip(vectors[::2], vectors[1::2])]
+        return vectors[0]
+
     def store(self, address: Word, value: Any) -> None:
         value = self._narrow(value)
         self.builder.store(value, address.pointer(value.type), align=self.dtype.itemsize)
@@ -127,8 +144,7 @@ class Arithmetic:
         def part(start: int, stop: int) -> Any:
             if stop - start == 1:
                 return builder.extract_element(x, ir.Constant(I32, start))
-            picks = ir.Constant(ir.VectorType(I32, stop - start), list(range(start, stop)))
-            return builder.shuffle_vector(x, x, picks)
+            return self._shuffle(x, x, list(range(start, stop)))
 
         if lanes == 1:
             return x
@@ -136,6 +152,9 @@ class Arithmetic:
         if 2 * half == lanes:
             return self.reduce(op, self.apply(op, part(0, half), part(half, lanes)))
         return self.apply(op, self.reduce(op, part(0, half)), self.reduce(op, part(half, lanes)))
+
+    def _shuffle(self, x: Any, y: Any, picks: list[int]) -> Any:
+        return self.builder.shuffle_vector(x, y, ir.Constant(vector(I32, len(picks)), picks))
 
     def _widen(self, x: Any) -> Any:
         builder, held = self.builder, vector(self.held, lanes_of(x))

@@ -116,7 +116,7 @@ class ElementStepping(Kernel):
         return self.op.arrays
 
     def start(self) -> Word:
-        return self.op.gradient.length(len(self.op.gradient.shape))
+        return self.results[0].length(len(self.results[0].shape))
 
     def work(self, start: Word, stop: Word) -> None:
         code, step = self.code, self.op.step
@@ -125,10 +125,11 @@ class ElementStepping(Kernel):
             raise Untranslatable("a step that is not elementwise")
 
         def run(lanes: int, i: Word) -> None:
-            buffers = self.op.gradient, *self.results
+            buffers = *self.op.read, *self.results
             stored = [rows.StoredRow(x, lanes, x.data + i * x.dtype.itemsize) for x in buffers]
             program = translate.widened(step.program, len(stored), lanes)
-            store_rows(code, Evaluation(code, program, [*stored, *scalars]), stored[1:])
+            evaluation = Evaluation(code, program, [*stored, *scalars])
+            store_rows(code, evaluation, stored[len(self.op.read) :])
 
         whole = start + (stop - start) // translate.BLOCK * translate.BLOCK
         code.loop(start, whole, functools.partial(run, translate.BLOCK), step=translate.BLOCK)

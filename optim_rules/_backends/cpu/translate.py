@@ -3,19 +3,20 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from optim_rules._backends.cpu.arithmetic import F64, Arithmetic, Untranslatable, vector
-from optim_rules._backends.cpu.code import I64, Code, Word
+from optim_rules._backends.cpu.code import I32, I64, Code, Word
 from optim_rules._backends.cpu.elementary import FUNCTIONS
 from optim_rules._program.graph import REDUCTIONS, RESHAPES, UNCHANGED
 from optim_rules._program.row_function import Instruction, Program, program_of
 
 BLOCK = 64
+_SIDE = 16  # Of a square that is transposed in registers.
 
 
 class Block(NamedTuple):
@@ -104,6 +105,7 @@ class Evaluation:
     ) -> None:
         self._code, self._program, self._inputs, self._literal = code, program, inputs, literal
         self._values: dict[tuple[int, Block], Any] = {}
+        self._columns: dict[Hashable, list[Any]] = {}
         for position in self._needed():
             if program.instructions[position].size == 1:
                 self._value(position, WHOLE)
@@ -134,7 +136,7 @@ class Evaluation:
         if op == "pick":
             return self._value(instruction.operands[0], block)[params["index"]]
         if op == "dynamic_slice":
-            return self._element(instruction)
+            return self._element(instruction, block)
         if instruction.aval is None:
             raise Untranslatable(op)
         result = Arithmetic(self._code, instruction.aval.dtype)
@@ -186,16 +188,38 @@ class Evaluation:
         number = self._number(instruction.operands[0])
         return number and float(np.asarray(number).astype(instruction.aval.dtype))
 
-    def _element(self, instruction: Instruction) -> Any:
+    def _element(self, instruction: Instruction, block: Block) -> Any:
         """One element of an input. As in XLA, the indices are clamped."""
         array, *indices = instruction.operands
         stored, place = self._program.instructions[array], self._code.word(0)
-        if stored.op != "input" or instruction.size != 1:
+        if stored.op != "input" or set(dict(instruction.params)["slice_sizes"]) != {1}:
             raise Untranslatable("a slice")
+        if block.lanes > 1:
+            return self._element_for_each_lane(array, indices, block)
         for index, size in zip(indices, stored.aval.shape):
             index_value = Word(self._code, self._code.builder.sext(self._value(index, WHOLE), I64))
             place = place * size + index_value.at_least(0).at_most(size - 1)
         return self._inputs[array](Block(place, 1))
+
+    def _element_for_each_lane(self, array: int, indices: list[int], block: Block) -> Any:
+        """From a fixed column of a matrix. Loading whole rows and transposing beats a gather."""
+        aval, rows = (self._program.instructions[i].aval for i in (array, indices[0]))
+        column = self._number(indices[-1])
+        if aval.ndim != 2 or rows.dtype != np.int32 or column is None:
+            raise Untranslatable("a gather")
+        (length, width), first = aval.shape, int(column) // _SIDE * _SIDE
+        if not 0 <= first <= width - _SIDE or block.lanes % _SIDE:
+            raise Untranslatable("a gather")
+        if (key := (array, indices[0], block, first)) not in self._columns:
+            kind, index = (Arithmetic(self._code, x.dtype) for x in (aval, rows))
+            numbers, memory = self._value(indices[0], block), self._code.stack(block.lanes)
+            bounds = index.like(0, numbers), numbers, index.like(length - 1, numbers)
+            index.store(memory, index.apply("clamp", *bounds))  # Lanes are sooner read from there.
+            starts = ((memory + 4 * k).load(I32) * width + first for k in range(block.lanes))
+            loaded = [self._inputs[array](Block(start, _SIDE)) for start in starts]
+            squares = (kind.transposed(loaded[k : k + _SIDE]) for k in range(0, block.lanes, _SIDE))
+            self._columns[key] = [kind.joined([*parts]) for parts in zip(*squares)]
+        return self._columns[key][int(column) - first]
 
     def _loop(self, loop: Instruction, block: Block) -> list[Any]:
         """Runs a whole `while` on one block, which so stays in registers."""

@@ -93,9 +93,9 @@ def _step_elements(op: operations.StepElements) -> list[jax.Array]:
     def step(*elements: jax.Array) -> list[jax.Array]:
         return [x[0] for x in op.step(*elements)]
 
-    for _ in op.gradient.shape:  # Not by flattening, which would move a sharded array.
+    for _ in op.arrays[0].shape:  # Not by flattening, which would move a sharded array.
         step = jax.vmap(step)
-    return step(op.gradient, *op.arrays)
+    return step(*op.read, *op.arrays)
 
 
 @run.register

@@ -1,0 +1,116 @@
+"""Bringing every row of some tables up to date, in place."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optim_rules._backends.dispatch import run
+from optim_rules._backends.operations import IdGroups, StepElements
+from optim_rules._catch_up.choice import Numbers, Table
+from optim_rules._catch_up.motion import LANES, Vectors
+from optim_rules._catch_up.replay import Replay
+from optim_rules._catch_up.tables import Lagging
+from optim_rules._jax import on_one_device
+from optim_rules._program.row_function import one_row, trace_rows
+from optim_rules._rows.ids import id_dtype
+from optim_rules._tree.paths import LeafPath, Static, Tree
+
+# A flush works through about this many elements, and at most this many rows, at a time.
+_CHUNK_ELEMENTS, _CHUNK_ROWS = 2**20, 2**16
+# From this length on, a table with one element a row is worked through as one vector.
+_LONG = 2**16
+_LONGEST_WINDOW = 2**14
+_Tables = Mapping[LeafPath, Table]
+
+
+@jax.jit
+def flushed(lagging: Lagging) -> _Tables:
+    """The tables. If they owe nothing, that costs one pass over their stamps."""
+    now, tables, head = lagging.clock.now, lagging.tables, lagging.catch_up.head
+    if lagging.catch_up.idle.is_still:
+        return {k: x._replace(stamps=jnp.maximum(x.stamps, now)) for k, x in tables.items()}
+    vectors = {
+        path: _as_vector(lagging.among([]), x)
+        for path, x in tables.items()
+        if x.param.size == x.stamps.size >= _LONG and all(y.size == x.param.size for y in x.slots)
+        if on_one_device(x.param) and not isinstance(head, Replay)
+    }
+    rest = lagging.among(tables.keys() - vectors.keys())
+    return {**vectors, **(_by_chunks(rest) if rest.tables else {})}
+
+
+def _by_chunks(lagging: Lagging) -> _Tables:
+    lengths = {path: x.stamps.size for path, x in lagging.tables.items()}
+    size = sum(x.param.size for x in lagging.tables.values())
+    count = math.ceil(max(sum(lengths.values()) / _CHUNK_ROWS, size / _CHUNK_ELEMENTS))
+
+    def chunk(k: jax.Array, tables: _Tables) -> _Tables:
+        shares = {n: _share(n, k, count) for n in set(lengths.values())}
+        listed = {path: shares[n] for path, n in lengths.items()}
+        new = dataclasses.replace(lagging, tables=tables).map_rows(_flush, listed, writes=True)
+        return {path: Table(x[0], x[1:-1], x[-1]) for path, x in new.items()}
+
+    owed = functools.reduce(operator.or_, (_gaps(lagging, x) for x in lagging.tables.values()))
+    passes = jnp.where(owed > 0, np.int32(count), 0)
+    return lax.fori_loop(np.int32(0), passes, chunk, lagging.tables)
+
+
+def _gaps(lagging: Lagging, table: Table) -> jax.Array:
+    """At least the longest gap, and less than twice that. XLA's `max` on CPU is far slower."""
+    return jnp.bitwise_or.reduce(jnp.maximum(lagging.clock.now - table.stamps, 0), axis=None)
+
+
+def _as_vector(lagging: Lagging, table: Table) -> Table:
+    """Many rows share a vector register, and each looks its coefficients up by its stamp.
+
+    A pass tabulates a window of times, and takes the rows whose stamps lie in it.
+    """
+    now, arrays = lagging.clock.now, tuple(x.ravel() for x in jax.tree.leaves(table))
+    window = min(1 << table.stamps.size.bit_length() - 6, _LONGEST_WINDOW)
+    oldest, rows = jnp.maximum(now - _gaps(lagging, table), 0), [one_row(x) for x in arrays]
+
+    def one_pass(k: jax.Array, arrays: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        first = oldest + k * window
+        times = first + jnp.minimum(jnp.arange(window, dtype=np.int32), now - first)
+        numbers, structure = jax.tree.flatten(lagging.catch_up.tabulated(lagging.clock, times))
+        # A kernel loads them a vector at a time.
+        padding = [jnp.zeros(window, lagging.catch_up.idle.dtype)] * (-len(numbers) % LANES)
+        matrix = jnp.stack([*numbers, *padding], axis=1) if numbers else None
+        shared = lagging, first, times[-1], matrix, Static(structure)
+        return tuple(run(StepElements(trace_rows(_flush_within, shared, rows), (), arrays)))
+
+    arrays = lax.fori_loop(np.int32(0), -((oldest - now) // window), one_pass, arrays)
+    new = jax.tree.unflatten(jax.tree.structure(table), arrays)
+    return jax.tree.map(lambda x, old: x.reshape(old.shape), new, table)
+
+
+def _flush_within(shared: Tree, rows: Vectors) -> Vectors:
+    (lagging, first, last, matrix, structure), (param, *slots, stamp) = shared, rows
+    take = functools.partial(lax.dynamic_slice, matrix, allow_negative_indices=False)
+    place, count = (stamp - first).reshape(()), structure.value.num_leaves
+    own = structure.value.unflatten(take((place, np.int32(k)), (1, 1))[0] for k in range(count))
+    new = _flush(lagging, (own, Table(param, slots, stamp)))
+    return [jnp.where(stamp <= last, x, old) for x, old in zip(new, rows)]
+
+
+def _flush(lagging: Lagging, rows: tuple[Numbers, Table]) -> list[jax.Array]:
+    (numbers, row), clock = rows, lagging.clock
+    param, drift, slots = lagging.catch_up.advance(clock, numbers, row)
+    slots = lagging.catch_up.faded(clock, row.stamps, slots)
+    return [(param + drift).astype(row.param.dtype), *slots, jnp.maximum(row.stamps, clock.now)]
+
+
+def _share(num_rows: int, k: jax.Array, count: int) -> IdGroups:
+    """The kth of `count` runs of rows. The last ones overlap, and so have less to catch up on."""
+    size, dtype = -(-num_rows // count), id_dtype(num_rows)
+    each, bounds = jnp.arange(size, dtype=np.int32), jnp.arange(size + 1, dtype=np.int32)
+    start = jnp.minimum(jnp.minimum(k.astype(dtype), num_rows // size) * size, num_rows - size)
+    ids = start + each.astype(dtype)
+    return IdGroups(ids, each, each, ids, each, bounds, bounds[-1])

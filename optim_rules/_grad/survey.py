@@ -1,0 +1,107 @@
+"""How a traced function reads each of its leaves, found without running it.
+
+What it calls a lookup, the interpreter can run as one. The interpreter takes a few more forms.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Literal
+
+from optim_rules._backends.dispatch import operation_p
+from optim_rules._backends.operations import PoolRows
+from optim_rules._grad.blame import caller_of, use_of
+from optim_rules._grad.lookups import row_axes
+from optim_rules._grad.reading import is_deferred
+from optim_rules._grad.traced import Traced
+from optim_rules._jax import open_jaxpr, scan_parts
+from optim_rules._tree.paths import LeafPath
+
+
+@dataclasses.dataclass
+class Reads:
+    """How one leaf is read.
+
+    Attributes:
+        elements: the size of what its lookups return, before any pooling.
+        whole: a use that needs every row, but no gradient.
+        misuse: a use that makes its gradient dense.
+    """
+
+    elements: int = 0
+    whole: str | None = None
+    misuse: str | None = None
+
+
+class _Leaf(NamedTuple):
+    """What a variable holds: a leaf, perhaps cast or moved, and perhaps behind `stop_gradient`."""
+
+    reads: Reads
+    frozen: bool = False
+
+    def used(self, how: str) -> None:
+        if self.frozen:
+            self.reads.whole = self.reads.whole or how
+        else:
+            self.reads.misuse = self.reads.misuse or how
+
+
+def survey(traced: Traced) -> dict[LeafPath, Reads]:
+    reads = {path: Reads() for path in traced.paths}
+    for leaf in _walk(traced.jaxpr, [*map(_Leaf, reads.values())], 1, None):
+        if leaf:
+            leaf.reads.whole = "returned by the loss"
+    return reads
+
+
+_Leaves = Sequence[_Leaf | None]
+
+
+def _walk(closed: Any, inputs: _Leaves, times: int, caller: JaxprEqn | None) -> _Leaves:
+    """Notes the uses in a jaxpr that runs so many times. Returns the outputs that are leaves."""
+    jaxpr, _ = open_jaxpr(closed)
+    env = dict(zip(jaxpr.invars, inputs))
+
+    def read(variables: Sequence[Any]) -> _Leaves:
+        return [None if isinstance(v, Literal) else env.get(v) for v in variables]
+
+    for eqn in jaxpr.eqns:
+        if any(leaves := read(eqn.invars)):
+            env.update(zip(eqn.outvars, _equation(eqn, leaves, times, caller)))
+    return read(jaxpr.outvars)
+
+
+def _equation(eqn: JaxprEqn, leaves: _Leaves, times: int, caller: JaxprEqn | None) -> _Leaves:
+    name, options, (first, *others) = eqn.primitive.name, eqn.params, leaves
+    if name in ("jit", "remat2", "checkpoint"):
+        caller = caller_of(eqn, caller) if name == "jit" else caller
+        return _walk(options["jaxpr"], leaves, times, caller)
+    if name == "scan":
+        consts, _ = scan_parts(eqn)
+        returned = _walk(options["jaxpr"], leaves[:consts], times * options["length"], caller)
+        others, first = [*leaves[consts:], *returned], None
+    elif name == "cond" and not options.get("branches_platforms"):
+        others = [x for branch in options["branches"] for x in _walk(branch, others, times, caller)]
+    elif eqn.primitive is operation_p:
+        op, *_ = options["structure"].unflatten(range(len(leaves)))
+        if isinstance(op, PoolRows) and (rows := op.entries.sources[0]).index is not None:
+            table, ids = (_type_of(eqn.invars[i]) for i in (rows.array, rows.index))
+            first, others = None, [x for i, x in enumerate(leaves) if i != rows.array]
+            if leaf := leaves[rows.array]:
+                leaf.reads.elements += times * ids.size * (table.size // table.shape[0])
+    elif first and name == "stop_gradient":
+        return [first._replace(frozen=True)]
+    elif first and is_deferred(eqn):
+        return [first]
+    elif first and row_axes(eqn, _type_of(eqn.invars[0]).shape):
+        first.reads.elements += times * _type_of(eqn.outvars[0]).size
+        first = None
+    for leaf in filter(None, (first, *others)):
+        leaf.used(use_of(eqn, caller))
+    return []
+
+
+def _type_of(variable: Any) -> ShapedArray:
+    return variable.aval

@@ -1,0 +1,93 @@
+"""Checking a batch, and cutting it into microbatches."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optim_rules._backends.dispatch import operation_p
+from optim_rules._backends.operations import PoolRows
+from optim_rules._grad.traced import Traced
+from optim_rules._program.graph import Graph, ordered
+from optim_rules._tree.nodes import instances
+from optim_rules._tree.paths import Tree
+
+
+def check_integers(batch: Tree) -> None:
+    """Warns of 64-bit NumPy integers that `jit` would wrap around."""
+    for x in jax.tree.leaves(batch):
+        if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu" and x.size:
+            dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+            if dtype != x.dtype and (x.astype(dtype) != x).any():
+                warnings.warn(
+                    f"The batch has {x.dtype} values beyond 32 bits, which JAX cuts off, so "
+                    "distinct ids may become one. Reduce them with NumPy first, or set "
+                    "jax_enable_x64.",
+                    stacklevel=3,
+                )
+
+
+@contextlib.contextmanager
+def unchanged(batch: Tree) -> Iterator[None]:
+    """Warns if the block assigns to an object in the batch, as drawing from `nnx.Rngs` does."""
+    before = jax.tree.leaves(batch)
+    yield
+    nnx = sys.modules.get("flax.nnx")
+    if (
+        nnx
+        and instances(nnx.Pytree, batch)
+        and [*map(id, jax.tree.leaves(batch))] != [*map(id, before)]
+    ):
+        warnings.warn(
+            "The loss changes an NNX object in the batch, such as nnx.Rngs, and the Trainer does "
+            "not hand that back. Pass a new one at each step, or keep it in the model.",
+            stacklevel=2,
+        )
+
+
+def in_parts(batch: Tree, count: int) -> Tree:
+    """With a new first axis. Each part has its share of an array, its own key, and any scalar."""
+    lengths = {jnp.shape(x)[0] for x in jax.tree.leaves(batch) if jnp.ndim(x)}
+
+    def cut(x: jax.Array) -> jax.Array:
+        is_raw_key = x.dtype == np.uint32 and x.shape == (2,) and len(lengths) > 1
+        if is_raw_key or (jnp.issubdtype(x.dtype, jax.dtypes.prng_key) and not x.ndim):
+            return jax.random.split(x, count)
+        if not x.ndim:
+            return jnp.broadcast_to(x, count)
+        if len(x) % count:
+            raise ValueError(
+                f"A batch's array of shape {x.shape} cannot make {count} microbatches."
+            )
+        return x.reshape(count, len(x) // count, *x.shape[1:])
+
+    return jax.tree.map(cut, batch)
+
+
+def offsets_in(traced: Traced, size: int) -> list[int]:
+    """Which of its last `size` inputs, the batch's leaves, say where ragged bags start."""
+    graph, bounds = Graph(traced.jaxpr), []
+    for node in ordered(graph.outputs):
+        ops = (
+            node.params["structure"].unflatten(node.operands) if node.op == operation_p.name else ()
+        )
+        bounds += [op.bags.bounds for op in ops if isinstance(op, PoolRows)]
+    behind = set(ordered(bounds))
+    return [i for i, x in enumerate(graph.inputs[len(graph.inputs) - size :]) if x in behind]
+
+
+def check_offsets(offsets: jax.Array, count: int) -> None:
+    """Offsets can be cut into parts only if they start again from 0 in each."""
+    if not isinstance(offsets, jax.core.Tracer) and np.ndim(offsets):
+        parts = np.asarray(offsets).reshape(count, -1)
+        if np.ndim(offsets) > 1 or (not parts[:, 0].any() and (np.diff(parts) >= 0).all()):
+            return
+    raise ValueError(
+        f"With microbatches={count}, the ids and their offsets are each cut into equal parts, "
+        "which would tear the bags apart. Pad the bags to one length with -1, in an array of (bag, "
+        "id)."
+    )

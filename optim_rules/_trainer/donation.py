@@ -1,0 +1,129 @@
+"""Handing a run's memory to a jitted function, without losing the run to an interrupt."""
+
+import contextlib
+import dataclasses
+import itertools
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import jax
+
+from optim_rules._jax import PyTreeDef
+from optim_rules._state import Run
+
+# Ctrl-C and a notebook's stop button; a scheduler's notice; a timer.
+_SIGNALS = [getattr(signal, x) for x in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, x)]
+
+
+class Donor:
+    """Jits functions that reuse a run's memory and return `(run, other)`, and keeps the last run.
+
+    Python runs a signal's handler at its first chance after a long call, which is before the result
+    has been stored. So the jitted function returns plain containers, which JAX builds without
+    running any Python, and they go from there into a list in one call of C.
+    """
+
+    def __init__(self) -> None:
+        self._results: list[dict[_Structure, list[jax.Array]]] = []
+        self._last: Run | None = None
+
+    @property
+    def last(self) -> Run | None:
+        if self._results:
+            self._collect()
+        return self._last
+
+    def jit(self, function: Callable[..., tuple[Run, Any]], **options: Any) -> Any:
+        """The run is the first argument."""
+
+        def flat(*args: Any) -> dict[_Structure, list[jax.Array]]:
+            leaves, structure = jax.tree.flatten(function(*args))
+            return {_Structure(structure): leaves}
+
+        flat.__name__ = function.__name__
+        return _Jitted(jax.jit(flat, donate_argnums=0, **options))
+
+    def call(self, jitted: "_Jitted", *args: Any) -> tuple[Run, Any]:
+        results = itertools.starmap(jitted.function, [args])
+        if jitted.runs_python:
+            with _uninterrupted():
+                jitted.runs_python = bool(jitted.function.trace(*args).jaxpr.effects)
+                self._results.extend(results)
+        else:
+            self._results.extend(results)
+        return self._collect()
+
+    def kept(self, run: Run, leaves: list[jax.Array] | None = None) -> Run:
+        """Makes a run the last, unless it is traced. Its `leaves` spare a walk through it."""
+        if not isinstance((leaves or jax.tree.leaves(run))[0], jax.core.Tracer):
+            self._last = run
+        return run
+
+    def _collect(self) -> tuple[Run, Any]:
+        ((structure, leaves),) = self._results[-1].items()
+        run, other = structure.value.unflatten(leaves)
+        self.kept(run, leaves)
+        self._results.clear()
+        return run, other
+
+
+class _Structure:
+    """A result's tree. As a dict's key it is hashed by identity, which runs no Python either."""
+
+    def __init__(self, value: PyTreeDef) -> None:
+        self.value = value
+
+
+@dataclasses.dataclass
+class _Jitted:
+    """JAX itself runs Python after a first call, and after one that prints or calls back."""
+
+    function: Any
+    runs_python: bool = True
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Puts a signal's Python handler off until the block ends. A second signal gets through."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {x: f for x in _SIGNALS if is_main and callable(f := signal.getsignal(x))}
+    held: list[tuple[int, FrameType | None]] = []
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        held.append((number, frame))
+        if len(held) > 1:
+            deliver()
+
+    def deliver() -> None:
+        while held:
+            number, frame = held.pop(0)
+            handlers[number](number, frame)
+
+    try:
+        for number in handlers:
+            signal.signal(number, hold)
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        deliver()
+
+
+def check_usable(run: object) -> Run:
+    if not isinstance(run, Run):
+        raise TypeError(
+            f"Expected a run from trainer.init or trainer.step, got {type(run).__name__}. step "
+            "returns (run, loss). To restore a run's own tree, give init's result as the target."
+        )
+    for x in jax.tree.leaves(run.stored)[:1]:
+        if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.is_deleted():
+            raise RuntimeError(
+                "This run was donated to step, set_rows, flush or save, which reuse its memory. Go "
+                "on with the run that they returned: `run, loss = trainer.step(run, batch)`. After "
+                "an interrupt, that is `trainer.last_run`. To keep an old run, copy it first, with "
+                "jax.tree.map(jnp.copy, run)."
+            )
+    return run

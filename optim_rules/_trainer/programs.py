@@ -1,0 +1,124 @@
+"""What a `Trainer` runs under `jit`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from optim_rules._grad.traced import Leaves, Traced
+from optim_rules._jax import is_empty, never, on_one_device
+from optim_rules._plan.call import Call
+from optim_rules._rows.row_sparse import RowSparse, recipe_of
+from optim_rules._state import AnyExactState, AveragedState, Run
+from optim_rules._step.apply import apply_updates
+from optim_rules._step.ledger import stamps_of
+from optim_rules._step.update import Paths
+from optim_rules._trainer import batches, editing
+from optim_rules._trainer.chains import Chains
+from optim_rules._trainer.objective import Objective
+from optim_rules._trainer.optimizer import Chain, dense_state, with_own_remedies
+from optim_rules._trainer.run import arguments, rest_of_model, statistics
+from optim_rules._trainer.strategy import Strategy, choose, found_tables
+from optim_rules._tree.paths import LeafPath, Static, Tree, by_path, replace_by_path
+from optim_rules._tree.selection import Tables, select
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Programs:
+    """`tables` is None if the Trainer finds them."""
+
+    objective: Objective
+    chains: Chains
+    tables: Tables | None
+
+    def chain(self, run: Run) -> Chain:
+        return self.chains.for_model(run.stored, run.rest, by_path(run.state))
+
+    def named(self, weights: Tree) -> Paths | None:
+        if self.tables is None:
+            return None
+        is_empty = isinstance(self.tables, list | tuple) and not self.tables
+        return () if is_empty else select(self.tables, by_path(weights))
+
+    def planned(self, run: Run, batch: Tree, extra: dict[str, Any]) -> tuple[Traced, Strategy]:
+        traced = self.objective.trace(run.stored, run.rest, batch)
+        chain, named = self.chain(run), self.named(run.stored)
+        if chain.is_exact:
+            plan = chain.update.plan(Call(None, run.state, run.stored))
+        else:
+            tables = stamps_of(run.state) if isinstance(run.state, AnyExactState) else named
+            tables = found_tables(chain, run.stored, traced) if tables is None else tables
+            with with_own_remedies():
+                plan = chain.plan(run.stored, tables, {"value": traced.types.loss} | extra)
+        return traced, choose(plan, run, traced, named is not None, self.objective.microbatches)
+
+    def step(self, run: Run, batch: Tree, extra: dict[str, Any]) -> tuple[Run, Any]:
+        update, (traced, strategy) = self.chain(run).update, self.planned(run, batch, extra)
+        current = {k: x.ndim for k, x in stamps_of(run.state).items() if k in strategy.dense}
+        weights, state = run.stored, run.state
+        if current and strategy.entries:
+            weights, state = update.flush(weights, state, current)
+        elif current:
+            weights, state = update.settled(weights, state)
+        run, lagging = Run(weights, run.rest, state), update.lagging(weights, state)
+        outcome, grads = self.objective.gradient(traced, run, batch, strategy.entries, lagging)
+
+        weights, extra = replace_by_path(weights, outcome.written), {"value": outcome.loss} | extra
+        call = Call(grads, state, weights, extra, True, current, _after(outcome.loss, grads))
+        with with_own_remedies():
+            updates, state = update.run(call)
+        updates = replace_by_path(updates, dict.fromkeys(statistics(weights)))
+        run = Run(apply_updates(weights, updates), outcome.rest, state)
+        return run, (outcome.loss, outcome.aux) if self.objective.has_aux else outcome.loss
+
+    def evaluate(self, function: Callable[..., Any], averaged: bool, run: Run, batch: Tree) -> Any:
+        lagging = self.chain(run).update.lagging(run.stored, run.state)
+        lagging = [dataclasses.replace(x, shown=-1) for x in lagging] if averaged else lagging
+
+        def of_leaves(leaves: Leaves) -> Any:
+            weights = optax.tree.cast_like(replace_by_path(run.stored, leaves), run.stored)
+            return function(*arguments(weights, run.rest), batch)
+
+        leaves = _weights(run, averaged)
+        return Traced(of_leaves, leaves).at_current_rows(leaves, [x for x in lagging if x.is_stale])
+
+    def flushed(self, run: Run) -> Run:
+        weights, state = self.chain(run).update.settled(run.stored, run.state)
+        return Run(weights, run.rest, state)
+
+    def params(self, averaged: bool, run: Run) -> tuple[Tree, Tree]:
+        weights = replace_by_path(run.stored, _weights(self.flushed(run), averaged))
+        weights = optax.tree.cast_like(weights, run.stored)
+        return jax.tree.map(jnp.copy, (weights, rest_of_model(run.rest)))
+
+    def opt_state(self, run: Run) -> Tree:
+        state = dense_state(self.flushed(run).state)
+        return jax.tree.map(jnp.copy, state.inner if isinstance(state, AveragedState) else state)
+
+    def set_rows(self, run: Run, path: LeafPath, ids: Tree, rows: Tree) -> tuple[Run, None]:
+        return editing.set_rows(self.chain(run), path, run, ids, rows), None
+
+    def offsets(self, run: Run, batch: Tree) -> Static:
+        traced = self.objective.trace(run.stored, run.rest, batch)
+        return Static(tuple(batches.offsets_in(traced, len(jax.tree.leaves(batch)))))
+
+
+def _after(loss: jax.Array, grads: Tree) -> jax.Array:
+    """False, once the forward and the backward pass are done."""
+    arrays = [loss]
+    for x in by_path(grads).values():
+        arrays += [recipe_of(x).entries.sources[0].array if isinstance(x, RowSparse) else x]
+    usable = (x for x in arrays if on_one_device(x) and not is_empty(x))
+    firsts = (lax.slice(x, [0] * x.ndim, [1] * x.ndim).reshape(()) for x in usable)
+    return never(sum((x.real.astype(jnp.float32) for x in firsts), jnp.float32(0)))
+
+
+def _weights(run: Run, averaged: bool) -> Leaves:
+    leaves = by_path(run.stored)
+    if not averaged:
+        return leaves
+    return by_path(dense_state(run.state).average) | {k: leaves[k] for k in statistics(run.stored)}

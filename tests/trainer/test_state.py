@@ -1,0 +1,262 @@
+"""A dense loop's state goes into a run and comes out again; checkpoints; interrupts."""
+
+import os
+import pickle
+import signal
+import threading
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+import third_format
+from flax import nnx
+from helpers import assert_close
+from jax.sharding import AxisType
+from models import Net, arrays
+from training import BATCHES, CHAIN, ROWS, advance, densely, loss, start
+
+import optim_rules as rules
+from optim_rules import sparse
+from optim_rules.dialects import pytorch
+
+pytestmark = [
+    pytest.mark.usefixtures("standard_promotion", "by_row"),
+    pytest.mark.filterwarnings("error:This run was not flushed"),
+]
+
+
+def cosine(steps):
+    return optax.sgd(optax.cosine_decay_schedule(0.3, steps), 0.9)
+
+
+@pytest.mark.quick("ours")
+@pytest.mark.parametrize(
+    "tx",
+    [
+        CHAIN,
+        rules.adam(0.05, eps=1e-3),
+        pytorch.nadam(0.01),
+        optax.contrib.schedule_free_adamw(0.1),
+    ],
+    ids=["stock", "ours", "ring", "schedule-free"],
+)
+def test_it_takes_a_dense_loop_over_and_hands_it_back(tx, x64):
+    params, state, _ = densely(tx, start(), BATCHES[:15])
+    trainer = sparse.Trainer(loss, tx)
+    run = advance(trainer, trainer.init(params, batch=BATCHES[0], opt_state=state), BATCHES[15:])
+    expected = densely(tx, params, BATCHES[15:], state=state)[:2]  # So they were not donated.
+    assert_close((trainer.params(run), trainer.opt_state(run)), expected, 1e-8, 1e-8)
+
+
+@pytest.mark.quick("bare")
+@pytest.mark.parametrize("wrap", [lambda tx: tx, optax.chain], ids=["bare", "chain"])
+def test_imported_slots_with_a_count_for_each_parameter(wrap, tmp_path):
+    tx, params = wrap(pytorch.adam(0.05, eps=1e-3)), start()
+    slots = {name: jax.tree.map(jnp.abs, params) for name in ("exp_avg", "exp_avg_sq")}
+    state = rules.import_slots(tx, params, slots | {"step": {"embed": 2, "w": 7}}, step=7)
+    trainer = sparse.Trainer(loss, tx, "embed")
+    trainer.save(tmp_path, advance(trainer, trainer.init(params, opt_state=state), BATCHES[:3]))
+    run = advance(trainer, trainer.restore(tmp_path, params), BATCHES[3:6])
+    assert_close(trainer.params(run), densely(tx, params, BATCHES[:6], state=state)[0], 1e-4)
+
+
+def test_it_takes_an_nnx_optimizer_over_and_hands_it_back():
+    @nnx.jit
+    def step(model, optimizer, ids):
+        optimizer.update(model, nnx.grad(Net.__call__)(model, ids))
+
+    tx, model, (first, second, third) = optax.sgd(0.01, 0.9), Net(), BATCHES[:3] % 9
+    step(model, optimizer := nnx.Optimizer(model, tx, wrt=nnx.Param), first)
+    trainer = sparse.Trainer(Net.__call__, tx)
+    run, _ = trainer.step(trainer.init(model, batch=first, opt_state=optimizer.opt_state), second)
+    step(model, optimizer, second)
+    resumed = nnx.Optimizer(other := trainer.params(run), tx, wrt=nnx.Param)
+    resumed.opt_state = trainer.opt_state(run)
+    assert_close(resumed.opt_state, optimizer.opt_state, 1e-4)
+    step(model, optimizer, third), step(other, resumed, third)
+    assert_close(arrays(other), arrays(model), 1e-4)
+
+
+def test_a_state_that_does_not_fit_is_named():
+    trainer = sparse.Trainer(loss, optax.adam(0.1), "embed")
+    for state, message in [
+        (optax.sgd(0.1, 0.9).init(start()), "lacks '0/count'.*also has '0/trace/embed'"),
+        (
+            optax.adam(0.1).init(start() | {"w": jnp.ones(4)}),
+            r"'0/mu/w' has shape \(4,\), not \(3,",
+        ),
+        (sparse.exact(optax.adam(0.1), "embed").init(start()), "call sparse.flush"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            trainer.init(start(), opt_state=state)
+
+
+def test_a_run_goes_on_under_other_constants_once_it_owes_nothing(tmp_path):
+    short, long = (sparse.Trainer(loss, cosine(steps), "embed") for steps in (25, 1000))
+    params, state, _ = densely(cosine(25), start(), BATCHES[:20])
+    expected = densely(cosine(1000), params, BATCHES[20:], state=state)[0]
+    run = advance(short, short.init(start()), BATCHES[:20])
+    unflushed = pickle.dumps(run)
+    with pytest.raises(ValueError, match=r"another chain.*flush"):
+        long.params(run)
+    run = short.save(tmp_path, run)
+    for resumed in (pickle.loads(pickle.dumps(run)), long.restore(tmp_path, start()), run):
+        assert_close(long.params(advance(long, resumed, BATCHES[20:])), expected, 1e-4, 1e-5)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        long.params(run := pickle.loads(unflushed)), long.step(run, BATCHES[0])
+    assert [("save" in str(x.message), "flush" in str(x.message)) for x in caught] == [(True, True)]
+
+
+@pytest.mark.slow
+def test_a_flushed_run_gets_the_ring_of_another_chain(x64):
+    closed, ringed = (optax.adam(0.05, 0.9, b2, 1e-3) for b2 in (0.999, 0.5))
+    first, second = (sparse.Trainer(loss, tx, "embed") for tx in (closed, ringed))
+    run = advance(second, first.flush(advance(first, first.init(start()))))
+    params, state, _ = densely(closed, start())
+    assert run.state.history["embed"] is not None
+    assert_close(second.params(run), densely(ringed, params, state=state)[0], 1e-8, 1e-8)
+    with pytest.raises(ValueError, match=r"other slots.*init"):
+        sparse.Trainer(loss, optax.sgd(0.1, 0.9), "embed").params(second.flush(run))
+
+
+@pytest.mark.parametrize("library", [rules, optax], ids=["ours", "optax"])
+def test_a_restore_that_drops_a_tables_stamps_warns(library, tmp_path):
+    both, one = (
+        sparse.Trainer(lambda p, i: p["e"][i] + p["pos"][i], library.sgd(1.0, 0.5), tables)
+        for tables in (["e", "pos"], "e")
+    )
+    params = {"e": jnp.zeros(2), "pos": jnp.zeros(2)}
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", advance(both, both.init(params), [0, 1]))
+        checkpointer.wait_until_finished()
+        run = checkpointer.restore(tmp_path / "run", one.init(params))
+    with pytest.warns(UserWarning, match="not flushed"):
+        one.params(run)
+    with pytest.raises(ValueError, match="restore that with Orbax"):
+        one.restore(tmp_path / "run", params)
+
+
+def test_a_checkpoint_is_a_dense_loops_and_resumes_bit_for_bit(tmp_path):
+    tx, folder = optax.lion(0.01), tmp_path / "runs/last"
+    trainer = sparse.Trainer(loss, tx, average=0.9)
+    run = advance(trainer, trainer.init(start(), batch=BATCHES[0]), BATCHES[:5])
+    address = run.stored["embed"].unsafe_buffer_pointer()
+    run = trainer.save(folder, run)
+    (folder / "notes.txt").write_text("mine")
+    run = trainer.save(folder, advance(trainer, run, BATCHES[5:9]))
+    assert run.stored["embed"].unsafe_buffer_pointer() == address
+    assert os.listdir(folder.parent) == ["last"] and (folder / "notes.txt").read_text() == "mine"
+
+    expected = dict(zip(("params", "opt_state", "average"), densely(tx, start(), BATCHES[:9])))
+    with ocp.StandardCheckpointer() as checkpointer:
+        got = checkpointer.restore(folder, expected | {"version": 0})
+    assert_close(got, expected | {"version": 3}, 1e-4, 1e-5)
+    restored = trainer.restore(folder, jax.eval_shape(start), batch=BATCHES[0])
+    ends = [advance(trainer, x, BATCHES[9:]) for x in (run, restored)]
+    assert_close(*map(trainer.params, ends), 0, 0)
+
+
+def test_a_mismatch_is_named_and_nothing_is_lost(tmp_path, monkeypatch):
+    trainer, folder = sparse.Trainer(loss, optax.sgd(0.1, 0.9), []), tmp_path / "run"
+    run = trainer.save(folder, trainer.init(start()))
+    for other, params, message in [
+        (trainer, start() | {"w": jnp.ones(4)}, r"'params/w' has shape \(3,\), not \(4,\)"),
+        (trainer, start() | {"w": jnp.ones(3, "float16")}, "'params/w' is float32, not float16"),
+        (trainer, {"w": jnp.ones(3)}, "also has '.*embed'"),
+        (sparse.Trainer(loss, optax.adam(0.1), []), start(), "lacks 'opt_state/0/count'"),
+        (sparse.Trainer(loss, optax.sgd(0.1, 0.9), [], average=0.9), start(), "lacks 'average/"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            other.restore(folder, params)
+    with pytest.raises(FileNotFoundError, match="no checkpoint"):
+        trainer.restore(tmp_path / "typo", start())
+    with pytest.raises(FileExistsError, match="something other than a checkpoint"):
+        trainer.save(tmp_path, run)
+
+    run, _ = trainer.step(run, BATCHES[0])
+    rename, later = os.rename, trainer.params(run)
+
+    def fail_at(name):
+        def failing(source, target, **options):
+            if os.path.basename(target) == name:
+                raise OSError("The disk is gone.")
+            rename(source, target, **options)
+
+        return failing
+
+    for name, expected in [("run.optim-rules-new", start()), ("run", later)]:
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="disk is gone"):
+            patch.setattr(os, "rename", fail_at(name))
+            trainer.save(folder, trainer.last_run)
+        assert_close(trainer.params(trainer.restore(folder, start())), expected, 0, 0)
+    trainer.save(folder, trainer.last_run)
+    assert os.listdir(tmp_path) == ["run"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices")
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_a_checkpoint_resumes_on_another_mesh(axis_type, tmp_path):
+    def model(params, ids):
+        return jnp.sin(sparse.gather_rows(params["embed"], ids) * params["w"]).mean()
+
+    trainer = sparse.Trainer(model, CHAIN, "embed")
+    trainer.save(tmp_path, advance(trainer, trainer.init(start()), BATCHES[:5]))
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (axis_type,))):
+        params = jax.device_put(start(), {"embed": jax.P("x"), "w": jax.P()})
+        run = trainer.restore(tmp_path, params)
+        tables = [x for x in jax.tree.leaves(run) if x.shape[:1] == (ROWS,)]
+        assert [x.sharding.shard_shape(x.shape)[0] for x in tables] == [ROWS // 4] * 4
+        got = trainer.params(trainer.save(tmp_path, advance(trainer, run, BATCHES[5:9])))
+    assert_close(got, densely(CHAIN, start(), BATCHES[:9], model)[0], 1e-4, 1e-5)
+
+
+@pytest.mark.quick("tree")
+@pytest.mark.parametrize("name", third_format.RUNS)
+def test_checkpoints_of_the_third_format_carry_on(name):
+    trainer, params, options = third_format.build(name)
+    run = trainer.restore(third_format.FOLDER / name, params, **options)
+    run = advance(trainer, run, BATCHES[third_format.SAVED : 12])
+    assert_close(
+        third_format.result(name, trainer, run), third_format.densely(name, 12), 1e-4, 1e-5
+    )
+
+
+@pytest.mark.parametrize("prints", [False, True])
+def test_an_interrupt_loses_nothing(prints, request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+
+    def model(params, ids):
+        if prints:
+            jax.debug.callback(lambda _: None, ids)
+        return params["t"][ids].sum()
+
+    trainer, ids = sparse.Trainer(model, optax.sgd(1.0), "t"), np.zeros(1, int)
+    assert trainer.last_run is None
+    run, steps = trainer.step(trainer.init({"t": jnp.zeros(2)}), ids)[0], 1
+    interrupts = 0
+    for delay in np.linspace(0.002, 0.01, 20):
+        try:
+            (timer := threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT))).start()
+            while timer.is_alive():  # Python drops an interrupt that lands in a finalizer.
+                run, _ = trainer.step(run, ids)
+                steps += 1
+            timer.join()
+        except KeyboardInterrupt:
+            interrupts += 1
+        run = trainer.last_run
+        made = -int(trainer.params(run)["t"][0])
+        assert made in (steps, steps + 1)
+        steps = made
+    assert interrupts > 10
+    jax.jit(trainer.step)(run, ids)
+    assert trainer.last_run is run
+    trainer.step(run, ids)
+    with pytest.raises(RuntimeError, match=r"trainer\.last_run"):
+        trainer.step(run, ids)
