@@ -129,8 +129,10 @@ SECTIONS = {
         Comparison("Adam, the Trainer against by hand", "trainer", LONG_GAPS, "exact_fused"),
     ],
     "trainer": [
-        *(Comparison(label, "trainer", work, "optax") for label, work in CROWDED.items()),
-        Comparison("Adam, 3M x 1, a step and a flush", "trainer_flushed", LONG_COLUMN, "optax"),
+        *(Comparison(label, "trainer", work, "optax_loss") for label, work in CROWDED.items()),
+        Comparison(
+            "Adam, 3M x 1, a step and a flush", "trainer_flushed", LONG_COLUMN, "optax_loss"
+        ),
     ],
     "patterns": [
         Comparison("10M rows, against 1M", "ours", Work(rows=10_000_000), "ours", 0, Work()),

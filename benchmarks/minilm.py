@@ -65,14 +65,12 @@ def pair_loss(config: Any, params: Params, batch: tuple[jax.Array, jax.Array]) -
 
 def batches(model: str, count: int, pairs: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
     tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
-    tokenizer.enable_truncation(length)
-    tokenizer.enable_padding(length=length)
+    tokenizer.padding = None
     sentences = re.findall(r"[A-Z][^.]{30,}\.", " ".join(demo.read_text(None).split()))
-    encoded = tokenizer.encode_batch(sentences)
-    ids, mask = (
-        np.array([x.ids for x in encoded]),
-        np.array([x.attention_mask for x in encoded], bool),
-    )
+    ids = np.full((len(sentences), length), -1)
+    for row, encoded in zip(ids, tokenizer.compile().encode_batch(sentences)):
+        row[: len(encoded.ids)] = encoded.ids[:length]
+    ids, mask = np.maximum(ids, 0), ids >= 0
     starts = np.random.default_rng(0).permutation(len(ids) - 1)[: count * pairs].reshape(count, -1)
     return [(ids[np.r_[x, x + 1]], mask[np.r_[x, x + 1]]) for x in starts]
 

@@ -15,6 +15,7 @@ TITLES = dict(
 )
 PEERS = dict(
     optax="Optax",
+    optax_loss="Optax",
     optax_given="Optax, gradient ready",
     optax_scheduled="Optax, cosine schedule",
     tensorflow="TensorFlow",

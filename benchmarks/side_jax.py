@@ -121,6 +121,8 @@ def build(side: str, work: Work) -> Runner:
             options: Any = dict(num_rows=work.rows, sum_duplicates=side != "in_turn")
             return {"tables": [sparse.RowSparse.from_rows(i, given, **options) for i in ids]}, None
         loss = lookup_loss if work.kind == "train" else recommender_loss
+        if side == "optax_loss":  # A Trainer's step returns the loss too.
+            return jax.value_and_grad(loss, has_aux=True)(params, ids, given)[::-1]
         if on_optax:
             return jax.grad(loss, has_aux=True)(params, ids, given)
         read = sparse.catch_up(tx, state) if side.startswith("exact") else None

@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal
 
@@ -17,10 +18,10 @@ from optim_rules._grad.lookups import row_axes
 from optim_rules._grad.reading import is_deferred
 from optim_rules._grad.traced import Traced
 from optim_rules._jax import open_jaxpr, scan_parts
-from optim_rules._tree.paths import LeafPath
+from optim_rules._tree.paths import LeafPath, Tree
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Reads:
     """How one leaf is read.
 
@@ -40,6 +41,7 @@ class _Leaf(NamedTuple):
 
     reads: Reads
     frozen: bool = False
+    is_cast: bool = False
 
     def used(self, how: str) -> None:
         if self.frozen:
@@ -54,6 +56,13 @@ def survey(traced: Traced) -> dict[LeafPath, Reads]:
         if leaf:
             leaf.reads.whole = "returned by the loss"
     return reads
+
+
+def passed_through(traced: Traced) -> Tree:
+    """Like its result: for an array that is just one of the leaves, that leaf's path."""
+    paths = {_Leaf(Reads()): path for path in traced.paths}
+    outputs = (x and paths.get(x) for x in _walk(traced.jaxpr, [*paths], 1, None))
+    return jax.tree.unflatten(jax.tree.structure(traced.types), outputs)
 
 
 _Leaves = Sequence[_Leaf | None]
@@ -78,12 +87,18 @@ def _equation(eqn: JaxprEqn, leaves: _Leaves, times: int, caller: JaxprEqn | Non
     if name in ("jit", "remat2", "checkpoint"):
         caller = caller_of(eqn, caller) if name == "jit" else caller
         return _walk(options["jaxpr"], leaves, times, caller)
+    kept: _Leaves = []
     if name == "scan":
-        consts, _ = scan_parts(eqn)
-        returned = _walk(options["jaxpr"], leaves[:consts], times * options["length"], caller)
-        others, first = [*leaves[consts:], *returned], None
+        consts, count = scan_parts(eqn)
+        inputs, carried = leaves[: consts + count], leaves[consts : consts + count]
+        returned = _walk(options["jaxpr"], inputs, times * options["length"], caller)
+        kept = [a if a == b else None for a, b in zip(carried, returned)]
+        first, others = None, [*leaves[consts + count :], *returned[count:]]
+        others += [x for a, b in zip(carried, returned) if a != b for x in (a, b)]
     elif name == "cond" and not options.get("branches_platforms"):
-        others = [x for branch in options["branches"] for x in _walk(branch, others, times, caller)]
+        cases = [*zip(*(_walk(x, others, times, caller) for x in options["branches"]))]
+        kept = [case[0] if len({*case}) == 1 else None for case in cases]
+        others = [x for case in cases if len({*case}) > 1 for x in case]
     elif eqn.primitive is operation_p:
         op, *_ = options["structure"].unflatten(range(len(leaves)))
         if isinstance(op, PoolRows) and (rows := op.entries.sources[0]).index is not None:
@@ -94,13 +109,13 @@ def _equation(eqn: JaxprEqn, leaves: _Leaves, times: int, caller: JaxprEqn | Non
     elif first and name == "stop_gradient":
         return [first._replace(frozen=True)]
     elif first and is_deferred(eqn):
-        return [first]
+        return [first._replace(is_cast=first.is_cast or name == "convert_element_type")]
     elif first and row_axes(eqn, _type_of(eqn.invars[0]).shape):
         first.reads.elements += times * _type_of(eqn.outvars[0]).size
         first = None
     for leaf in filter(None, (first, *others)):
         leaf.used(use_of(eqn, caller))
-    return []
+    return kept
 
 
 def _type_of(variable: Any) -> ShapedArray:

@@ -151,7 +151,8 @@ class Trainer:
 
         An earlier checkpoint in the folder is replaced once the new one is whole.
         """
-        (store := Store(folder)).check_writable()
+        store, run = Store(folder), check_usable(run)
+        store.check_writable(contents(run.stored, run.rest, dense_state(run.state)))
         run = self.flush(run)
         store.write(contents(run.stored, run.rest, dense_state(run.state)))
         return run

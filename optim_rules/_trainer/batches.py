@@ -4,6 +4,7 @@ import contextlib
 import sys
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -49,23 +50,36 @@ def unchanged(batch: Tree) -> Iterator[None]:
         )
 
 
-def in_parts(batch: Tree, count: int) -> Tree:
-    """With a new first axis. Each part has its share of an array, its own key, and any scalar."""
-    lengths = {jnp.shape(x)[0] for x in jax.tree.leaves(batch) if jnp.ndim(x)}
+def is_raw_key(x: jax.Array) -> bool:
+    return jnp.shape(x) == (2,) and x.dtype == np.uint32
 
-    def cut(x: jax.Array) -> jax.Array:
-        is_raw_key = x.dtype == np.uint32 and x.shape == (2,) and len(lengths) > 1
-        if is_raw_key or (jnp.issubdtype(x.dtype, jax.dtypes.prng_key) and not x.ndim):
-            return jax.random.split(x, count)
-        if not x.ndim:
-            return jnp.broadcast_to(x, count)
+
+def one_part(batch: Tree, count: int, raw_keys: bool) -> Tree:
+    """The types of a microbatch. It has its share of each array, but a whole key or scalar."""
+
+    def first(x: jax.Array) -> jax.Array:
+        if not x.ndim or (raw_keys and is_raw_key(x)):
+            return x
         if len(x) % count:
             raise ValueError(
                 f"A batch's array of shape {x.shape} cannot make {count} microbatches."
             )
-        return x.reshape(count, len(x) // count, *x.shape[1:])
+        return x.reshape(count, len(x) // count, *x.shape[1:])[0]
 
-    return jax.tree.map(cut, batch)
+    return batch if count == 1 else jax.eval_shape(lambda x: jax.tree.map(first, x), batch)
+
+
+def in_parts(batch: Tree, count: int, traced: Traced) -> Tree:
+    """With a new first axis, for a loss that was traced on `one_part`. Each gets its own key."""
+
+    def cut(x: jax.Array, part: Any) -> jax.Array:
+        if x.shape != part.shape or not x.size:
+            return x.reshape(count, *part.shape)
+        is_key = x.ndim or jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        return jax.random.split(x, count) if is_key else jnp.broadcast_to(x, count)
+
+    leaves, structure = jax.tree.flatten(batch)
+    return jax.tree.unflatten(structure, map(cut, leaves, traced.jaxpr.in_avals[-len(leaves) :]))
 
 
 def offsets_in(traced: Traced, size: int) -> list[int]:

@@ -3,7 +3,6 @@
 import math
 import sys
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -13,46 +12,43 @@ from jax.typing import ArrayLike
 
 from optim_rules._backends.movement import replicate, take_rows, write_rows
 from optim_rules._rows.helpers import check_distinct
-from optim_rules._rows.ids import checked_ids
+from optim_rules._rows.ids import as_array, checked_ids
 from optim_rules._rules.primitive import ROW_MASK
 from optim_rules._state import AnyExactState, Run, Stateful
 from optim_rules._trainer.optimizer import Chain, dense_state
 from optim_rules._trainer.run import merge, nnx_structure, split
 from optim_rules._tree.checks import differences
-from optim_rules._tree.nodes import instances, shape_of
+from optim_rules._tree.nodes import instances
 from optim_rules._tree.paths import LeafPath, Tree, by_path, replace_by_path
 
 # Rows are set about this many elements at a time, so that any number needs one compilation.
 _CHUNK = 2**14
 
 
-def chunks(table: jax.Array, ids: ArrayLike, rows: ArrayLike) -> Iterator[tuple[Any, Any]]:
-    """Checks a user's ids and rows, and yields them in parts of one shape."""
-    checked = checked_ids(ids, len(table), "ids")
-    check_distinct(ids, len(table), "ids")
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((checked, rows)))
-    xp: Any = jnp if is_traced else np  # JAX would compile even a `pad` for each length.
-    rows = _checked_rows(xp.asarray(rows, table.dtype), checked.shape, table)
-    checked = xp.asarray(checked).ravel()
-    size = len(checked) if is_traced else max(_CHUNK // max(math.prod(table.shape[1:]), 1), 1)
-    for start in range(0, len(checked), size or 1):
-        own, part = checked[start : start + size], rows[start : start + size]
+def chunks(table: jax.Array, ids: ArrayLike, rows: ArrayLike) -> list[tuple[jax.Array, ArrayLike]]:
+    """Checks a user's ids and rows, and returns them in parts of one shape."""
+    given, parts = as_array(ids), []
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((given, rows)))
+    xp: Any = jnp if is_traced else np  # JAX would compile even a copy for each length.
+    values = _checked_rows(xp.asarray(rows, table.dtype), given.shape, table)
+    given = xp.asarray(given).ravel()
+    size = len(given) if is_traced else max(_CHUNK // max(math.prod(table.shape[1:]), 1), 1)
+    for start in range(0, len(given), size or 1):
+        own, part = given[start : start + size], values[start : start + size]
         padding = [(0, size - len(own))] + [(0, 0)] * (table.ndim - 1)
-        yield xp.pad(own, padding[:1], constant_values=-1), xp.pad(part, padding)
+        checked = checked_ids(xp.pad(own, padding[:1]), len(table), "ids")
+        parts += [(jnp.where(np.arange(size) < len(own), checked, -1), xp.pad(part, padding))]
+    check_distinct(ids, len(table), "ids")
+    return parts
 
 
 def set_rows(chain: Chain, path: LeafPath, run: Run, ids: jax.Array, rows: jax.Array) -> Run:
     """Under `jit`, where only these rows of a fresh state are ever computed."""
     table = write_rows(by_path(run.stored)[path], ids, rows)
     weights, state = replace_by_path(run.stored, {path: table}), dense_state(run.state)
-    one_more = jax.ShapeDtypeStruct((len(table) + 1, *table.shape[1:]), table.dtype)
-    longer = by_path(jax.eval_shape(chain.dense.init, replace_by_path(weights, {path: one_more})))
-    fresh = by_path(chain.dense.init(weights))
-    slots = {
-        name: write_rows(old, ids, take_rows(fresh[name], ids))
-        for name, old in by_path(state).items()
-        if ROW_MASK not in name and shape_of(longer.get(name, old))[:1] != shape_of(old)[:1]
-    }
+    fresh, old = by_path(chain.dense.init(weights)), by_path(state)
+    names = (name for name in _slots_by_row(chain, weights, path) if ROW_MASK not in name)
+    slots = {name: write_rows(old[name], ids, take_rows(fresh[name], ids)) for name in names}
     state = replace_by_path(state, slots)
     if isinstance(run.state, AnyExactState):
         stamps = {k: x for k, x in by_path(run.state.stamps).items() if k == path}
@@ -62,6 +58,22 @@ def set_rows(chain: Chain, path: LeafPath, run: Run, ids: jax.Array, rows: jax.A
         }
         state = run.state._replace(inner=state, stamps=replace_by_path(run.state.stamps, now))
     return Run(weights, run.rest, state)
+
+
+def _slots_by_row(chain: Chain, weights: Tree, path: LeafPath) -> list[LeafPath]:
+    """The leaves of the state that have a row for each of a table's."""
+    table = by_path(weights)[path]
+    one_more = jax.ShapeDtypeStruct((len(table) + 1, *table.shape[1:]), table.dtype)
+    trees = weights, replace_by_path(weights, {path: one_more})
+    now, longer = (by_path(jax.eval_shape(chain.dense.init, x)) for x in trees)
+    names = [name for name, x in now.items() if longer.get(name, x).shape != x.shape]
+    if odd := [
+        x for x in names if now[x].shape[0] != len(table) or longer[x].shape[0] != len(table) + 1
+    ]:
+        raise ValueError(
+            f"Rows of {path!r} cannot be edited: the chain's {odd[0]!r} does not keep them apart."
+        )
+    return names
 
 
 def grow(chain: Chain, path: LeafPath, run: Run, rows: ArrayLike) -> tuple[Tree, Tree, Tree]:
@@ -77,8 +89,9 @@ def grow(chain: Chain, path: LeafPath, run: Run, rows: ArrayLike) -> tuple[Tree,
         run.stored, {path: append(table, _checked_rows(rows, rows.shape[:1], table))}
     )
     fresh, slots = by_path(chain.dense.init(weights)), by_path(state)
+    by_row = _slots_by_row(chain, run.stored, path)
     for name, old in slots.items():
-        if name in fresh and shape_of(fresh[name])[:1] > shape_of(old)[:1]:
+        if name in by_row and name in fresh:
             slots[name] = append(old, replicate(fresh[name])[len(old) :])
         elif rows.size and ROW_MASK in name and name[name.index(ROW_MASK) + 1 :] == path:
             raise ValueError(

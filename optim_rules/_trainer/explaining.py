@@ -38,7 +38,7 @@ def _tables(
     for path, entries in strategy.entries.items():
         array, group, costs = leaves[path], strategy.plan.group_of(path), []
         shape = re.escape(str(list(array.sharding.shard_shape(array.shape))).replace(" ", ""))
-        is_kernel = re.search(rf"= [^=]*{shape}[^=]* custom-call\(.*optim_rules_step_rows", code)
+        is_kernel = re.search(rf"{shape}.* custom-call\(.*optim_rules_step_rows", code)
         period = groups[path].period(path) if path in groups else None
         if group.catch_up and group.catch_up.description == "replay":
             costs += ["the replay, with dense training's arithmetic but not its memory traffic"]

@@ -1,6 +1,7 @@
 """The user's loss under the Trainer's conventions, and its gradient over a batch."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import jax
 from jax import lax
 
 from optim_rules._catch_up.tables import Lagging
+from optim_rules._grad.survey import passed_through
 from optim_rules._grad.traced import Leaves, Traced, as_loss
 from optim_rules._grad.transport import accumulate_with_state
 from optim_rules._state import Run, Stateful
@@ -41,7 +43,7 @@ class Objective:
     def trace(self, weights: Tree, rest: Tree, batch: Tree) -> Traced:
         """A function of the weights, the rest and one microbatch, which returns an `Outcome`."""
 
-        def outcome(leaves: Leaves, rest: Tree, batch: Tree) -> Outcome:
+        def outcome(same: Paths, leaves: Leaves, rest: Tree, batch: Tree) -> Outcome:
             leaves = {**leaves, **{k: lax.stop_gradient(leaves[k]) for k in statistics(weights)}}
             model, *state = arguments(replace_by_path(weights, leaves), rest)
             with batches.unchanged(batch):
@@ -51,16 +53,27 @@ class Objective:
             else:
                 new, rest = split(model)
                 new = by_path(new)
-            written = {path: x for path, x in new.items() if x is not leaves[path]}
+            written = {
+                path: x for path, x in new.items() if x is not leaves[path] and path not in same
+            }
             rest = Stateful(rest, state) if self.has_state else rest
             return Outcome(as_loss(loss) / self.microbatches, rest, written, aux)
 
-        if self.microbatches > 1:
-            batch = jax.eval_shape(
-                lambda x: jax.tree.map(lambda y: y[0], batches.in_parts(x, self.microbatches)),
-                batch,
-            )
-        return Traced(outcome, by_path(weights), rest, batch)
+        def traced(same: Paths, raw_keys: bool) -> Traced:
+            part = batches.one_part(batch, self.microbatches, raw_keys)
+            return Traced(functools.partial(outcome, same), by_path(weights), rest, part)
+
+        try:
+            first = traced((), raw_keys := False)
+        except (TypeError, ValueError):
+            # Only the loss can tell a `jax.random.PRNGKey` from two ids.
+            if self.microbatches == 1 or not any(map(batches.is_raw_key, jax.tree.leaves(batch))):
+                raise
+            first = traced((), raw_keys := True)
+        # A transformation such as `nnx.remat` assigns each parameter its own value.
+        sources = passed_through(first).written if first.types.written else {}
+        same = [path for path, source in sources.items() if path == source]
+        return traced(same, raw_keys) if same else first
 
     def gradient(
         self, traced: Traced, run: Run, batch: Tree, tables: Paths, lagging: Sequence[Lagging]
@@ -80,7 +93,7 @@ class Objective:
         if self.microbatches == 1:
             state, (loss, grads), aux = part(state, batch)
         else:
-            parts = batches.in_parts(batch, self.microbatches)
+            parts = batches.in_parts(batch, self.microbatches, traced)
             state, (loss, grads), aux = accumulate_with_state(part, state, parts)
         return Outcome(loss, state[0], state[1], aux), grads
 

@@ -72,14 +72,23 @@ def _model(programs: Programs, params: Tree, model_state: Tree) -> tuple[Tree, T
 
 
 def _tables(programs: Programs, chain: Chain, weights: Tree, rest: Tree, batch: Tree) -> Paths:
-    if (named := programs.named(weights)) is not None:
-        return named
-    if batch is None:
+    if (tables := programs.named(weights)) is None and batch is None:
         raise TypeError(
             "To find the tables, the Trainer needs an example: pass batch=. Or name them, as in "
             'Trainer(loss_fn, tx, tables="embed").'
         )
-    return found_tables(chain, weights, programs.objective.trace(weights, rest, batch))
+    if tables is None:
+        tables = found_tables(chain, weights, programs.objective.trace(weights, rest, batch))
+    leaves = by_path(weights)
+    narrow = [path for path in tables if leaves[path].ndim > 1 and leaves[path].shape[-1] % 128]
+    if narrow and jax.default_backend() == "tpu":
+        warnings.warn(
+            f"On a TPU, a step on rows of {narrow} needs table-sized scratch, since their width is "
+            "not a multiple of 128. Store such a table at the next multiple, and slice the rows "
+            "after the lookup: table[ids][..., :width].",
+            stacklevel=4,
+        )
+    return tables
 
 
 def _like(fresh: Tree, given: Tree) -> Tree:

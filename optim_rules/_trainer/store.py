@@ -1,5 +1,6 @@
 """A folder that holds one checkpoint, written with Orbax."""
 
+import collections
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from optim_rules._tree.checks import differences
 from optim_rules._tree.paths import LeafPath, Tree, by_path, replace_by_path
 
 VERSION = 3
+_PARTS = {"version", "params", "opt_state", "average", "model_state", "nnx_state"}
 Folder = str | os.PathLike[str]
 
 
@@ -32,7 +34,14 @@ class Store:
         self._new = self._path.with_name(f"{self._path.name}.optim-rules-new")
         self._old = self._path.with_name(f"{self._path.name}.optim-rules-old")
 
-    def check_writable(self) -> None:
+    def check_writable(self, parts: Mapping[str, Tree]) -> None:
+        names = collections.Counter(".".join(path) for path in by_path(parts))
+        if twice := [name for name, count in names.items() if count > 1]:
+            raise ValueError(
+                f"Orbax would save two leaves as {twice[0]!r}. Rename one of their keys."
+            )
+        if os.fspath(self._path) == os.getcwd():
+            raise ValueError("save replaces its folder, so that cannot be the working directory.")
         if self._path.exists() and any(self._path.iterdir()) and not self._tree(self._path):
             raise FileExistsError(
                 f"{self._path} holds something other than a checkpoint from trainer.save, which "
@@ -42,6 +51,8 @@ class Store:
     def write(self, parts: Mapping[str, Tree]) -> None:
         self._swap()  # Completes a save that was cut off.
         with self._checkpointer() as checkpointer:
+            # Orbax refuses an array with no elements.
+            parts = jax.tree.map(lambda x: x if x.size else None, parts)
             checkpointer.save(self._new, {**parts, "version": VERSION})
         self._swap()
 
@@ -59,7 +70,8 @@ class Store:
 
     def read(self, parts: Mapping[str, Tree]) -> Leaves:
         """The leaves of some parts, whose types say what is expected and where it goes."""
-        wanted, saved = by_path(parts), self.saved()
+        empty = {k: jnp.zeros(x.shape, x.dtype) for k, x in by_path(parts).items() if not x.size}
+        wanted, saved = {k: x for k, x in by_path(parts).items() if x.size}, self.saved()
         for path in wanted.keys() & saved.keys():
             if jnp.issubdtype(wanted[path].dtype, jax.dtypes.prng_key):  # Its bits are saved.
                 saved[path] = wanted[path]
@@ -78,7 +90,7 @@ class Store:
             restored = checkpointer.restore(self._source(), target)
         if (version := restored["version"]) > VERSION:
             raise ValueError(f"{self._path} has format version {version}, from a later release.")
-        return by_path(restored)
+        return by_path(restored) | empty
 
     def _source(self) -> Any:
         """Orbax gives the new folder its name only once it is whole."""
@@ -90,12 +102,15 @@ class Store:
             return {}
         with self._checkpointer() as checkpointer:
             tree = checkpointer.metadata(path).item_metadata.tree
-        return tree if isinstance(tree, dict) and {"version", "params"} <= tree.keys() else {}
+        is_ours = isinstance(tree, dict) and {"version", "params"} <= tree.keys() <= _PARTS
+        return tree if is_ours else {}
 
     def _swap(self) -> None:
         sync_global_devices("optim_rules: before a checkpoint is replaced")
         if jax.process_index() == 0 and self._new.exists():
-            if self._path.exists():
+            if self._path.exists() and not any(self._path.iterdir()):
+                self._path.rmdir()
+            elif self._path.exists():
                 self._path.rename(self._old)
             self._new.rename(self._path)
         if jax.process_index() == 0 and self._old.exists():

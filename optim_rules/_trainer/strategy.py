@@ -60,6 +60,9 @@ def choose(plan: Plan, run: Run, traced: Traced, are_named: bool, parts: int) ->
     for group in plan.groups:
         # A lazy step is the dense one only if absent rows would stand still anyway.
         is_same = group.catch_up or (group.idle.is_still and not stamps_of(run.state))
+        # A dense step would round a narrow table more often than the catch-up does.
+        is_narrow = any(leaves[path].dtype.itemsize < 4 for path in group.leaves)
+        is_same = is_same and (group.idle.is_still or not is_narrow)
         for path in group.leaves:
             shape, (elements, whole, misuse) = leaves[path].shape, dataclasses.astuple(reads[path])
             entries = parts * elements // max(math.prod(shape[group.axes :]), 1)
@@ -70,7 +73,7 @@ def choose(plan: Plan, run: Run, traced: Traced, are_named: bool, parts: int) ->
             elif is_same and whole and not misuse:
                 strategy.dense[path] = f"it is {whole}"
             elif is_same and not misuse and dense_is_faster(group, shape, entries):
-                strategy.dense[path] = f"that is faster for {entries:,} rows listed"
+                strategy.dense[path] = f"that is faster with {entries:,} listed"
             else:
                 strategy.entries[path] = entries
     return strategy

@@ -98,6 +98,18 @@ def test_a_param_that_the_forward_pass_assigns_to():
     assert_equals_nnx_optimizer(model, lambda m, i: jnp.sin(m(i)).sum(), tx, BATCHES[:20] % 9)
 
 
+@pytest.mark.quick("remat")
+@pytest.mark.parametrize("wrap", [nnx.remat, nnx.jit], ids=["remat", "jit"])
+def test_a_lifted_transformation_assigns_nothing(wrap):
+    def objective(model, ids):
+        return wrap(lambda model, ids: jnp.sin(model(ids)).sum())(model, ids)
+
+    model, tx = nnx.Embed(9, 2, rngs=nnx.Rngs(0)), optax.sgd(0.1, 0.9)
+    assert_equals_nnx_optimizer(model, objective, tx, BATCHES[:3] % 9)
+    trainer = sparse.Trainer(objective, tx, "embedding")
+    assert "exact (closed form)" in trainer.explain(trainer.init(model), IDS)
+
+
 @pytest.mark.quick("labels")
 @pytest.mark.parametrize("kind", ["mask", "labels", "function", "ours", "two modules"])
 def test_masks_and_labels_that_are_nnx_states(kind):
@@ -184,6 +196,25 @@ def test_microbatches_get_a_key_each_and_any_scalar():
     for key in (jax.random.key(0), jax.random.PRNGKey(0)):
         run, (_, draws) = trainer.step(trainer.init({"t": jnp.zeros(4)}), (jnp.arange(4), key, 6.0))
         assert trainer.params(run)["t"].tolist() == [-3] * 4 and draws[0] != draws[1]
+
+
+def test_two_unsigned_ids_are_not_taken_for_a_key():
+    trainer = sparse.Trainer(
+        lambda p, x: p[x[0]].sum() * x[1].sum(), optax.sgd(1.0), [], microbatches=2
+    )
+    run, _ = trainer.step(trainer.init(jnp.zeros(3)), (np.uint32([0, 2]), jnp.ones(4)))
+    assert trainer.params(run).tolist() == [-1, 0, -1]
+
+
+def test_rows_that_the_state_does_not_keep_apart_cannot_be_edited():
+    trainer = sparse.Trainer(loss, optax.flatten(optax.adam(0.1)), [])
+    run, rows = trainer.init(start()), np.ones((1, 3))
+    for edit in (
+        lambda: trainer.grow(run, "embed", rows),
+        lambda: trainer.set_rows(run, "embed", [0], rows),
+    ):
+        with pytest.raises(ValueError, match="does not keep them apart"):
+            edit()
 
 
 def test_microbatches_do_not_tear_bags_apart():

@@ -198,7 +198,26 @@ def test_a_mismatch_is_named_and_nothing_is_lost(tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == ["run"]
 
 
-@pytest.mark.slow
+def test_odd_trees_and_folders(tmp_path, monkeypatch):
+    trainer, folder = (
+        sparse.Trainer(lambda p, _: p["a"]["b"].sum(), optax.sgd(1.0), []),
+        tmp_path / "run",
+    )
+    params = {"a": {"b": jnp.ones(2)}, "none": jnp.zeros((0, 4))}
+    run = trainer.save(folder, trainer.init(params))
+    assert_close(trainer.params(trainer.restore(folder, params)), params)
+    with pytest.raises(ValueError, match=r"two leaves as 'params\.a\.b'"):
+        trainer.save(folder, trainer.init(params | {"a.b": jnp.zeros(2)}))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "theirs", {"version": 7, "params": params["a"], "epoch": 5})
+    with pytest.raises(FileExistsError, match="something other"):
+        trainer.save(tmp_path / "theirs", run)
+    monkeypatch.chdir(folder)
+    with pytest.raises(ValueError, match="working directory"):
+        trainer.save(".", run)
+
+
+@pytest.mark.quick("auto")
 @pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices")
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_a_checkpoint_resumes_on_another_mesh(axis_type, tmp_path):

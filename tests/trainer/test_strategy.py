@@ -174,6 +174,23 @@ def test_large_dense_leaves_of_a_stock_chain_are_stepped_by_a_kernel(name, x64):
     assert ("step_elements" in text) == (name != "lamb" and jax.default_backend() == "cpu")
 
 
+def test_a_16_bit_table_whose_absent_rows_move_takes_no_dense_step():
+    trainer = sparse.Trainer(lambda p, row: p[row].astype(float), optax.sgd(0.1, 0.9), "*")
+    assert "exact (closed form)" in trainer.explain(trainer.init(jnp.ones(4, "bfloat16")), 0)
+
+
+def test_an_extra_argument_that_is_a_tree():
+    def update(grads, state, params=None, *, scales, **_):
+        return jax.tree.map(jnp.multiply, grads, scales), state
+
+    tx, params = optax.GradientTransformationExtraArgs(lambda _: (), update), {"t": jnp.zeros(2)}
+    trainer = sparse.Trainer(lambda p, row: p["t"][row], tx)
+    run, _ = trainer.step(trainer.init(params, batch=0), 1, scales={"t": jnp.full(2, 3.0)})
+    assert trainer.params(run)["t"].tolist() == [0, 3]
+    with pytest.raises(ValueError, match=r"\['scales'\] are not all scalars"):
+        sparse.Trainer(lambda p, row: p["t"][row], tx, "t").init(params)
+
+
 def test_explain_calls_only_a_table_sized_cost_so():
     def model(p, x):
         return jnp.tanh((x[:, None] + p["kind"][x.astype(int)]) @ p["w"]).sum()
