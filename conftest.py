@@ -81,7 +81,13 @@ def by_row(monkeypatch):
     monkeypatch.setattr("optim_rules._trainer.strategy.dense_is_faster", lambda *_: False)
 
 
-@pytest.fixture(params=["auto", "xla"], ids=["kernels", "xla"])
+@pytest.fixture(params=["auto", "xla", "accelerator"], ids=["kernels", "xla", "accelerator"])
 def backend(request, monkeypatch):
-    """Runs a test on both paths."""
+    """Runs a test on each path."""
+    monkeypatch.setenv("OPTIM_RULES_BACKEND", request.param)
+
+
+@pytest.fixture(params=["auto", "xla"], ids=["kernels", "xla"])
+def cpu_backend(request, monkeypatch):
+    """For a test of memory, which the CPU's compiler lays out otherwise than an accelerator's."""
     monkeypatch.setenv("OPTIM_RULES_BACKEND", request.param)

@@ -120,13 +120,19 @@ def kernels_in(function, *arguments):
     return set(re.findall(r"custom_call @optim_rules_(\w+)_[0-9a-f]+\b", text))
 
 
-def on_both_paths(function, *arguments):
-    """The result with every operation as a kernel, and that with none."""
+def on_each_path(function, *arguments):
+    """The result with every operation as a kernel, on a CPU without any, and on an accelerator."""
     results = []
-    for backend in ("auto", "xla"):
+    for backend in ("auto", "xla", "accelerator"):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("OPTIM_RULES_BACKEND", backend)
             lowered = jax.jit(lambda *a: function(*a)).lower(*arguments)
             assert ("@_through_xla" in lowered.as_text()) == (backend == "xla")
+            assert ("@optim_rules_" in lowered.as_text()) == (backend == "auto")
             results.append(lowered.compile()(*arguments))
     return results
+
+
+def assert_paths_agree(function, arguments, rtol, atol):
+    kernels, *others = on_each_path(function, *arguments)
+    assert_close(others, [kernels] * len(others), rtol, atol)

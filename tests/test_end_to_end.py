@@ -50,7 +50,7 @@ def compare(name):
 
 
 @pytest.mark.quick("kernels")
-def test_runs_with_default_settings_equal_dense_optax(backend):
+def test_runs_with_default_settings_equal_dense_optax(cpu_backend):
     env = {key: value for key, value in os.environ.items() if key != "XLA_FLAGS"}
     env["PYTHONPATH"] = os.path.dirname(rules.__path__[0])
     output = subprocess.check_output([sys.executable, __file__], env=env, text=True)

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from optim_rules._backends import cpu, shards, xla
+from optim_rules._backends import accelerator, cpu, shards, xla
 from optim_rules._backends.operations import Entries, MapRows, Operation, Source, unchanged
+from optim_rules._jax import PyTreeDef
 
 SWITCH = "OPTIM_RULES_BACKEND"
 operation_p = Primitive("optim_rules")
@@ -22,8 +23,18 @@ operation_p.multiple_results = True
 class _Choice(NamedTuple):
     """What is known at trace time of where an operation may run."""
 
-    kernels: bool
+    backend: str
     division: jax.sharding.NamedSharding | None
+
+
+class _Layout(NamedTuple):
+    """How operations are made from a list of operands, which holds a shared array once."""
+
+    tree: PyTreeDef
+    places: tuple[int, ...]
+
+    def unflatten(self, operands: Sequence[Any]) -> list[Any]:
+        return self.tree.unflatten(operands[i] for i in self.places)
 
 
 def run(operation: Operation) -> Any:
@@ -33,9 +44,7 @@ def run(operation: Operation) -> Any:
 
 def run_all(operations: Iterable[Operation]) -> list[Any]:
     """Carries out operations. Those that differ only in their lengths become one call."""
-    backend = os.environ.get(SWITCH) or "auto"
-    if backend not in ("auto", "xla"):
-        raise ValueError(f'{SWITCH} must be "auto" or "xla", got {backend!r}.')
+    backend = _backend()
     alike: dict[Hashable, dict[int, Operation]] = collections.defaultdict(dict)
     for k, op in enumerate(operations):
         op = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.asarray(x), op)
@@ -43,12 +52,27 @@ def run_all(operations: Iterable[Operation]) -> list[Any]:
         alike[jax.tree.structure(op), shards.division_of(op), *rows][k] = op
     results: dict[int, Any] = {}
     for ops in alike.values():
-        operands, structure = jax.tree.flatten([*ops.values()])
-        choice = _Choice(backend == "auto", shards.division_of(next(iter(ops.values()))))
-        arrays = operation_p.bind(*operands, structure=structure, choice=choice)
+        leaves, tree = jax.tree.flatten([*ops.values()])
+        operands = {id(x): x for x in leaves}
+        places = {key: i for i, key in enumerate(operands)}
+        structure = _Layout(tree, tuple(places[id(x)] for x in leaves))
+        choice = _Choice(backend, shards.division_of(next(iter(ops.values()))))
+        arrays = operation_p.bind(*operands.values(), structure=structure, choice=choice)
         types = {k: op.results() for k, op in ops.items()}
         results |= jax.tree.unflatten(jax.tree.structure(types), arrays)
     return [results[k] for k in sorted(results)]
+
+
+def expects_kernels() -> bool:
+    """A guess, by which to pick between programs that have the same result."""
+    return _backend() == "auto" and jax.default_backend() == "cpu"
+
+
+def _backend() -> str:
+    backend = os.environ.get(SWITCH) or "auto"
+    if backend not in ("auto", "xla", "accelerator"):
+        raise ValueError(f'{SWITCH} must be "auto" or "xla", or "accelerator"; got {backend!r}.')
+    return backend
 
 
 def gather(sources: Iterable[Source]) -> list[jax.Array]:
@@ -63,6 +87,19 @@ def _through_xla(operation: Operation) -> Any:
 
 def _flat_xla(*operands: Any, structure: Any, choice: _Choice) -> list[Any]:
     return jax.tree.leaves([*map(_through_xla, structure.unflatten(operands))])
+
+
+@jax.numpy_dtype_promotion("standard")
+def _flat_accelerator(*operands: Any, structure: Any, choice: _Choice) -> list[Any]:
+    return jax.tree.leaves(accelerator.run_all(structure.unflatten(operands)))
+
+
+def _plain(*operands: Any, **params: Any) -> list[Any]:
+    """The operations in a form that JAX can transform, for whichever platform they end up on."""
+    cpu, other = (functools.partial(f, **params) for f in (_flat_xla, _flat_accelerator))
+    if params["choice"].backend == "accelerator":
+        return other(*operands)
+    return jax.lax.platform_dependent(*operands, cpu=cpu, default=other)
 
 
 @operation_p.def_abstract_eval
@@ -89,26 +126,29 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
     moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
 
     def of_moving(moved: dict[int, Any]) -> list[Any]:
-        return _flat_xla(*(dict(enumerate(primals)) | moved).values(), **params)
+        return _plain(*(dict(enumerate(primals)) | moved).values(), **params)
 
     return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
-    results = jax.vmap(functools.partial(_flat_xla, **params), tuple(axes))(*operands)
+    results = jax.vmap(functools.partial(_plain, **params), tuple(axes))(*operands)
     return results, [0] * len(results)
 
 
 _lower_xla = mlir.lower_fun(_flat_xla, multiple_results=True)
+_lower_accelerator = mlir.lower_fun(_flat_accelerator, multiple_results=True)
 
 
 def _lower_cpu(ctx: Any, *operands: Any, structure: Any, choice: _Choice) -> Any:
+    if choice.backend == "accelerator":
+        return _lower_accelerator(ctx, *operands, structure=structure, choice=choice)
     axes, division = ctx.module_context.axis_context, choice.division
     # Inside a shard_map over the whole mesh, a device has its arrays to itself.
     is_manual = hasattr(axes, "manual_axes") and set(axes.manual_axes) == set(axes.mesh.axis_names)
     is_local = is_manual or getattr(axes, "num_devices", None) == 1
     # An exported program must run in a process that has not generated its kernels.
-    allowed = choice.kernels and not ctx.module_context.lowering_parameters.for_export
+    allowed = choice.backend == "auto" and not ctx.module_context.lowering_parameters.for_export
     ops = structure.unflatten(ctx.avals_in)
     kernel = allowed and (is_local or division) and cpu.kernel_for(ops)
     if not kernel:
@@ -117,12 +157,12 @@ def _lower_cpu(ctx: Any, *operands: Any, structure: Any, choice: _Choice) -> Any
     def call(*arrays: jax.Array) -> list[jax.Array]:
         if division and not is_local:
             return shards.step_shards(division, structure.unflatten(arrays))
-        return kernel(*arrays)
+        return kernel(*jax.tree.leaves(structure.unflatten(arrays)))
 
     return mlir.lower_fun(call, multiple_results=True)(ctx, *operands)
 
 
 ad.primitive_jvps[operation_p] = _jvp
 batching.primitive_batchers[operation_p] = _batch
-mlir.register_lowering(operation_p, _lower_xla)
+mlir.register_lowering(operation_p, _lower_accelerator)
 mlir.register_lowering(operation_p, _lower_cpu, platform="cpu")

@@ -27,11 +27,13 @@ def take_rows(table: jax.Array, ids: jax.Array, axes: int = 1) -> jax.Array:
 
 def write_rows(table: jax.Array, ids: jax.Array, rows: jax.Array, axes: int = 1) -> jax.Array:
     """Scatters distinct rows, and drops padding."""
-    return _at(table, ids, axes).set(replicate(rows.astype(table.dtype)), **_scatter(table))
+    return _at(table, _distinct(table, ids, axes), axes).set(
+        replicate(rows.astype(table.dtype)), **_scatter(table)
+    )
 
 
 def add_rows(table: jax.Array, ids: jax.Array, rows: jax.Array, axes: int = 1) -> jax.Array:
-    return _at(table, ids, axes).add(replicate(rows), **_scatter(table))
+    return _at(table, _distinct(table, ids, axes), axes).add(replicate(rows), **_scatter(table))
 
 
 def per_row(x: jax.Array, like: jax.Array) -> jax.Array:
@@ -67,6 +69,13 @@ def to_mesh(x: jax.Array, mesh: Any) -> jax.Array:
 def explicit_sharding(x: jax.Array) -> jax.sharding.NamedSharding | None:
     sharding = jax.typeof(x).sharding
     return sharding if sharding.mesh.explicit_axes else None
+
+
+def _distinct(table: jax.Array, ids: jax.Array, axes: int) -> jax.Array:
+    """A scatter that is promised unique indices needs them even of the entries that it drops."""
+    ids = replicate(ids)
+    own = -1 - jnp.arange(ids.size, dtype=ids.dtype).reshape(ids.shape)
+    return jnp.where((ids >= 0) & (ids < math.prod(table.shape[:axes])), ids, own)
 
 
 def _at(table: jax.Array, ids: jax.Array, axes: int) -> Any:

@@ -73,16 +73,17 @@ def unchanged(_: Any, rows: T) -> T:
 
 
 class IdGroups(NamedTuple):
-    """The entries that share a row. Groups are numbered in order of first appearance.
+    """The entries that share a row. A back end chooses the order of the groups.
 
     Attributes:
         ids: each entry's row. Padding is the number of rows.
         first: for each entry, the first with its id. For padding, the number of entries.
         number: each entry's group. For padding, the number of entries.
         rows: each group's row, followed by padding.
-        order: the entries, group after group, and then the padding.
+        order: the entries, group after group and each in its own order, and then the padding.
         bounds: group k is `order[bounds[k]:bounds[k + 1]]`.
         size: the number of groups.
+        holder: for each entry, one at which a `StepRows` that only reads has its row's outputs.
     """
 
     ids: Operand
@@ -92,6 +93,7 @@ class IdGroups(NamedTuple):
     order: Operand
     bounds: Operand
     size: Operand
+    holder: Operand
 
     @property
     def opens(self) -> jax.Array:
@@ -109,16 +111,21 @@ class Take(enum.Enum):
 
 @pytree
 class GroupIds:
-    """Returns `IdGroups`. Any id outside the table is padding."""
+    """Returns `IdGroups`. Any id outside the table is padding.
+
+    Attributes:
+        merges: if False, a back end may give every entry, padding too, a group of its own.
+    """
 
     ids: Operand
     num_rows: Operand
+    merges: bool = dataclasses.field(default=True, metadata=STATIC)
 
     def results(self) -> IdGroups:
         (size,), dtype = self.ids.shape, self.ids.dtype
         ids, places = ShapedArray((size,), dtype), ShapedArray((size,), _INT32)
         bounds, count = places.update(shape=(size + 1,)), places.update(shape=())
-        return IdGroups(ids, places, places, ids, places, bounds, count)
+        return IdGroups(ids, places, places, ids, places, bounds, count, places)
 
 
 @pytree
@@ -182,9 +189,15 @@ class StepElements:
 
 @pytree
 class MapRows:
-    """Returns the entries' rows."""
+    """Returns the entries' rows.
+
+    Attributes:
+        turns: if given, the function's loops are `fori_loop`s from 0 that end within so many, and
+            further turns change nothing.
+    """
 
     entries: Entries
+    turns: int | None = dataclasses.field(default=None, metadata=STATIC)
 
     def results(self) -> list[ShapedArray]:
         source = self.entries.sources[0]

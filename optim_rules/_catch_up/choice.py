@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optim_rules._backends.dispatch import run
 from optim_rules._backends.movement import per_row
-from optim_rules._backends.operations import Source
+from optim_rules._backends.operations import GroupIds, Source
 from optim_rules._catch_up.forms import Factor, Forms, Quotient, Sum, closed_form
 from optim_rules._catch_up.idle import Clock, IdleStep
 from optim_rules._catch_up.motion import LANES, Motion, RowState, Span, Vectors
 from optim_rules._catch_up.powers import Decay, Power, is_steady
 from optim_rules._catch_up.replay import LastStep, Replay
 from optim_rules._catch_up.series import Coast, Series, terms_needed
-from optim_rules._rows.ids import group, split
+from optim_rules._rows.ids import split
 
 # A closed form with more interpolation nodes or coupled slots than these is slow to compile.
 _MOST_NODES, _MOST_COUPLED = 24, 4
@@ -97,7 +98,7 @@ class CatchUp:
         if is_large or has_many_nodes:  # The scalars follow from the counters, so it needs no ring.
             self.head = Replay(idle, leave=self.fades.keys())
         elif self.length != 0:
-            self.head = Series(idle, rows, feeding, coast)
+            self.head = Series(idle, rows, feeding, coast, self.length)
         return ends or not has_many_nodes
 
     @property
@@ -119,12 +120,12 @@ class CatchUp:
     def coefficients(self, clock: Clock, stamps: Sequence[jax.Array]) -> list[Coefficients]:
         """Those of the head and of the tail, for each entry of each vector of stamps.
 
-        They are worked out once for each distinct stamp among all the vectors.
+        On a CPU they are worked out once for each distinct stamp among all the vectors.
         """
         # The last lane has no gap. Rows that are up to date are padding, and use it.
-        joined = jnp.concatenate(stamps)
+        joined = clock.reached(jnp.concatenate(stamps))
         padded = jnp.pad(joined, (0, LANES - joined.shape[0] % LANES), constant_values=-1)
-        (times,) = group([padded], [clock.now])
+        times = run(GroupIds(padded, clock.now, merges=False))
         motions = zip((self.head, self.tail), self._spans(clock, times.rows))
         head, tail = (motion.coefficients(span) if motion else [] for motion, span in motions)
         numbers = jnp.minimum(times.number, padded.shape[0] - 1)
@@ -142,7 +143,7 @@ class CatchUp:
         """On one row. Slots that only fade are returned as they were."""
         wide = [x.astype(self.idle.dtype) if _is_float(x) else x for x in (row.param, *row.slots)]
         state = wide[0], jnp.zeros_like(wide[0]), wide[1:]
-        spans = self._spans(clock, jnp.minimum(row.stamps, clock.now))
+        spans = self._spans(clock, clock.reached(row.stamps))
         for motion, span, own in zip((self.head, self.tail), spans, numbers):
             state = motion.advance(span, own, state) if motion else state
         return *state[:2], [x.astype(y.dtype) for x, y in zip(state[2], row.slots)]
@@ -150,7 +151,7 @@ class CatchUp:
     @jax.numpy_dtype_promotion("standard")
     def faded(self, clock: Clock, stamp: jax.Array, slots: Sequence[jax.Array]) -> list[jax.Array]:
         """On one row: the slots, with those that only fade brought up to date."""
-        gap, new = jnp.maximum(clock.now - stamp, 0).astype(self.idle.dtype), list(slots)
+        gap, new = (clock.now - clock.reached(stamp)).astype(self.idle.dtype), list(slots)
         for i, fade in self.fades.items():
             if fade != 1:
                 left = jnp.exp(gap * math.log(fade)) if fade else gap == 0

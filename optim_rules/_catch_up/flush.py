@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import operator
 from collections.abc import Mapping
 
 import jax
@@ -11,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optim_rules._backends.dispatch import run
+from optim_rules._backends.dispatch import expects_kernels, run
 from optim_rules._backends.operations import IdGroups, StepElements
 from optim_rules._catch_up.choice import Numbers, Table
+from optim_rules._catch_up.idle import LAP, Clock
 from optim_rules._catch_up.motion import LANES, Vectors
 from optim_rules._catch_up.replay import Replay
-from optim_rules._catch_up.tables import Lagging
+from optim_rules._catch_up.tables import Lagging, stamped
 from optim_rules._jax import on_one_device
 from optim_rules._program.row_function import one_row, trace_rows
 from optim_rules._rows.ids import id_dtype
@@ -24,7 +24,8 @@ from optim_rules._tree.paths import LeafPath, Static, Tree
 
 # A flush works through about this many elements, and at most this many rows, at a time.
 _CHUNK_ELEMENTS, _CHUNK_ROWS = 2**20, 2**16
-# From this length on, a table with one element a row is worked through as one vector.
+# From this length on, a table with one element a row is worked through as one vector. That
+# takes a kernel, since XLA would copy the table.
 _LONG = 2**16
 _LONGEST_WINDOW = 2**14
 _Tables = Mapping[LeafPath, Table]
@@ -35,12 +36,12 @@ def flushed(lagging: Lagging) -> _Tables:
     """The tables. If they owe nothing, that costs one pass over their stamps."""
     now, tables, head = lagging.clock.now, lagging.tables, lagging.catch_up.head
     if lagging.catch_up.idle.is_still:
-        return {k: x._replace(stamps=jnp.maximum(x.stamps, now)) for k, x in tables.items()}
+        return {k: x._replace(stamps=stamped(x.stamps, now)) for k, x in tables.items()}
     vectors = {
         path: _as_vector(lagging.among([]), x)
         for path, x in tables.items()
         if x.param.size == x.stamps.size >= _LONG and all(y.size == x.param.size for y in x.slots)
-        if on_one_device(x.param) and not isinstance(head, Replay)
+        if expects_kernels() and on_one_device(x.param) and not isinstance(head, Replay)
     }
     rest = lagging.among(tables.keys() - vectors.keys())
     return {**vectors, **(_by_chunks(rest) if rest.tables else {})}
@@ -57,14 +58,11 @@ def _by_chunks(lagging: Lagging) -> _Tables:
         new = dataclasses.replace(lagging, tables=tables).map_rows(_flush, listed, writes=True)
         return {path: Table(x[0], x[1:-1], x[-1]) for path, x in new.items()}
 
-    owed = functools.reduce(operator.or_, (_gaps(lagging, x) for x in lagging.tables.values()))
-    passes = jnp.where(owed > 0, np.int32(count), 0)
+    now, stamps = lagging.clock.now, (x.stamps for x in lagging.tables.values())
+    may_have_lapped = now >= LAP
+    is_owed = functools.reduce(jnp.logical_or, (x.min() != now for x in stamps), may_have_lapped)
+    passes = jnp.where(is_owed, np.int32(count), 0)
     return lax.fori_loop(np.int32(0), passes, chunk, lagging.tables)
-
-
-def _gaps(lagging: Lagging, table: Table) -> jax.Array:
-    """At least the longest gap, and less than twice that. XLA's `max` on CPU is far slower."""
-    return jnp.bitwise_or.reduce(jnp.maximum(lagging.clock.now - table.stamps, 0), axis=None)
 
 
 def _as_vector(lagging: Lagging, table: Table) -> Table:
@@ -74,7 +72,7 @@ def _as_vector(lagging: Lagging, table: Table) -> Table:
     """
     now, arrays = lagging.clock.now, tuple(x.ravel() for x in jax.tree.leaves(table))
     window = min(1 << table.stamps.size.bit_length() - 6, _LONGEST_WINDOW)
-    oldest, rows = jnp.maximum(now - _gaps(lagging, table), 0), [one_row(x) for x in arrays]
+    oldest, rows = _oldest(lagging.clock, arrays[-1]), [one_row(x) for x in arrays]
 
     def one_pass(k: jax.Array, arrays: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         first = oldest + k * window
@@ -91,20 +89,31 @@ def _as_vector(lagging: Lagging, table: Table) -> Table:
     return jax.tree.map(lambda x, old: x.reshape(old.shape), new, table)
 
 
+def _oldest(clock: Clock, stamps: jax.Array) -> jax.Array:
+    """On a CPU, XLA's own `min` is slower than this loop, and stores all that it reduces."""
+
+    def take_in(k: jax.Array, oldest: jax.Array) -> jax.Array:
+        return jnp.minimum(oldest, clock.reached(lax.dynamic_slice(stamps, [k * _LONG], [_LONG])))
+
+    parts = np.int32(-(-len(stamps) // _LONG))
+    return lax.fori_loop(np.int32(0), parts, take_in, jnp.full(_LONG, clock.now)).min()
+
+
 def _flush_within(shared: Tree, rows: Vectors) -> Vectors:
     (lagging, first, last, matrix, structure), (param, *slots, stamp) = shared, rows
     take = functools.partial(lax.dynamic_slice, matrix, allow_negative_indices=False)
-    place, count = (stamp - first).reshape(()), structure.value.num_leaves
+    time = lagging.clock.reached(stamp)
+    place, count = (time - first).reshape(()), structure.value.num_leaves
     own = structure.value.unflatten(take((place, np.int32(k)), (1, 1))[0] for k in range(count))
     new = _flush(lagging, (own, Table(param, slots, stamp)))
-    return [jnp.where(stamp <= last, x, old) for x, old in zip(new, rows)]
+    return [jnp.where(time <= last, x, old) for x, old in zip(new, rows)]
 
 
 def _flush(lagging: Lagging, rows: tuple[Numbers, Table]) -> list[jax.Array]:
     (numbers, row), clock = rows, lagging.clock
     param, drift, slots = lagging.catch_up.advance(clock, numbers, row)
     slots = lagging.catch_up.faded(clock, row.stamps, slots)
-    return [(param + drift).astype(row.param.dtype), *slots, jnp.maximum(row.stamps, clock.now)]
+    return [(param + drift).astype(row.param.dtype), *slots, stamped(row.stamps, clock.now)]
 
 
 def _share(num_rows: int, k: jax.Array, count: int) -> IdGroups:
@@ -113,4 +122,4 @@ def _share(num_rows: int, k: jax.Array, count: int) -> IdGroups:
     each, bounds = jnp.arange(size, dtype=np.int32), jnp.arange(size + 1, dtype=np.int32)
     start = jnp.minimum(jnp.minimum(k.astype(dtype), num_rows // size) * size, num_rows - size)
     ids = start + each.astype(dtype)
-    return IdGroups(ids, each, each, ids, each, bounds, bounds[-1])
+    return IdGroups(ids, each, each, ids, each, bounds, bounds[-1], each)

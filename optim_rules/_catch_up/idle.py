@@ -17,6 +17,8 @@ from optim_rules._program.row_step import RowStep
 from optim_rules._rules.row import working_dtype
 
 Offsets = Sequence[ArrayLike]
+LAP = 2**30  # A clock that overflows goes back so far. A ring keeps its places over it.
+_MONOTONE = frozenset("add clamp convert_element_type ge gt le lt max min neg sign sub".split())
 
 
 class Clock(NamedTuple):
@@ -31,6 +33,11 @@ class Clock(NamedTuple):
     now: jax.Array
     offsets: tuple[jax.Array, ...]
     history: jax.Array | None
+
+    def reached(self, stamps: jax.Array) -> jax.Array:
+        """The times that stamps stand for. One that is ahead is from the clock's last lap."""
+        ahead = jnp.where(self.now < LAP, self.now, stamps - LAP)
+        return jnp.where(stamps > self.now, ahead, stamps)
 
 
 class IdleStep:
@@ -133,6 +140,28 @@ class IdleStep:
         """The same, with every counter at `count`, as NumPy numbers. None if that is too hard."""
         given = {counter: constant(counter.aval, count) for counter in self.counters}
         return [number_of(node) for node in fold(nodes, given)]
+
+    def is_constant_from(self, nodes: Sequence[Node], count: int) -> bool:
+        """Whether it can be shown that some scalars no longer change once the counters are there.
+
+        A value that only rises or only falls is constant if it is the same at both ends.
+        """
+        every = ordered(nodes)
+        varying, monotone = dependents(every, self.counters), dict.fromkeys(self.counters)
+        for node in every:
+            moving = [x for x in node.operands if x in varying]
+            scales = node.op in ("mul", "div") and jnp.issubdtype(node.aval.dtype, jnp.floating)
+            narrows = node.op == "convert_element_type" and node.aval.dtype.itemsize < 4
+            keeps_order = (node.op in _MONOTONE and not narrows) or (
+                scales and node.operands[0] in moving
+            )
+            if keeps_order and len(moving) == 1 and moving[0] in monotone:
+                monotone[node] = None
+        ends = (self.numbers_at([*monotone], x) for x in (count, np.iinfo(np.int32).max))
+        same = {
+            x: constant(x.aval, a) for x, a, b in zip(monotone, *ends) if a is not None and a == b
+        }
+        return self.counters.keys().isdisjoint(ordered(fold(nodes, same)))
 
 
 def evaluate_varying(outputs: Sequence[Node], known: Values) -> list[jax.Array]:

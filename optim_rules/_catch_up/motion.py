@@ -44,11 +44,16 @@ class Motion:
         raise NotImplementedError
 
 
-def by_lanes(function: Callable[..., Vectors], clock: Clock, *vectors: jax.Array) -> Vectors:
-    """Runs `function(clock, vectors)` on short stretches, each of which a kernel holds at once."""
+def by_lanes(
+    function: Callable[..., Vectors], turns: int | None, clock: Clock, *vectors: jax.Array
+) -> Vectors:
+    """Runs `function(clock, vectors)` on short stretches, each of which a kernel holds at once.
+
+    For `turns`, see `MapRows`.
+    """
     sources = (Source(x.reshape(-1, LANES)) for x in vectors)
     entries = Entries.of(_call, *sources, shared=(Static(function), clock))
-    return [x.ravel() for x in run(MapRows(entries))]
+    return [x.ravel() for x in run(MapRows(entries, turns))]
 
 
 def _call(shared: tuple[Static, Clock], rows: list[jax.Array]) -> list[jax.Array]:

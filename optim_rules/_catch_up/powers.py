@@ -19,7 +19,8 @@ from optim_rules._program.graph import Node, ordered
 # The entries that are not zero. Leaving out the rest spares most rules a read of the parameter.
 Matrix = dict[tuple[int, int], Any]
 _DIGIT_BITS = 11
-# A scheduled decay is tabulated, in blocks, for this many steps. Later ones are summed one by one.
+# A scheduled decay is tabulated, in blocks, for this many steps. Later ones are summed one by
+# one, unless the schedule has ended.
 _TABULATED_STEPS, _BLOCK = 2**22, 32
 
 
@@ -114,14 +115,19 @@ class Decay(Motion):
     def __init__(self, idle: IdleStep, factor: Factor) -> None:
         self._idle, self._factor, self._dtype = idle, factor, idle.dtype
         (self._counter,) = idle.counters_of(factor.nodes)
+        self._levels_off = idle.is_constant_from(factor.nodes, _TABULATED_STEPS)
 
     def coefficients(self, span: Span) -> list[jax.Array]:
         start, stop = (x + span.clock.offsets[self._counter] for x in span[1:])
+        beyond = jnp.maximum(stop - jnp.maximum(start, _TABULATED_STEPS), 0)
+        if self._levels_off:  # The later steps are all alike, and at most two part blocks are left.
+            start, stop = (jnp.clip(x, 0, _TABULATED_STEPS) for x in (start, stop))
         first = start + jnp.minimum(-start % _BLOCK, stop - start)
         first = jnp.maximum(first, jnp.minimum(stop, 0))  # The table starts at 0.
         last = jnp.maximum(jnp.minimum(stop - stop % _BLOCK, _TABULATED_STEPS), first)
         sums = (read_rows(x, last // _BLOCK) - read_rows(x, first // _BLOCK) for x in self._table)
-        return by_lanes(self._with_ends, span.clock, start, first, last, stop, *sums)
+        turns = 2 * (_BLOCK - 1) if self._levels_off else None
+        return by_lanes(self._with_ends, turns, span.clock, start, first, last, stop, beyond, *sums)
 
     def advance(self, span: Span, numbers: Sequence[jax.Array], state: RowState) -> RowState:
         param, drift, slots = state
@@ -129,7 +135,10 @@ class Decay(Motion):
 
     def _with_ends(self, _: Clock, vectors: list[jax.Array]) -> list[jax.Array]:
         """Adds the steps before the first whole block, and after the last."""
-        start, first, last, stop, high, low, flips = vectors
+        start, first, last, stop, beyond, high, low, flips = vectors
+        if self._levels_off:
+            log, flip = self._terms(jnp.full_like(beyond, _TABULATED_STEPS))
+            low, flips = low + jnp.where(beyond > 0, beyond * log, 0), flips + beyond * flip
         before, steps = first - start, first - start + (stop - last)
 
         def add(j: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:

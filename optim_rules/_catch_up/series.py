@@ -23,6 +23,7 @@ from optim_rules._catch_up.motion import Motion, RowState, Span, by_lanes, numbe
 from optim_rules._rules.numerics import divide
 
 _Arrays = Sequence[jax.Array]
+_MOST_TURNS = 512
 # The counts at which a bias correction is seen to fall steadily.
 _PROBES = sorted({0, *(int(1.5**k) for k in range(50))})
 
@@ -89,7 +90,11 @@ class Coast:
 class Series(Motion):
     """`rows` is the form of each output that does not just fade, and output 0 is the update."""
 
-    def __init__(self, idle: IdleStep, rows: Forms, fades: Fades, coast: Coast | None) -> None:
+    def __init__(
+        self, idle: IdleStep, rows: Forms, fades: Fades, coast: Coast | None, length: int | None
+    ) -> None:
+        # A series that fades very slowly is longer than the gaps, so its loop stays open.
+        self._turns = length if length and length <= _MOST_TURNS else None
         self._idle, self._rows, self._fades, self._coast = idle, rows, fades, coast
         self._factors = [factor for row in rows.values() for factor in row.values()]
         # Which inputs reach each output. The quotient's Chebyshev moments count from -1 down.
@@ -102,7 +107,7 @@ class Series(Motion):
         self._entries = [(i, j) for i in rows for j in sorted(reach[i])]
 
     def coefficients(self, span: Span) -> list[jax.Array]:
-        return by_lanes(self._multiply_up, *span)
+        return by_lanes(self._multiply_up, self._turns, *span)
 
     def advance(self, span: Span, numbers: Sequence[jax.Array], state: RowState) -> RowState:
         param, drift, slots = state

@@ -93,7 +93,7 @@ class Lagging:
             inner = self.read(path, ids // size, self.axes)
             return Source(inner.array, inner.index * size + ids % size, axes)
         (groups,) = group([ids], [self.tables[path].stamps.size])
-        return Source(self.fetch({path: groups})[path].rows[self.shown], groups.first)
+        return Source(self.fetch({path: groups})[path].rows[self.shown], groups.holder)
 
     def before(self, step: RowFunction, later: jax.Array, rows: Sequence[object]) -> RowFunction:
         """Makes a row's step start from its fetched values, and set its stamp to `later`.

@@ -90,7 +90,11 @@ def even_bags(shape: tuple[int, ...]) -> Bags:
 
 def pool(rows: Source, bags: Bags) -> jax.Array:
     """Each bag's weighted sum, in at least float32."""
-    return run(PoolRows(weighed(rows, bags, pooled_dtype(rows, bags)), bags))
+    return run(pooling(rows, bags))
+
+
+def pooling(rows: Source, bags: Bags) -> PoolRows:
+    return PoolRows(weighed(rows, bags, pooled_dtype(rows, bags)), bags)
 
 
 def pooled_dtype(rows: Source, bags: Bags) -> Any:

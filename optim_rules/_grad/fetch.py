@@ -8,33 +8,40 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optim_rules._backends.operations import Source
+from optim_rules._backends.dispatch import run_all
+from optim_rules._backends.operations import Entries, MapRows, Source, unchanged
 from optim_rules._catch_up.tables import Lagging
+from optim_rules._grad.bags import pooling
 from optim_rules._grad.reading import Selected, Site, Tap, is_site
-from optim_rules._program.graph import Graph, dependents, evaluate, ordered
+from optim_rules._program.graph import Graph, Values, dependents, evaluate, ordered
 from optim_rules._rows.ids import group
 from optim_rules._rows.listing import Fetched
 from optim_rules._tree.paths import LeafPath, Tree
 
 
 class Lookups(NamedTuple):
-    """What is known of a function's lookups before it runs. The lists have an item for each.
+    """What is known of a function's lookups before it runs.
 
     Attributes:
         structure: that of the tree in which the interpreter takes taps and returns sites.
         sites: with types in place of arrays.
-        rows: the up-to-date rows, or None for a lookup that reads its table by itself.
+        rows: by the site's number, the up-to-date rows, unless it fetches for itself.
+        results: likewise, what it returns before its tap is added.
         fetched: for a table whose gradient lists just the rows that were fetched, those.
     """
 
     structure: Tree
     sites: list[Site]
-    rows: list[Source | None]
+    rows: dict[int, Source]
+    results: dict[int, jax.Array]
     fetched: dict[LeafPath, Fetched]
 
     def taps(self, zeros: Mapping[int, jax.Array]) -> Tree:
         """What the interpreter takes, given the zeros of the lookups that are differentiated."""
-        return self.structure.unflatten(Tap(zeros.get(i), x) for i, x in enumerate(self.rows))
+        taps = (
+            Tap(zeros.get(i), self.rows.get(i), self.results.get(i)) for i in range(len(self.sites))
+        )
+        return self.structure.unflatten(taps)
 
 
 def fetch(
@@ -57,13 +64,15 @@ def fetch(
     graph = Graph(jaxpr, opened=False)
     late = dependents(ordered(graph.outputs), [*graph.inputs, *graph.effects])
     nodes = jax.tree.unflatten(jax.tree.structure(sites), graph.outputs)
-    early = {
-        i: site.read_ids
-        for i, site in enumerate(nodes)
-        if (lagging := tables[site.number].lagging) and lagging.is_stale
-        if site.axes == lagging.axes and site.read_ids not in late and not site.varying
+    early = {i: x for i, x in enumerate(nodes) if x.read_ids not in late and not x.varying}
+    values: Values = {}
+    ids = {
+        i: jnp.ravel(evaluate([site.read_ids], values)[0])
+        for i, site in early.items()
+        if (lagging := tables[site.number].lagging)
+        and lagging.is_stale
+        and site.axes == lagging.axes
     }
-    ids = dict(zip(early, map(jnp.ravel, evaluate([*early.values()], {}))))
     rows, fetched = dict[int, Source](), dict[LeafPath, Fetched]()
     for lagging in groups.values():
         for frozen in (False, True):  # A gradient does not list the rows behind `stop_gradient`.
@@ -77,7 +86,18 @@ def fetch(
             sources, found = _fetch_group(lagging, {k: x for k, x in parts.items() if x}, whole)
             rows |= sources
             fetched |= {path: found[path] for path in whole}
-    return Lookups(structure, sites, [*map(rows.get, range(len(sites)))], fetched)
+    ops = {}
+    for i, site in early.items():
+        table, needed = tables[site.number], jax.tree.leaves((site.read_ids, site.bags))
+        is_current = i in rows or not (table.lagging and table.lagging.is_stale)
+        if site.is_plain and is_current and late.isdisjoint(needed):
+            read_ids, bags = jax.tree.map(
+                lambda node: jnp.asarray(evaluate([node], values)[0]), (site.read_ids, site.bags)
+            )
+            source = rows.get(i) or Source(table.array, read_ids.ravel(), site.axes)
+            ops[i] = pooling(source, bags) if bags else MapRows(Entries.of(unchanged, source))
+    results = dict(zip(ops, jax.tree.leaves(run_all(ops.values()))))
+    return Lookups(structure, sites, rows, results, fetched)
 
 
 def _fetch_group(
@@ -89,6 +109,6 @@ def _fetch_group(
     found = lagging.fetch(dict(zip(ids, group(map(jnp.concatenate, parts.values()), lengths))))
     sources: dict[int, Source] = {}
     for path, (groups, rows, _) in found.items():
-        firsts = lax.split(groups.first, [x.shape[0] for x in parts[path]])
+        firsts = lax.split(groups.holder, [x.shape[0] for x in parts[path]])
         sources |= {i: Source(rows[lagging.shown], first) for i, first in zip(ids[path], firsts)}
     return sources, found

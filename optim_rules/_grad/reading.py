@@ -58,10 +58,12 @@ class Tap(NamedTuple):
     Attributes:
         zeros: added to its rows, to be differentiated by. None if no gradient is wanted.
         rows: its rows, if they have been fetched.
+        result: those rows, gathered or pooled, if that has been done with other lookups.
     """
 
     zeros: jax.Array | None = None
     rows: Source | None = None
+    result: jax.Array | None = None
 
 
 @jax.tree_util.register_static
@@ -96,6 +98,7 @@ class Site:
         number: that of the table.
         tap: its shape and dtype.
         varying: the manual axes along which the result varies.
+        is_plain: its result follows from the ids and the table as it is stored, and nothing else.
     """
 
     read_ids: jax.Array
@@ -107,6 +110,7 @@ class Site:
     tap: tuple[tuple[int, ...], np.dtype] = dataclasses.field(metadata=STATIC)
     varying: frozenset[Hashable] = dataclasses.field(metadata=STATIC)
     frozen: bool = dataclasses.field(metadata=STATIC)
+    is_plain: bool = dataclasses.field(default=False, metadata=STATIC)
 
     def zero_tap(self) -> jax.Array:
         return vary(jnp.zeros(*self.tap), self.varying)
@@ -166,28 +170,38 @@ class TableReader:
         # XLA repeats a slice or a one-row gather inside each of its users, where nothing orders it
         # before the table's update, and then copies the table. It does a longer gather once.
         is_short = eqn.primitive.name != "gather" or lookup.ids.size == 1
+        is_plain = not is_short and self._is_as_stored(table)
         is_short = is_short and not (tap and tap.rows)
         plain = None if _jax.on_one_device(array) else bind(eqn, [array, *operands])[0]
         if plain is not None and not (selected.lagging or is_short):
             return self._tapped(table, lookup, plain, tap)
         ids, shape = lookup.read_ids.ravel(), lookup.ids.shape + array.shape[lookup.axes :]
         ids = jnp.append(ids, jnp.zeros(1, ids.dtype)) if is_short else ids
-        (rows,) = gather([self._source(table, ids, lookup.axes, tap)])
+        if (rows := tap.result if tap else None) is None:
+            (rows,) = gather([self._source(table, ids, lookup.axes, tap)])
         rows = (rows[:-1] if is_short else rows).reshape(shape)
         if lookup.fill != 0:
             inside = lookup.read_ids < math.prod(array.shape[: lookup.axes])
             rows = jnp.where(per_row(inside, rows), rows, jnp.asarray(lookup.fill, rows.dtype))
         rows = lookup.place(rows) if lookup.place else rows
         rows = rows if plain is None else jnp.zeros_like(plain) + rows
-        return self._tapped(table, lookup, rows, tap)
+        rows, site = self._tapped(table, lookup, rows, tap)
+        return rows, dataclasses.replace(site, is_plain=is_plain)
 
     def pooled(self, table: TableRef, lookup: Lookup, bags: Bags, tap: Tap | None) -> Tapped:
         """The lookup's ids are a vector."""
-        rows = self._source(table, lookup.read_ids, lookup.axes, tap)
-        rows = Source(gather([rows])[0]) if self.in_branch and bags.weights is not None else rows
         forward, zeros = dataclasses.replace(bags, casts=table.casts), tap.zeros if tap else None
-        pooled = pool(rows, forward) if zeros is None else pool_with_tap(rows, forward, zeros)
-        return pooled, self._site(table, lookup, pooled, pooled.shape, bags)
+        if tap and tap.result is not None:
+            pooled = tap.result if zeros is None else tap.result + zeros
+        else:
+            rows = self._source(table, lookup.read_ids, lookup.axes, tap)
+            rows = (
+                Source(gather([rows])[0]) if self.in_branch and bags.weights is not None else rows
+            )
+            pooled = pool(rows, forward) if zeros is None else pool_with_tap(rows, forward, zeros)
+        site = self._site(table, lookup, pooled, pooled.shape, bags)
+        is_plain = self._is_as_stored(table) and not table.casts
+        return pooled, dataclasses.replace(site, is_plain=is_plain)
 
     def bag(self, table: TableRef, op: PoolRows, tap: Tap | None) -> Tapped:
         """An operation of `embedding_bag`."""
@@ -199,6 +213,10 @@ class TableReader:
         rows = Source(functools.reduce(jnp.astype, table.casts, rows.array), rows.index, rows.axes)
         pooled = run(dataclasses.replace(op, entries=op.entries._replace(sources=(rows, *others))))
         return pooled, self._site(table, lookup, pooled, pooled.shape, None)
+
+    def _is_as_stored(self, table: TableRef) -> bool:
+        is_placed = len(table.casts) < len(table.deferred)
+        return not is_placed and _jax.on_one_device(self.tables[table.number].array)
 
     def _placed(self, table: TableRef) -> jax.Array:
         placements = [eqn for eqn in table.deferred if eqn.primitive.name in PLACEMENTS]

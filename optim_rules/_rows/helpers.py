@@ -57,8 +57,10 @@ def segment_sum_rows(
         ([3, 1, 5], [5.0, 2.0, 0.0])
     """
     sums = RowSparse.from_rows(indices, values, num_rows)
-    groups = listing_of(sums).groups
-    return groups.rows, take_rows(sums.values, take_rows(groups.order + 1, groups.bounds[:-1]) - 1)
+    opens = listing_of(sums).groups.opens
+    (picks,) = jnp.nonzero(opens, size=len(opens), fill_value=len(opens))
+    ids = take_rows(sums.indices - num_rows, picks) + num_rows
+    return ids, take_rows(sums.values, picks)
 
 
 def check_distinct(indices: ArrayLike, num_rows: int, name: str) -> None:

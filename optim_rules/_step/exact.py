@@ -14,7 +14,7 @@ from jax import lax
 
 from optim_rules._catch_up.choice import Table
 from optim_rules._catch_up.flush import flushed
-from optim_rules._catch_up.idle import Clock
+from optim_rules._catch_up.idle import LAP, Clock
 from optim_rules._catch_up.replay import recorded_scalars
 from optim_rules._catch_up.tables import Lagging, stamped
 from optim_rules._plan.call import Call, Key, of_kind
@@ -24,7 +24,7 @@ from optim_rules._program.row_function import RowFunction
 from optim_rules._rows.row_sparse import RowSparse, listing_of, relisted, sealed
 from optim_rules._state import AnyExactState, ClockedState, ExactState, filled
 from optim_rules._step.exact_plans import ExactPlanner, explained
-from optim_rules._step.ledger import Arrays, Ledger, Tag, tag_of, tagged
+from optim_rules._step.ledger import Arrays, Ledger, Tag, set_back, tag_of, tagged
 from optim_rules._step.listed_rows import Results, TableWork, shared_values, step_rows, work_of
 from optim_rules._step.update import FrontEnd, Paths, Update
 from optim_rules._tree.checks import check_shape
@@ -111,6 +111,8 @@ class Exact(Update):
         if plan.gate:  # A skipped step is no step to catch up on.
             switch = jnp.astype(evaluate([plan.gate.switch], known)[0], np.int32)
             later = jnp.where(switch == plan.gate.on, later, ledger.now)
+        if isinstance(call.state, ClockedState):
+            later = jnp.where(later < 0, later - LAP, later)
         results: Results = {}
         for group, tables in itertools.product(plan.groups, lagging):
             if work := [work_of(group, k, inner) for k in plan.listed(group) if k in tables.tables]:
@@ -128,7 +130,9 @@ class Exact(Update):
             if isinstance(update := results[Key("gradient", path)], RowSparse):
                 results[Key("gradient", path)] = update.todense()
         updates, state = self.front_end.finish(plan, inner, known, results)
-        return updates, Ledger(state, later, stamps, rings).within_range(call.state)
+        if isinstance(call.state, ExactState):  # A rule's count stops at its last value.
+            stamps = set_back(stamps, later < 0)
+        return updates, Ledger(state, later, stamps, rings)
 
     def lagging(self, params: Tree, state: Tree) -> list[Lagging]:
         return self._open(Call(None, state, params))[2]

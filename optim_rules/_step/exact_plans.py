@@ -114,7 +114,12 @@ def _with_extra_args(front_end: FrontEnd, call: Call) -> Plan:
     if "value_fn" in names:
         raise NotByRow("it evaluates the loss again, on whole parameters")
     extra = {**call.extra, **dict.fromkeys(names, jnp.zeros(()))}
-    return _with_extra_args(front_end, dataclasses.replace(call, extra=extra))
+    try:
+        return _with_extra_args(front_end, dataclasses.replace(call, extra=extra))
+    except Refusal:
+        raise
+    except (IndexError, TypeError, ValueError) as error:
+        raise NotByRow(f"its extra arguments {sorted(names)} are not all scalars") from error
 
 
 @contextlib.contextmanager

@@ -64,14 +64,6 @@ class Ledger(NamedTuple):
         history = replace_by_path(state.history, self.rings)
         return tagged(ClockedState(self.inner, stamps, clock, history), tag)
 
-    def within_range(self, state: AnyExactState) -> "Ledger":
-        """Sets all times back if the clock has just overflowed."""
-        # A rule's count stops at its last value. A ring keeps its places over 2**30 steps.
-        steps = 1 if isinstance(state, ExactState) else 2**30
-        stamps = _set_back([*self.stamps.values()], self.now < 0, steps)
-        now = jnp.where(self.now < 0, self.now - steps, self.now)
-        return self._replace(now=now, stamps=dict(zip(self.stamps, stamps)))
-
 
 def stamps_of(state: Tree) -> Arrays:
     """For each table that may owe steps. Only a state of exact mode has any."""
@@ -104,13 +96,13 @@ def tagged(state: Tree, tag: Tag | None) -> Tree:
     return state
 
 
-@functools.partial(jax.jit, static_argnums=2, inline=True)
-def _set_back(stamps: list[jax.Array], wanted: jax.Array, steps: int) -> list[jax.Array]:
-    """A loop of one pass or none, since a `cond` would copy the stamps at every step."""
+@functools.partial(jax.jit, inline=True)
+def set_back(stamps: dict[LeafPath, jax.Array], wanted: jax.Array) -> dict[LeafPath, jax.Array]:
+    """By one step. A loop of one pass or none, since a `cond` would always copy them."""
 
     @jax.jit
     def earlier(x: jax.Array) -> jax.Array:
-        return jnp.where((x < 0) | (x > steps), x - steps, 0)  # A negative one has overflowed.
+        return jnp.where(x == 0, 0, x - 1)  # A negative one has overflowed.
 
     passes = np.int32(0), wanted.astype(np.int32)
     return lax.fori_loop(*passes, lambda _, stamps: jax.tree.map(earlier, stamps), stamps)

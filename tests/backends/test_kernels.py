@@ -10,7 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import KINDS, OTHER_RULES, assert_close, kernels_in, make, normal, on_both_paths
+from helpers import (
+    KINDS,
+    OTHER_RULES,
+    assert_close,
+    assert_paths_agree,
+    kernels_in,
+    make,
+    normal,
+    on_each_path,
+)
 
 import optim_rules as rules
 from optim_rules import sparse
@@ -56,7 +65,7 @@ def test_random_rules_shapes_and_dtypes(seed):
     dtype = list(TOLERANCE)[(seed + seed // 4) % 4]
     with jax.enable_x64(dtype == "float64"):
         run = two_steps(make(name), summed=seed % 3 == 0, fused=seed % 2 == 1)
-        assert_close(*on_both_paths(run, *draw(seed, row, dtype)), *[TOLERANCE[dtype]] * 2)
+        assert_paths_agree(run, draw(seed, row, dtype), *[TOLERANCE[dtype]] * 2)
 
 
 @pytest.mark.quick("True-100")
@@ -64,16 +73,14 @@ def test_random_rules_shapes_and_dtypes(seed):
 @pytest.mark.parametrize("summed", [True, False])
 def test_row_wise_slots_at_any_width(width, summed):
     run = two_steps(make("caffe2.rowwise_adagrad"), summed, fused=width > 64)
-    assert_close(*on_both_paths(run, *draw(0, (width,), entries=1500)), 1e-4, 1e-4)
+    assert_paths_agree(run, draw(0, (width,), entries=1500), 1e-4, 1e-4)
 
 
 @pytest.mark.quick("ftrl")
 @pytest.mark.parametrize("case", OTHER_RULES)
 def test_other_rules_on_a_wide_row(case):
     name, kwargs = OTHER_RULES[case]
-    assert_close(
-        *on_both_paths(two_steps(make(name, **kwargs), fused=True), *draw(0, (70,))), 1e-4, 1e-4
-    )
+    assert_paths_agree(two_steps(make(name, **kwargs), fused=True), draw(0, (70,)), 1e-4, 1e-4)
 
 
 def by_element(function):
@@ -96,7 +103,7 @@ STOCK = {
 def test_stock_optax_gets_a_kernel(name):
     with jax.numpy_dtype_promotion("standard"):
         run = two_steps(sparse.lazy(STOCK[name]), fused=len(name) % 2 == 0)
-        assert_close(*on_both_paths(run, *draw(0, (7,))), 1e-4, 1e-5)
+        assert_paths_agree(run, draw(0, (7,)), 1e-4, 1e-5)
 
 
 def test_a_custom_derivative_in_a_stock_transformation_is_kept():
@@ -129,10 +136,14 @@ def test_rounding_to_16_bits_is_numpys(dtype):
 
 @pytest.mark.quick("[12]")
 @pytest.mark.parametrize("seed", range(4))
-def test_groups_are_equal_on_both_paths(seed):
+def test_groups_are_equal_on_each_path(seed):
     rows = [1, 9, 500, 10_000][seed]
     _, ids, _ = draw(seed, (), rows=rows, entries=700)
-    assert_close(*on_both_paths(lambda ids: group([ids], [rows]), ids[0]), 0, 0)
+    kernel, xla, by_id = on_each_path(lambda ids: group([ids], [rows])[0], ids[0])
+    assert_close(xla, kernel, 0, 0)
+    assert_close((by_id.ids, by_id.first, by_id.size), (xla.ids, xla.first, xla.size), 0, 0)
+    assert by_id.rows.tolist() == sorted(xla.rows.tolist())
+    assert by_id.order.tolist() == np.argsort(xla.ids, kind="stable").tolist()
 
 
 def test_where_kernels_run_and_where_they_do_not(monkeypatch):

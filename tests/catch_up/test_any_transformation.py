@@ -67,7 +67,7 @@ def test_equals_dense_training(case, x64):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["adamw", "scheduled momentum", "coupled L2", "plateau"])
-def test_in_float32_on_both_paths_with_bags(case, backend):
+def test_in_float32_on_each_path_with_bags(case, backend):
     def pooled(params, ids):
         bags = sparse.embedding_bag(params["embed"], ids.reshape(2, 4).at[0, 0].set(-1), mode="max")
         return (

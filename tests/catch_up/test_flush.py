@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.quick("kernels-closed-shape0", "xla-replay-shape1")
 @pytest.mark.parametrize("shape", [(10**8, 1), (10**6, 64)])
 @pytest.mark.parametrize("tx", [rules.adam(0.1), optax.lion(0.1)], ids=["closed", "replay"])
-def test_a_flush_works_in_place(tx, shape, backend):
+def test_a_flush_works_in_place(tx, shape, cpu_backend):
     exact, params = sparse.exact(tx, "t"), {"t": jax.ShapeDtypeStruct(shape, "float32")}
     flush = lambda params, state: sparse.flush(exact, params, state)  # noqa: E731
     assert_costs_rows(
@@ -30,13 +30,13 @@ def test_a_flush_in_overlapping_chunks(monkeypatch):
     assert_equals_dense(rules.adamw(0.01), start(), skewed_ids(20), tolerance=1e-4)
 
 
-@pytest.mark.quick("kernels-adamw")
+@pytest.mark.quick("adamw")
 @pytest.mark.parametrize(
     "tx",
     [optax.adamw(changing(0.01), eps=1e-3, weight_decay=0.5), pytorch.sgd(0.1, 0.9, 0.5)],
     ids=["adamw", "momentum"],
 )
-def test_a_flush_of_one_element_a_row_in_several_windows(tx, backend, monkeypatch, x64):
+def test_a_flush_of_one_element_a_row_in_several_windows(tx, monkeypatch, x64):
     monkeypatch.setattr("optim_rules._catch_up.flush._LONG", 512)
     params = {"embed": normal(0, 601, 1), "w": jnp.ones(3)}
     assert_equals_dense(tx, params, skewed_ids(70))

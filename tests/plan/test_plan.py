@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close, normal, on_both_paths
+from helpers import assert_close, normal, on_each_path
 
 import optim_rules as rules
 from optim_rules import sparse
@@ -75,6 +75,9 @@ def test_a_groups_calls_do_not_grow_with_its_tables():
         text = jax.jit(trainer.step).lower(trainer.init(params), batch).as_text()
         return [text.count(f"@optim_rules_{name}") for name in ("group_ids", "step_rows")]
 
+    params, batch, loss = many_tables(3)
+    trainer = sparse.Trainer(loss, optax.adam(0.1), "t")
+    assert trainer.explain(trainer.init(params), batch).count("group of 3, generated kernel") == 3
     assert calls(2) == calls(7) == [2, 2]  # The ids and the stamps; the fetch and the step.
 
 
@@ -94,5 +97,5 @@ def test_a_group_of_more_tables_than_one_call_takes_equals_dense_training(librar
         return sparse.grad(loss, "t", read=sparse.catch_up(tx, state))(params, ids)
 
     expected = train(dense, lambda params, _, ids: jax.grad(loss)(params, ids))[0]
-    for got in on_both_paths(lambda: sparse.current_params(tx, *train(tx, gradient))):
+    for got in on_each_path(lambda: sparse.current_params(tx, *train(tx, gradient))):
         assert_close(got, expected)

@@ -10,6 +10,7 @@ from jax.experimental import checkify
 
 import optim_rules as rules
 from optim_rules import sparse
+from optim_rules._backends.accelerator import runs
 from optim_rules._backends.xla import duplicates
 from optim_rules.sparse import RowSparse
 
@@ -64,18 +65,18 @@ def test_each_platform_path_equals_a_loop(path, seed):
         expected.append(state[row].copy())
         state[row] = keep[i] * state[row] + add[i]
         sums[ids.tolist().index(row)] += add[i]
-    find, total, in_turn = {
-        "cpu": ("_first_by_hashing", "_sum_by_scattering", "_before_by_looping"),
-        "accelerator": ("_first_by_sorting", "_sum_by_sorting", "_before_by_scanning"),
-    }[path]
-
-    got, last = jax.jit(getattr(duplicates, in_turn))(ids, table[ids], keep, add)
+    first = np.array([ids.tolist().index(row) for row in ids], "int32")
+    if path == "cpu":
+        previous, last = duplicates.links(first)
+        got = duplicates.before_each_entry(first, previous, table[ids], keep, add)
+        assert last.tolist() == [row not in ids[i + 1 :] for i, row in enumerate(ids)]
+        assert duplicates.first_entries(jnp.asarray(ids)).tolist() == first.tolist()
+        np.testing.assert_allclose(duplicates.sum_to_first(first, add)[first], sums[first], 1e-5)
+    else:
+        order = np.argsort(ids, kind="stable")
+        ordered = runs.opens(ids[order]), table[ids][order], keep[order], add[order]
+        got = jax.jit(runs.before_each)(*ordered)[np.argsort(order)]
     np.testing.assert_allclose(got, expected, 1e-5)
-    assert last.tolist() == [row not in ids[i + 1 :] for i, row in enumerate(ids)]
-    first = np.asarray(jax.jit(getattr(duplicates, find))(ids))
-    assert first.tolist() == [ids.tolist().index(row) for row in ids]
-    got = jax.jit(getattr(duplicates, total))(ids, first, add)
-    np.testing.assert_allclose(got[first], sums[first], 1e-5)
 
 
 @pytest.mark.slow

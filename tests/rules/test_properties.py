@@ -92,7 +92,7 @@ def test_unlisted_rows_keep_their_parameters_and_slots(name):
 
 @pytest.mark.quick("*-adamw", "*-caffe2.sgd", "*-caffe2.rowwise_adagrad")
 @pytest.mark.parametrize("name", LAZY)
-def test_a_donated_lazy_step_has_no_table_sized_scratch_or_copy(name, backend):
+def test_a_donated_lazy_step_has_no_table_sized_scratch_or_copy(name, cpu_backend):
     tx, rows = make(name), 100_003
 
     def step(params, state, ids, values):

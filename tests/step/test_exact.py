@@ -241,7 +241,7 @@ def test_a_dense_gradient_catches_up_a_table_that_stands_still():
 
 @pytest.mark.quick("*-adamw", "kernels-adagrad")
 @pytest.mark.parametrize("case", ["momentum", "rmsprop, all on", "adadelta", "adagrad", "adamw"])
-def test_costs_one_integer_a_row_and_no_scratch(case, backend):
+def test_costs_one_integer_a_row_and_no_scratch(case, cpu_backend):
     name, kwargs = AGAINST_OPTAX[case]
     lazy, rows = getattr(rules, name)(**kwargs), 100_003
     tx, params = sparse.exact(lazy, "embed"), {"embed": jax.ShapeDtypeStruct((rows, 8), "float32")}

@@ -46,7 +46,7 @@ class Grouping(Kernel):
             start = bucket, holder(bucket)
             bucket, first = code.while_loop(lambda _, k: groups.ids[k].differs(row), probe, *start)
             table[bucket] = first
-            groups.first[i] = listed.choose(first, self.size)
+            groups.first[i] = groups.holder[i] = listed.choose(first, self.size)
 
         code.loop(0, self.size, insert)
 

@@ -1,6 +1,7 @@
-"""The operations in plain JAX: the path for every device, and the kernels' reference."""
+"""The operations in plain JAX: their definition, and the path of a CPU that has no kernel."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -37,6 +38,7 @@ def _group_ids(op: operations.GroupIds) -> IdGroups:
         order=jnp.argsort(first, stable=True).astype(np.int32),
         bounds=jnp.pad(jnp.cumsum(lengths, dtype=np.int32), (1, 0)),
         size=opens.sum(dtype=np.int32),
+        holder=first,
     )
 
 
@@ -47,18 +49,20 @@ def _step_rows(op: StepRows) -> tuple[list[jax.Array], list[jax.Array]]:
         return [jnp.zeros(x.shape, x.dtype) for x in op.results()[0]], list(op.tables)
     taken = op.entries.computed() if op.entries else []
     if op.take is Take.SUM:
-        taken = [duplicates.sum_to_first(ids, first, x) for x in taken]
+        taken = [duplicates.sum_to_first(first, x) for x in taken]
     fixed = [*taken, *(source.gathered() for source in op.sources)]
     fixed += [read_rows(table, ids, op.axes) for table in op.read]
     rows = [read_rows(table, ids, op.axes) for table in op.tables]
     if op.take is Take.EACH:
         steps = first < first.shape[0]
-        rows, writes = _rows_before_each_entry(op, fixed, rows, steps)
+        previous, is_last = duplicates.links(first)
+        before = functools.partial(duplicates.before_each_entry, first, previous)
+        rows, writes = rows_before_each_entry(op, fixed, rows, before), steps & is_last
     else:
         steps = writes = op.groups.opens
     results = op.step.map(*fixed, *rows)
     outputs = [keep_rows(steps, x) for x in results[: op.num_outputs]]
-    written = jnp.where(writes, ids, jnp.iinfo(ids.dtype).max)
+    written = jnp.where(writes, ids, -1)
     new = results[op.num_outputs :]
     return outputs, [write_rows(table, written, x, op.axes) for table, x in zip(op.tables, new)]
 
@@ -69,23 +73,23 @@ def _add_rows(op: operations.AddRows) -> tuple[list[jax.Array], list[jax.Array]]
     (table,), (row,), ids = op.tables, op.entries.function.results, op.groups.ids
     if op.take is not Take.FIRST or table.dtype != row.dtype or table.dtype.itemsize < 4:
         return _step_rows(op)
-    ids = jnp.where(op.groups.opens, ids, jnp.iinfo(ids.dtype).max)
+    ids = jnp.where(op.groups.opens, ids, -1)
     return [], [add_rows(table, ids, op.entries.computed()[0], op.axes)]
 
 
-def _rows_before_each_entry(
-    op: StepRows, fixed: list[jax.Array], rows: list[jax.Array], listed: jax.Array
-) -> tuple[list[jax.Array], jax.Array]:
-    """Runs each table's affine recurrence, which spares accelerators a loop over the entries."""
-    rows, last = list(rows), listed
+def rows_before_each_entry(
+    op: StepRows, fixed: list[jax.Array], rows: list[jax.Array], before: Callable[..., jax.Array]
+) -> list[jax.Array]:
+    """For `Take.EACH`. `before(start, keep, add)` runs one table's affine recurrence."""
+    rows = list(rows)
     for k, start in enumerate(rows):
 
         def stepped(row: jax.Array, k: int = k) -> jax.Array:
             return op.step.map(*fixed, *rows[:k], row, *rows[k + 1 :])[op.num_outputs + k]
 
         add, keep = jax.jvp(stepped, (jnp.zeros_like(start),), (jnp.ones_like(start),))
-        rows[k], last = duplicates.before_each_entry(op.groups.ids, start, keep, add)
-    return rows, last & listed
+        rows[k] = before(start, keep, add)
+    return rows
 
 
 @run.register
@@ -106,8 +110,17 @@ def _map_rows(op: operations.MapRows) -> list[jax.Array]:
 @run.register
 def _pool_rows(op: operations.PoolRows) -> jax.Array:
     (rows,), bags, count = op.entries.computed(), op.bags, op.bags.bounds.shape[0] - 1
-    if bags.size is None:
-        reduce = jax.ops.segment_max if op.maximum else jax.ops.segment_sum
-        return reduce(rows, bags.owners, count, indices_are_sorted=True)
-    rows = rows.reshape(count, bags.size, *rows.shape[1:])
-    return rows.max(1, initial=-jnp.inf) if op.maximum else rows.sum(1)
+
+    def pooled(maximum: bool, x: jax.Array) -> jax.Array:
+        if bags.size is None:
+            reduce = jax.ops.segment_max if maximum else jax.ops.segment_sum
+            return reduce(x, bags.owners, count, indices_are_sorted=True)
+        x = x.reshape(count, bags.size, *x.shape[1:])
+        return x.max(1, initial=-jnp.inf) if maximum else x.sum(1)
+
+    if not op.maximum:
+        return pooled(False, rows)
+    # XLA's maximum may skip a NaN.
+    return jnp.where(
+        pooled(True, jnp.isnan(rows).astype(rows.dtype)) > 0, jnp.nan, pooled(True, rows)
+    )
