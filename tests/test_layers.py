@@ -20,7 +20,9 @@ def test_each_layer_imports_only_those_above_it():
 
 def test_only_the_back_ends_import_a_back_end():
     for file in PACKAGE.rglob("*.py"):
-        inside = re.search(r"_backends(\.| import )(accelerator|cpu|xla|shards)", file.read_text("utf-8"))
+        inside = re.search(
+            r"_backends(\.| import )(accelerator|cpu|xla|shards)", file.read_text("utf-8")
+        )
         assert "_backends" in file.parts or not inside, file
 
 

@@ -1,9 +1,10 @@
 """One JAX primitive for all the operations. Lowering picks a kernel where one can serve."""
 
 import collections
+import dataclasses
 import functools
 import os
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,14 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from optim_rules._backends import accelerator, cpu, shards, xla
-from optim_rules._backends.operations import Entries, MapRows, Operation, Source, unchanged
+from optim_rules._backends.operations import (
+    Entries,
+    MapRows,
+    Operation,
+    PoolRows,
+    Source,
+    unchanged,
+)
 from optim_rules._jax import PyTreeDef
 
 SWITCH = "OPTIM_RULES_BACKEND"
@@ -85,21 +93,29 @@ def _through_xla(operation: Operation) -> Any:
     return xla.run(operation)
 
 
-def _flat_xla(*operands: Any, structure: Any, choice: _Choice) -> list[Any]:
-    return jax.tree.leaves([*map(_through_xla, structure.unflatten(operands))])
+def _all_through_xla(ops: Sequence[Operation]) -> list[Any]:
+    return jax.tree.leaves([*map(_through_xla, ops)])
 
 
 @jax.numpy_dtype_promotion("standard")
-def _flat_accelerator(*operands: Any, structure: Any, choice: _Choice) -> list[Any]:
-    return jax.tree.leaves(accelerator.run_all(structure.unflatten(operands)))
+def _on_accelerator(ops: Sequence[Operation]) -> list[Any]:
+    return jax.tree.leaves(accelerator.run_all(ops))
 
 
-def _plain(*operands: Any, **params: Any) -> list[Any]:
+def _plain(*operands: Any, structure: _Layout, choice: _Choice) -> list[Any]:
     """The operations in a form that JAX can transform, for whichever platform they end up on."""
-    cpu, other = (functools.partial(f, **params) for f in (_flat_xla, _flat_accelerator))
-    if params["choice"].backend == "accelerator":
-        return other(*operands)
-    return jax.lax.platform_dependent(*operands, cpu=cpu, default=other)
+    ops = [*map(_with_rows_gathered, structure.unflatten(operands))]
+    if choice.backend == "accelerator":
+        return _on_accelerator(ops)
+    return jax.lax.platform_dependent(ops, cpu=_all_through_xla, default=_on_accelerator)
+
+
+def _with_rows_gathered(op: Operation) -> Operation:
+    """A bag's lookup stays outside the choice of platform, where it can be recognized as one."""
+    if not isinstance(op, PoolRows):
+        return op
+    sources = tuple(Source(x.gathered()) for x in op.entries.sources)
+    return dataclasses.replace(op, entries=op.entries._replace(sources=sources))
 
 
 @operation_p.def_abstract_eval
@@ -136,8 +152,14 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
     return results, [0] * len(results)
 
 
-_lower_xla = mlir.lower_fun(_flat_xla, multiple_results=True)
-_lower_accelerator = mlir.lower_fun(_flat_accelerator, multiple_results=True)
+def _lowering(function: Callable[[Sequence[Operation]], list[Any]]) -> Any:
+    def flat(*operands: Any, structure: _Layout, choice: _Choice) -> list[Any]:
+        return function(structure.unflatten(operands))
+
+    return mlir.lower_fun(flat, multiple_results=True)
+
+
+_lower_xla, _lower_accelerator = _lowering(_all_through_xla), _lowering(_on_accelerator)
 
 
 def _lower_cpu(ctx: Any, *operands: Any, structure: Any, choice: _Choice) -> Any:

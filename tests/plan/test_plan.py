@@ -85,7 +85,6 @@ def test_a_groups_calls_do_not_grow_with_its_tables():
 @both_front_ends
 def test_a_group_of_more_tables_than_one_call_takes_equals_dense_training(library):
     (params, batch, loss), dense = many_tables(9), optax.sgd(0.1, 0.9)
-    tx = sparse.exact(library.sgd(0.1, 0.9), "t")
 
     def train(tx, gradient):
         def step(carry, ids):
@@ -93,9 +92,14 @@ def test_a_group_of_more_tables_than_one_call_takes_equals_dense_training(librar
 
         return jax.lax.scan(step, (params, tx.init(params)), batch)[0]
 
-    def gradient(params, state, ids):
-        return sparse.grad(loss, "t", read=sparse.catch_up(tx, state))(params, ids)
+    def exactly():
+        tx = sparse.exact(library.sgd(0.1, 0.9), "t")
+
+        def gradient(params, state, ids):
+            return sparse.grad(loss, "t", read=sparse.catch_up(tx, state))(params, ids)
+
+        return sparse.current_params(tx, *train(tx, gradient))
 
     expected = train(dense, lambda params, _, ids: jax.grad(loss)(params, ids))[0]
-    for got in on_each_path(lambda: sparse.current_params(tx, *train(tx, gradient))):
+    for got in on_each_path(exactly):
         assert_close(got, expected)

@@ -21,7 +21,9 @@ def first_entries(ids: jax.Array) -> jax.Array:
     if is_static(ids.size):
         return _first_by_hashing(ids)
     order = jnp.argsort(ids, stable=True).astype(np.int32)  # A hash table needs a known size.
-    return read_rows(order, jnp.searchsorted(read_rows(ids, order), ids, method="sort"))
+    in_order, positions = read_rows(ids, order), jnp.arange(ids.size, dtype=np.int32)
+    starts = lax.cummax(jnp.where(in_order != jnp.roll(in_order, 1), positions, 0))
+    return jnp.zeros_like(order).at[order].set(read_rows(order, starts))
 
 
 def sum_to_first(first: jax.Array, rows: jax.Array) -> jax.Array:
