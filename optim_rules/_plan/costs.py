@@ -17,6 +17,12 @@ _PLAIN, _CATCH_UP, _SERIES = (20_000, 15), (60_000, 35), (60_000, 90)
 _REPLAYED_ROW, _REPLAYED_ELEMENT = 3, 0.2
 
 
+def scatter_is_faster(shape: tuple[int, ...], elements: int) -> bool:
+    """Whether XLA builds a dense gradient from so many elements sooner than the kernels do."""
+    step, entry = _PLAIN
+    return elements * _SCATTER < step + elements / max(shape[-1] if shape[1:] else 1, 1) * entry
+
+
 def dense_is_faster(group: LeafGroup, shape: tuple[int, ...], entries: int) -> bool:
     """For a table of this shape, whose gradient would list so many entries."""
     rows, width = math.prod(shape[: group.axes]), math.prod(shape[group.axes :])

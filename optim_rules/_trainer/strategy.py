@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from optim_rules._backends.dispatch import expects_kernels
 from optim_rules._grad.survey import survey
 from optim_rules._grad.traced import Traced
-from optim_rules._plan.costs import dense_is_faster
+from optim_rules._jax import on_one_device
+from optim_rules._plan.costs import dense_is_faster, scatter_is_faster
 from optim_rules._plan.plan import Plan
 from optim_rules._state import Run
 from optim_rules._step.ledger import stamps_of
@@ -25,11 +27,13 @@ class Strategy(NamedTuple):
     Attributes:
         entries: the tables that are stepped on their listed rows, and how many they list.
         dense: the others, each with the reason.
+        scattered: those of the others whose gradient is still taken by row, and then made dense.
     """
 
     plan: Plan
     entries: dict[LeafPath, int]
     dense: dict[LeafPath, str]
+    scattered: list[LeafPath]
 
 
 def found_tables(chain: Chain, weights: Tree, traced: Traced) -> list[LeafPath]:
@@ -56,7 +60,7 @@ def not_tables(chain: Chain, weights: Tree, traced: Traced) -> dict[LeafPath, st
 
 def choose(plan: Plan, run: Run, traced: Traced, are_named: bool, parts: int) -> Strategy:
     """For a loss that runs on so many `parts`. A misused table goes dense, unless it is named."""
-    leaves, reads, strategy = by_path(run.stored), survey(traced), Strategy(plan, {}, {})
+    leaves, reads, strategy = by_path(run.stored), survey(traced), Strategy(plan, {}, {}, [])
     for group in plan.groups:
         # A lazy step is the dense one only if absent rows would stand still anyway.
         is_same = group.catch_up or (group.idle.is_still and not stamps_of(run.state))
@@ -74,6 +78,9 @@ def choose(plan: Plan, run: Run, traced: Traced, are_named: bool, parts: int) ->
                 strategy.dense[path] = f"it is {whole}"
             elif is_same and not misuse and dense_is_faster(group, shape, entries):
                 strategy.dense[path] = f"that is faster with {entries:,} listed"
+                has_kernels = expects_kernels() and on_one_device(leaves[path])
+                if has_kernels and not scatter_is_faster(shape, parts * elements):
+                    strategy.scattered.append(path)
             else:
                 strategy.entries[path] = entries
     return strategy

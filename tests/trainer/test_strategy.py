@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close, normal
+from helpers import assert_close, kernels_in, normal
 from training import BATCHES, CHAIN, ROWS, advance, changing, densely, loss, start
 
 import optim_rules as rules
@@ -198,3 +198,16 @@ def test_explain_calls_only_a_table_sized_cost_so():
     trainer = sparse.Trainer(model, optax.adam(0.1), "kind", exact=False)
     run = trainer.init({"kind": jnp.ones((2, 8)), "w": jnp.ones((8, 99))})
     assert explained(trainer, run, jnp.ones(999))["kind"].endswith("nothing table-sized")
+
+
+def test_a_dense_step_on_wide_rows_gets_its_gradient_from_kernels():
+    def pooled(params, ids):
+        return jnp.sin(params["t"][ids].sum(1)).mean()
+
+    params, batches = {"t": normal(0, 40, 48)}, np.arange(3 * 8192).reshape(3, -1, 2) ** 2 % 39
+    trainer = sparse.Trainer(pooled, optax.sgd(0.5, 0.9))
+    run = trainer.init(params, batch=batches[0])
+    assert "takes a dense step" in trainer.explain(run, batches[0])
+    assert "add_rows" in kernels_in(trainer.step, run, batches[0])
+    expected = densely(optax.sgd(0.5, 0.9), params, batches, pooled)[0]
+    assert_close(trainer.params(advance(trainer, run, batches)), expected)
