@@ -78,15 +78,15 @@ def batches(model: str, count: int, pairs: int, length: int) -> list[tuple[np.nd
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--pairs", type=int, default=4, help="pairs of sentences in a batch")
     parser.add_argument("--length", type=int, default=32, help="tokens in a sentence")
     args = parser.parse_args()
     config = json.loads(Path(hf_hub_download(args.model, "config.json")).read_bytes())
     saved = load_file(hf_hub_download(args.model, "model.safetensors"))
     params = {k: jnp.array(x) for k, x in saved.items() if k.endswith(("weight", "bias"))}
-    data = batches(args.model, args.steps + 8, args.pairs, args.length)
-    data, held_out = data[:-8], data[-8:]
+    data = batches(args.model, args.steps + 50, args.pairs, args.length)
+    data, held_out = data[:-50], data[-50:]
 
     loss_fn = functools.partial(pair_loss, config)
     rate = optax.warmup_cosine_decay_schedule(0, 2e-5, args.steps // 10 + 1, args.steps + 1)
