@@ -1,7 +1,6 @@
 """One JAX primitive for all the operations. Lowering picks a kernel where one can serve."""
 
 import collections
-import dataclasses
 import functools
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -13,14 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from optim_rules._backends import accelerator, cpu, shards, xla
-from optim_rules._backends.operations import (
-    Entries,
-    MapRows,
-    Operation,
-    PoolRows,
-    Source,
-    unchanged,
-)
+from optim_rules._backends.operations import Entries, MapRows, Operation, Source, unchanged
 from optim_rules._jax import PyTreeDef
 
 SWITCH = "OPTIM_RULES_BACKEND"
@@ -103,19 +95,9 @@ def _on_accelerator(ops: Sequence[Operation]) -> list[Any]:
 
 
 def _plain(*operands: Any, structure: _Layout, choice: _Choice) -> list[Any]:
-    """The operations in a form that JAX can transform, for whichever platform they end up on."""
-    ops = [*map(_with_rows_gathered, structure.unflatten(operands))]
-    if choice.backend == "accelerator":
-        return _on_accelerator(ops)
-    return jax.lax.platform_dependent(ops, cpu=_all_through_xla, default=_on_accelerator)
-
-
-def _with_rows_gathered(op: Operation) -> Operation:
-    """A bag's lookup stays outside the choice of platform, where it can be recognized as one."""
-    if not isinstance(op, PoolRows):
-        return op
-    sources = tuple(Source(x.gathered()) for x in op.entries.sources)
-    return dataclasses.replace(op, entries=op.entries._replace(sources=sources))
+    """The operations in a form that JAX can transform. Either form runs on any platform."""
+    is_cpu = jax.default_backend() == "cpu" and choice.backend != "accelerator"
+    return (_all_through_xla if is_cpu else _on_accelerator)(structure.unflatten(operands))
 
 
 @operation_p.def_abstract_eval

@@ -1,5 +1,6 @@
 """Bringing every row of some tables up to date, in place."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -11,12 +12,13 @@ import numpy as np
 from jax import lax
 
 from optim_rules._backends.dispatch import expects_kernels, run
+from optim_rules._backends.division import Division
 from optim_rules._backends.operations import IdGroups, StepElements
 from optim_rules._catch_up.choice import Numbers, Table
 from optim_rules._catch_up.idle import LAP, Clock
 from optim_rules._catch_up.motion import LANES, Vectors
 from optim_rules._catch_up.replay import Replay
-from optim_rules._catch_up.tables import Lagging, stamped
+from optim_rules._catch_up.tables import Divisions, Lagging, stamped
 from optim_rules._jax import on_one_device
 from optim_rules._program.row_function import one_row, trace_rows
 from optim_rules._rows.ids import id_dtype
@@ -31,9 +33,30 @@ _LONGEST_WINDOW = 2**14
 _Tables = Mapping[LeafPath, Table]
 
 
-@jax.jit
-def flushed(lagging: Lagging) -> _Tables:
-    """The tables. If they owe nothing, that costs one pass over their stamps."""
+def flushed(lagging: Lagging, divisions: Divisions) -> _Tables:
+    """The tables. If they owe nothing, that costs one pass over their stamps.
+
+    On a mesh, each owner works through its own rows, and nothing is sent.
+    """
+    parts: dict[Division | None, list[LeafPath]] = collections.defaultdict(list)
+    for path, table in lagging.tables.items():
+        division = divisions.get(path)
+        parts[division if division and division.suits(table, lagging.axes) else None].append(path)
+    found = (_by_owners(lagging.among(paths), x) for x, paths in parts.items())
+    return {path: table for tables in found for path, table in tables.items()}
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _by_owners(lagging: Lagging, division: Division | None) -> _Tables:
+    def own(group: Lagging, tables: _Tables, _: None) -> tuple[_Tables, None]:
+        return _all_rows(dataclasses.replace(group, tables=tables)), None
+
+    if division is None:
+        return _all_rows(lagging)
+    return division.on_devices(own, lagging.among([]), lagging.tables)[0]
+
+
+def _all_rows(lagging: Lagging) -> _Tables:
     now, tables, head = lagging.clock.now, lagging.tables, lagging.catch_up.head
     if lagging.catch_up.idle.is_still:
         return {k: x._replace(stamps=stamped(x.stamps, now)) for k, x in tables.items()}

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optim_rules._backends.dispatch import gather, run_all
+from optim_rules._backends.division import Division
 from optim_rules._backends.movement import read_rows
 from optim_rules._backends.operations import IdGroups, Source, StepRows, Take
 from optim_rules._catch_up.choice import CatchUp, Numbers, Table
@@ -19,6 +20,13 @@ from optim_rules._rows.ids import group, id_dtype, split_fields
 from optim_rules._rows.listing import Fetched
 from optim_rules._tree.nodes import map_instances
 from optim_rules._tree.paths import LeafPath, Tree
+
+# For the tables on a mesh whose division is known.
+Divisions = Mapping[LeafPath, Division]
+
+
+def divisions_of(leaves: Mapping[LeafPath, object]) -> Divisions:
+    return {path: division for path, x in leaves.items() if (division := Division.of(x))}
 
 
 @pytree

@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optim_rules._backends.exchange import Shares
 from optim_rules._backends.operations import Bags, Entries, Source
 from optim_rules._grad.bags import weighed
 from optim_rules._grad.reading import Selected, Site
 from optim_rules._jax import varying_axes
 from optim_rules._rows.ids import flatten_entries, group, id_dtype, split_fields
 from optim_rules._rows.listing import Fetched
-from optim_rules._rows.row_sparse import RowSparse, from_entries
+from optim_rules._rows.row_sparse import RowSparse, from_entries, from_shares
 from optim_rules._rows.scope import gather_entries
 from optim_rules._tree.nodes import Shape
 from optim_rules._tree.paths import LeafPath
@@ -46,11 +47,43 @@ def assemble(
 ) -> list[RowSparse]:
     """Each table's gradient."""
     lookups = [[x for x in found if x[0].number == k] for k in range(len(tables))]
+    spread = {k: _spread(x, lookups[k]) for k, x in enumerate(tables) if x.division and lookups[k]}
+    rest = [k for k in range(len(tables)) if k not in spread]
+    whole = (
+        _whole([tables[k] for k in rest], [lookups[k] for k in rest], fetched, summed)
+        if rest
+        else []
+    )
+    gradients = spread | dict(zip(rest, whole))
+    return [gradients[k] for k in range(len(tables))]
+
+
+def _spread(selected: Selected, found: Found) -> RowSparse:
+    """Each device keeps the entries of its own lookups, and takes a share of the overdue rows."""
+    (path, table, lagging, division, _), axes = selected, found[0][0].axes
+    assert division is not None
+    parts = [(site.ids, rows) for site, rows in found]
+    for ids in lagging.overdue(path) if lagging else ():
+        size = division.mesh.size  # Every device gets low ids and high ones, so rounds are full.
+        ids = jnp.pad(ids, (0, -len(ids) % size), constant_values=-1).reshape(-1, size).T.ravel()
+        parts += [(ids, jnp.zeros(ids.shape + table.shape[axes:], table.dtype))]
+    ids, rows = (division.joined(x, [own.ndim - 1 for own, _ in parts]) for x in zip(*parts))
+    shares = Shares(ids, rows, division, table.shape[:axes])
+    return from_shares(shares, summed=True, caught_up=bool(lagging))
+
+
+def _whole(
+    tables: Sequence[Selected],
+    lookups: Sequence[Found],
+    fetched: Mapping[LeafPath, Fetched],
+    summed: bool,
+) -> list[RowSparse]:
+    """Gradients of which any device has all the entries."""
     parts, extents = zip(*map(_all_lookups, tables, lookups))
     rest = [k for k, table in enumerate(tables) if table.path not in fetched]
     grouped = group((parts[k].ids for k in rest), (math.prod(extents[k]) for k in rest))
     gradients, groups_of = [], dict(zip(rest, grouped))
-    for k, ((path, table, lagging, _), part) in enumerate(zip(tables, parts)):
+    for k, ((path, table, lagging, *_), part) in enumerate(zip(tables, parts)):
         if path in fetched:
             groups, entries = fetched[path].groups, _without_strays(table, part, fetched[path])
         else:
@@ -67,7 +100,7 @@ def assemble(
 
 def _all_lookups(selected: Selected, found: Found) -> tuple[_Part, Shape]:
     """A table's lookups and overdue rows as one, and the leading axes that its ids run through."""
-    path, table, lagging, _ = selected
+    path, table, lagging, *_ = selected
     overdue, own_axes = (lagging.overdue(path), lagging.axes) if lagging else ([], 1)
     axes = max([own_axes if overdue else 1, *(site.axes for site, _ in found)])
     parts = [_part(table, axes, site, rows) for site, rows in found]

@@ -10,75 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jax.typing import ArrayLike
 
 from optim_rules._backends.dispatch import run
-from optim_rules._backends.movement import per_row, replicate
+from optim_rules._backends.movement import per_row
 from optim_rules._backends.operations import Bags, Entries, MapRows, PoolRows, Source
 from optim_rules._jax import is_empty, never
-from optim_rules._rows.ids import as_array, checked_ids
 from optim_rules._rules.row import working_dtype
-
-
-@jax.numpy_dtype_promotion("standard")
-def embedding_bag(
-    table: ArrayLike,
-    ids: ArrayLike,
-    *,
-    weights: ArrayLike | None = None,
-    offsets: ArrayLike | None = None,
-    mode: str = "sum",
-    padding_idx: int | None = None,
-) -> jax.Array:
-    """Looks up bags of rows, and pools each bag into one row. An empty bag gives zeros.
-
-    Args:
-        table: the rows.
-        ids: of shape `(..., bag)`, or a vector if there are `offsets`. -1 is padding: it counts for
-            nothing and lists no row. Other ids follow the rules of `RowSparse.from_rows`.
-        weights: like `ids`. Each scales its row before the pooling, and gets its gradient.
-        offsets: where each bag starts in `ids`, from 0 and never decreasing, as in PyTorch. Under
-            `jit`, where that cannot raise, offsets that break the rule give NaN.
-        mode: "sum", "max", or "mean", which divides by the number of ids that are not padding.
-        padding_idx: an id to treat as -1.
-
-    Examples:
-        >>> table = jnp.array([1.0, 2.0, 4.0])
-        >>> embedding_bag(table, jnp.array([[0, 2], [1, -1]]), mode="mean").tolist()
-        [2.5, 2.0]
-        >>> embedding_bag(table, jnp.array([0, 2, 1]), offsets=jnp.array([0, 2, 2])).tolist()
-        [5.0, 0.0, 2.0]
-    """
-    if mode not in ("sum", "mean", "max"):
-        raise ValueError(f'mode must be "sum", "mean" or "max", got {mode!r}.')
-    table = jnp.asarray(table)
-    if not table.ndim or not jnp.issubdtype(table.dtype, jnp.floating):
-        raise TypeError(f"table must hold rows of real floats, got {jax.typeof(table)}.")
-    ids = replicate(checked_ids(ids, len(table), "ids", padding_idx))
-    if not ids.ndim or (offsets is not None and ids.ndim > 1):
-        raise ValueError(f"ids must be (..., bag), or a vector with offsets; got {ids.shape}.")
-    bags, valid = (even_bags(ids.shape), None) if offsets is None else _ragged(offsets, ids.size)
-    shape = (*(ids.shape[:-1] if offsets is None else np.shape(offsets)), *table.shape[1:])
-    listed, dtype = ((ids >= 0) & (ids < len(table))).ravel(), table.dtype
-    if weights is not None:
-        weights = jnp.asarray(weights)
-        if weights.shape != ids.shape or jnp.iscomplexobj(weights):
-            raise ValueError(
-                f"weights must be real, with the shape of ids, {ids.shape}; "
-                f"got {jax.typeof(weights)}."
-            )
-        dtype = jnp.result_type(table, weights)
-        weights = jnp.where(listed, replicate(weights).ravel(), 0).astype(working_dtype(dtype))
-        bags = dataclasses.replace(bags, weights=weights)
-    if mode == "max":
-        bags = _with_winners(Source(lax.stop_gradient(table), ids.ravel()), bags, listed)
-    pooled = pool(Source(table, ids.ravel()), bags)
-    if mode == "mean":
-        counts = pool(Source(listed.astype(pooled.dtype)), dataclasses.replace(bags, weights=None))
-        pooled /= per_row(jnp.maximum(counts, 1), pooled)
-    if valid is not None:
-        pooled *= jnp.where(valid, 1, jnp.nan)
-    return pooled.astype(dtype).reshape(shape)
 
 
 def even_bags(shape: tuple[int, ...]) -> Bags:
@@ -165,7 +102,7 @@ def _dot(weigh: Any, rows: list[jax.Array]) -> list[jax.Array]:
     return [product.sum(tuple(range(1, product.ndim)))]
 
 
-def _with_winners(rows: Source, bags: Bags, listed: jax.Array) -> Bags:
+def with_winners(rows: Source, bags: Bags, listed: jax.Array) -> Bags:
     """Finds, for each element of each bag, the first entry that holds its maximum."""
     bags, given = lax.stop_gradient(bags), bags
     weigh, dtype = weighed(rows, bags, pooled_dtype(rows, bags)), pooled_dtype(rows, bags)
@@ -192,24 +129,3 @@ def _rank_if_best(weigh: Any, rows: list[jax.Array]) -> list[jax.Array]:
     (row,) = weigh(*rest)
     wins = per_row(listed, row) & ((row == best) | (row != row))
     return [jnp.where(wins, per_row(rank, row), -jnp.inf)]
-
-
-def _ragged(offsets: Any, size: int) -> tuple[Bags, jax.Array | None]:
-    """The bags, and for traced offsets whether they are valid."""
-    offsets = as_array(offsets)
-    if offsets.ndim != 1 or not jnp.issubdtype(offsets.dtype, jnp.integer):
-        got = f"{offsets.dtype}{[*offsets.shape]}"
-        raise TypeError(f"offsets must be a vector of integers, got {got}.")
-    is_traced = isinstance(offsets, jax.core.Tracer)
-    xp: Any = jnp if is_traced else np
-    starts = replicate(offsets).astype(np.int32) if is_traced else np.asarray(offsets, np.int64)
-    bounds = xp.append(starts, xp.asarray(size, starts.dtype))
-    valid = (bounds[0] == 0) & (xp.diff(bounds) >= 0).all()
-    if not is_traced and not valid:
-        raise ValueError(
-            f"offsets must start at 0, never decrease, and stay within the {size} ids; "
-            f"got {offsets}."
-        )
-    bounds = jnp.asarray(bounds, np.int32)
-    opened = jnp.zeros(size, np.int32).at[bounds[1:-1]].add(1, mode="drop")
-    return Bags(bounds, jnp.cumsum(opened, dtype=np.int32)), valid if is_traced else None

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from optim_rules._catch_up.tables import Lagging
+from optim_rules._catch_up.tables import Lagging, divisions_of
+from optim_rules._grad.survey import exchangeable
 from optim_rules._grad.traced import Leaves, Traced, as_loss
 from optim_rules._rows.row_sparse import RowSparse
 from optim_rules._tree.nodes import has_type, instances, map_instances, unboxed
@@ -67,7 +68,12 @@ def value_and_grad(
             return as_loss(loss), aux
 
         traced = Traced(of_leaves, leaves)
-        (loss, aux), grads = traced.gradient(leaves, (), chosen, lagging, sum_duplicates)
+        # Outside `jit` the entries would be gathered anyway. An exchange loses their order.
+        staged = {k: leaves[k] for k in chosen if isinstance(leaves[k], jax.core.Tracer)}
+        divisions = exchangeable(
+            traced, leaves, divisions_of(staged if sum_duplicates else {}), lagging
+        )
+        (loss, aux), grads = traced.gradient(leaves, (), chosen, lagging, divisions, sum_duplicates)
         return loss, aux, only(params, grads)
 
     def wrapped(params: Tree, /, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:

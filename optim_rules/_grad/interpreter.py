@@ -16,9 +16,10 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from optim_rules._backends.dispatch import operation_p
+from optim_rules._backends.movement import replicate
 from optim_rules._backends.operations import PoolRows
 from optim_rules._grad.blame import caller_of, use_of
-from optim_rules._grad.lookups import as_lookup
+from optim_rules._grad.lookups import as_lookup, row_axes
 from optim_rules._grad.pooling import Pending
 from optim_rules._grad.reading import Site, TableReader, TableRef, is_deferred, is_site
 from optim_rules._jax import bind, on_one_device, open_jaxpr, scan_parts
@@ -128,7 +129,10 @@ class Interpreter:
                 return bind(eqn, [self.reader.whole(table)]), None
             if name == "stop_gradient":
                 return [dataclasses.replace(table, frozen=True)], None
-            if lookup := as_lookup(eqn, selected.array.shape, operands):
+            if selected.division and row_axes(eqn, selected.array.shape):
+                rows, site = self.reader.from_owners(table, eqn, operands, taps)
+                return [rows], site
+            if lookup := as_lookup(eqn, selected.array.shape, [*map(replicate, operands)]):
                 settle = functools.partial(self.reader.rows, table, lookup, eqn, operands)
                 if self.pools and lookup.place is None and on_one_device(selected.array):
                     return [Pending(self.reader, table, lookup, settle)], None

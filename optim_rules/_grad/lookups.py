@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from optim_rules._backends.movement import replicate
 from optim_rules._rows.ids import id_dtype, widen_ids
 from optim_rules._tree.nodes import Shape
 
@@ -56,7 +55,7 @@ def as_lookup(eqn: JaxprEqn, shape: Shape, operands: Sequence[jax.Array]) -> Loo
     if not (axes := row_axes(eqn, shape)):
         return None
     if eqn.primitive.name == "gather":
-        return _gather(eqn, shape, axes, replicate(jnp.asarray(operands[0])))
+        return _gather(eqn, shape, axes, jnp.asarray(operands[0]))
     dtype = id_dtype(math.prod(shape[:axes]))
     if eqn.primitive.name == "slice":
         listed, columns = _sliced(eqn, shape)

@@ -11,15 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
-from jax.sharding import AbstractMesh, get_abstract_mesh
+from jax.sharding import AbstractMesh, get_abstract_mesh, use_abstract_mesh
 
 from optim_rules import _jax
 from optim_rules._backends.dispatch import gather, run
+from optim_rules._backends.division import Division
 from optim_rules._backends.movement import per_row, replicate, to_mesh
 from optim_rules._backends.operations import Bags, PoolRows, Source
 from optim_rules._catch_up.tables import Lagging
 from optim_rules._grad.bags import pool, pool_with_tap
-from optim_rules._grad.lookups import Lookup
+from optim_rules._grad.lookups import Lookup, as_lookup
+from optim_rules._grad.owners import ask_owners
 from optim_rules._jax import STATIC, bind, pytree, vary, varying_axes
 from optim_rules._rows.ids import id_dtype
 from optim_rules._tree.nodes import Shape
@@ -43,12 +45,14 @@ class Selected(NamedTuple):
 
     Attributes:
         lagging: in exact mode, its group, through which it is read.
+        division: set if its rows are read from their owners.
         is_dry: the run is only to find the lookups, so stale rows will do.
     """
 
     path: LeafPath
     array: jax.Array
     lagging: Lagging | None = None
+    division: Division | None = None
     is_dry: bool = False
 
 
@@ -99,6 +103,7 @@ class Site:
         tap: its shape and dtype.
         varying: the manual axes along which the result varies.
         is_plain: its result follows from the ids and the table as it is stored, and nothing else.
+        division: the table's, if the ids and the tap are spread.
     """
 
     read_ids: jax.Array
@@ -111,9 +116,10 @@ class Site:
     varying: frozenset[Hashable] = dataclasses.field(metadata=STATIC)
     frozen: bool = dataclasses.field(metadata=STATIC)
     is_plain: bool = dataclasses.field(default=False, metadata=STATIC)
+    division: Division | None = dataclasses.field(default=None, metadata=STATIC)
 
     def zero_tap(self) -> jax.Array:
-        return vary(jnp.zeros(*self.tap), self.varying)
+        return self._zeros(*self.tap)
 
     def repeated(self) -> "Site":
         """From a site whose arrays a scan has stacked, one that stands for all the iterations."""
@@ -123,8 +129,12 @@ class Site:
 
     def skipped(self) -> "Site":
         """From the site's types, the site as it is in a branch that was not taken."""
-        zeros = jax.tree.map(lambda x: vary(jnp.zeros(x.shape, x.dtype), self.varying), self)
+        zeros = jax.tree.map(lambda x: self._zeros(x.shape, x.dtype), self)
         return dataclasses.replace(zeros, ids=zeros.ids - 1)
+
+    def _zeros(self, shape: Shape, dtype: np.dtype) -> jax.Array:
+        zeros = vary(jnp.zeros(shape, dtype), self.varying)
+        return self.division.placed(zeros, self.ids.ndim - 1) if self.division and shape else zeros
 
 
 Tapped = tuple[jax.Array, Site]
@@ -179,14 +189,41 @@ class TableReader:
         ids = jnp.append(ids, jnp.zeros(1, ids.dtype)) if is_short else ids
         if (rows := tap.result if tap else None) is None:
             (rows,) = gather([self._source(table, ids, lookup.axes, tap)])
-        rows = (rows[:-1] if is_short else rows).reshape(shape)
-        if lookup.fill != 0:
-            inside = lookup.read_ids < math.prod(array.shape[: lookup.axes])
-            rows = jnp.where(per_row(inside, rows), rows, jnp.asarray(lookup.fill, rows.dtype))
+        rows = _filled(lookup, array, (rows[:-1] if is_short else rows).reshape(shape))
         rows = lookup.place(rows) if lookup.place else rows
         rows = rows if plain is None else jnp.zeros_like(plain) + rows
         rows, site = self._tapped(table, lookup, rows, tap)
         return rows, dataclasses.replace(site, is_plain=is_plain)
+
+    def from_owners(
+        self, table: TableRef, eqn: JaxprEqn, operands: list[Any], tap: Tap | None
+    ) -> Tapped:
+        """A lookup in a table that has a `division`. No device sees another's ids or rows."""
+        path, array, lagging, division, is_dry = self.tables[table.number]
+        assert division is not None
+        with use_abstract_mesh(division.auto):
+            lookup: Any = as_lookup(eqn, array.shape, [to_mesh(x, division.auto) for x in operands])
+        read_ids, ids = division.spread(lookup.read_ids), division.spread(lookup.ids)
+        with use_abstract_mesh(division.mesh):
+            if is_dry:  # It is enough that the rows depend on the table.
+                rows = division.placed(
+                    jnp.full(ids.shape + array.shape[lookup.axes :], array.sum())
+                )
+            elif (rows := tap.result if tap else None) is None:
+                (rows,) = ask_owners(
+                    division, {path: array}, lagging, {path: read_ids}, lookup.axes
+                )
+            after = _jax.never(rows[:, *[0] * (rows.ndim - 1)]).astype(ids.dtype)
+            facts = table.number, lookup.axes, (rows.shape, rows.dtype), frozenset(), table.frozen
+            site = Site(read_ids, ids + after, jnp.zeros((), bool), None, *facts, True, division)
+            rows = rows + tap.zeros if tap and tap.zeros is not None else rows
+        with use_abstract_mesh(division.auto):
+            rows = _filled(lookup, array, division.unspread(rows, lookup.ids.shape))
+            rows = functools.reduce(
+                jnp.astype, table.casts, lookup.place(rows) if lookup.place else rows
+            )
+        wanted = eqn.outvars[0].aval.sharding  # type: ignore[attr-defined]
+        return jax.sharding.reshard(rows, wanted) if wanted.mesh.explicit_axes else rows, site
 
     def pooled(self, table: TableRef, lookup: Lookup, bags: Bags, tap: Tap | None) -> Tapped:
         """The lookup's ids are a vector."""
@@ -223,10 +260,10 @@ class TableReader:
         return _replay(placements, self.tables[table.number].array)
 
     def _source(self, table: TableRef, ids: jax.Array, axes: int, tap: Tap | None = None) -> Source:
-        (path, array, lagging, is_dry), here = self.tables[table.number], get_abstract_mesh()
+        (path, array, lagging, _, is_dry), here = self.tables[table.number], get_abstract_mesh()
         if lagging is None:
             return Source(self._placed(table), ids, axes)
-        with jax.sharding.use_abstract_mesh(self.mesh):
+        with use_abstract_mesh(self.mesh):
             ids = replicate(to_mesh(ids, self.mesh))
             known = Source(array, ids, axes) if is_dry else tap and tap.rows
             rows = known or lagging.read(path, ids, axes)
@@ -249,6 +286,13 @@ class TableReader:
         facts = table.number, lookup.axes, (shape, rows.dtype), varying, table.frozen
         site = Site(lookup.read_ids, lookup.ids, jnp.any(_jax.never(some)), bags, *facts)
         return jax.tree.map(lambda x: to_mesh(vary(x, varying), self.mesh), site)
+
+
+def _filled(lookup: Lookup, table: jax.Array, rows: jax.Array) -> jax.Array:
+    if lookup.fill == 0:
+        return rows
+    inside = lookup.read_ids < math.prod(table.shape[: lookup.axes])
+    return jnp.where(per_row(inside, rows), rows, jnp.asarray(lookup.fill, rows.dtype))
 
 
 def _replay(equations: Sequence[JaxprEqn], array: jax.Array) -> jax.Array:

@@ -13,10 +13,11 @@ from jax.extend.core import JaxprEqn, Literal
 
 from optim_rules._backends.dispatch import operation_p
 from optim_rules._backends.operations import PoolRows
+from optim_rules._catch_up.tables import Divisions, Lagging
 from optim_rules._grad.blame import caller_of, use_of
 from optim_rules._grad.lookups import row_axes
 from optim_rules._grad.reading import is_deferred
-from optim_rules._grad.traced import Traced
+from optim_rules._grad.traced import Leaves, Traced
 from optim_rules._jax import open_jaxpr, scan_parts
 from optim_rules._tree.paths import LeafPath, Tree
 
@@ -27,6 +28,7 @@ class Reads:
 
     Attributes:
         elements: the size of what its lookups return, before any pooling.
+        axes: through how many leading axes each lookup's ids run. A bag counts as 0.
         whole: a use that needs every row, but no gradient.
         misuse: a use that makes its gradient dense.
     """
@@ -34,6 +36,7 @@ class Reads:
     elements: int = 0
     whole: str | None = None
     misuse: str | None = None
+    axes: set[int] = dataclasses.field(default_factory=set)
 
 
 class _Leaf(NamedTuple):
@@ -56,6 +59,28 @@ def survey(traced: Traced) -> dict[LeafPath, Reads]:
         if leaf:
             leaf.reads.whole = "returned by the loss"
     return reads
+
+
+def exchangeable(
+    traced: Traced, leaves: Leaves, divisions: Divisions, lagging: Sequence[Lagging]
+) -> Divisions:
+    """The divisions of the tables whose every lookup can be answered by an owner of whole rows."""
+    groups = {path: group for group in lagging for path in group.tables}
+
+    def fits(path: LeafPath, reads: Reads) -> bool:
+        group = groups.get(path)
+        axes, *others = reads.axes | {group.axes} if group else reads.axes or {0}
+        arrays = group.tables[path] if group else leaves[path]
+        return (
+            not (others or reads.misuse)
+            and len(leaves[path]) > 1
+            and divisions[path].suits(arrays, axes)
+        )
+
+    found = survey(traced) if divisions else {}
+    return {
+        path: x for path, x in divisions.items() if found[path].elements and fits(path, found[path])
+    }
 
 
 def passed_through(traced: Traced) -> Tree:
@@ -106,11 +131,13 @@ def _equation(eqn: JaxprEqn, leaves: _Leaves, times: int, caller: JaxprEqn | Non
             first, others = None, [x for i, x in enumerate(leaves) if i != rows.array]
             if leaf := leaves[rows.array]:
                 leaf.reads.elements += times * ids.size * (table.size // table.shape[0])
+                leaf.reads.axes.add(0)
     elif first and name == "stop_gradient":
         return [first._replace(frozen=True)]
     elif first and is_deferred(eqn):
         return [first._replace(is_cast=first.is_cast or name == "convert_element_type")]
-    elif first and row_axes(eqn, _type_of(eqn.invars[0]).shape):
+    elif first and (axes := row_axes(eqn, _type_of(eqn.invars[0]).shape)):
+        first.reads.axes.add(axes)
         first.reads.elements += times * _type_of(eqn.outvars[0]).size
         first = None
     for leaf in filter(None, (first, *others)):

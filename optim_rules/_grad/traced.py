@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from optim_rules._catch_up.motion import Vectors
-from optim_rules._catch_up.tables import Lagging
+from optim_rules._catch_up.tables import Divisions, Lagging
 from optim_rules._grad.assembly import assemble
 from optim_rules._grad.fetch import fetch
 from optim_rules._grad.interpreter import Interpreter
@@ -33,9 +33,12 @@ class Traced:
         self.paths = [*leaves]
         self.jaxpr, self.types = jax.make_jaxpr(flat, return_shape=True)([*leaves.values()], *args)
 
-    def at_current_rows(self, leaves: Leaves, lagging: Sequence[Lagging]) -> Tree:
+    def at_current_rows(
+        self, leaves: Leaves, lagging: Sequence[Lagging], divisions: Divisions
+    ) -> Tree:
         """Its result, with each row that it reads of these tables brought up to date."""
-        tables = [Selected(path, leaves[path], x) for x in lagging for path in x.tables]
+        groups = dict.fromkeys(divisions) | {path: x for x in lagging for path in x.tables}
+        tables = [Selected(k, leaves[k], x, divisions.get(k)) for k, x in groups.items()]
 
         def run(tables: Sequence[Selected], taps: Tree) -> tuple[list[jax.Array], Tree]:
             refs = {x.path: TableRef(k, frozen=True) for k, x in enumerate(tables)}
@@ -51,11 +54,17 @@ class Traced:
         args: Tree,
         tables: Collection[LeafPath],
         lagging: Sequence[Lagging],
+        divisions: Divisions,
         summed: bool = True,
     ) -> tuple[Tree, dict[LeafPath, jax.Array | RowSparse]]:
-        """Its result, and the gradient of the first array in that, which is sparse for `tables`."""
+        """Its result, and the gradient of the first array in that, which is sparse for `tables`.
+
+        The tables in `divisions` are read from their owners.
+        """
         stale = {path: x for x in lagging if x.needs_read for path in x.tables}
-        selected = [Selected(k, x, stale.get(k)) for k, x in leaves.items() if k in tables]
+        selected = [
+            Selected(k, x, stale.get(k), divisions.get(k)) for k, x in leaves.items() if k in tables
+        ]
         dense = {path: x for path, x in leaves.items() if path not in tables}
 
         def run(tables: Sequence[Selected], dense: Tree, taps: Tree) -> tuple[Vectors, Tree]:

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optim_rules._backends.operations import Entries
+from optim_rules._backends.exchange import Shares
+from optim_rules._backends.operations import Entries, Take
 from optim_rules._jax import STATIC, manual_axes, pytree
 from optim_rules._rows import row_sparse
 from optim_rules._rows.ids import checked_ids, flatten_entries
@@ -67,7 +68,7 @@ def unpack(tree: Tree) -> Tree:
         rows = row_sparse.from_entries(ids, Entries.stored(values), packed.extent, **facts)
         return row_sparse.sealed(rows) if packed.is_sealed else rows
 
-    return map_instances(Packed, one, tree)
+    return map_instances(Packed | RowSparse, lambda x: x if _is_sparse(x) else one(x), tree)
 
 
 def add(a: Tree, b: Tree) -> Tree:
@@ -108,7 +109,7 @@ def accumulate_with_state(
     def split(state: Tree, microbatch: Tree) -> tuple[Tree, Tree, Tree]:
         state, result, aux = function(state, microbatch)
         result = unpack(result)
-        rows = pack({path: x for path, x in by_path(result).items() if _is_sparse(x)})
+        rows = {path: _for_stacking(x) for path, x in by_path(result).items() if _is_sparse(x)}
         return state, map_instances(RowSparse, lambda _: None, result), (rows, aux)
 
     def body(carry: tuple[Tree, Tree], microbatch: Tree) -> tuple[tuple[Tree, Tree], Tree]:
@@ -118,8 +119,21 @@ def accumulate_with_state(
     _, shapes, _ = jax.eval_shape(split, state, jax.tree.map(lambda x: x[0], microbatches))
     start = state, jax.tree.map(jnp.zeros_like, shapes)
     (state, total), (rows, aux) = lax.scan(body, start, microbatches)
-    total = replace_by_path(total, unpack(rows))
-    return state, total, aux
+    return state, replace_by_path(total, {path: _sum_of(*x) for path, x in rows.items()}), aux
+
+
+def _for_stacking(rows: RowSparse) -> tuple[Packed, Shares | None]:
+    """Of the two, `jit` drops the one that is not used."""
+    shares = row_sparse.recipe_of(rows).shares
+    return pack(rows), shares if shares and shares.take is Take.SUM else None
+
+
+def _sum_of(packed: Packed, shares: Any) -> RowSparse:
+    if shares is None:
+        return unpack(packed)
+    ids, rows = (shares.division.joined([x], [1]) for x in (shares.ids, shares.rows))
+    shares = dataclasses.replace(shares, ids=ids, rows=rows)
+    return row_sparse.from_shares(shares, summed=packed.summed, caught_up=packed.caught_up)
 
 
 def psum(tree: Tree, axis_name: Hashable) -> Tree:

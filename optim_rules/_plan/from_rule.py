@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractMesh
 
 from optim_rules._jax import on_one_device, varying_axes
 from optim_rules._plan.call import Call, Key, SparseType, of_kind
@@ -118,7 +119,9 @@ def _trace(rule: Rule, kind: _Kind, call: Call) -> tuple[RowStep, dict[Node, Key
         return [update, *(new[name] for name in slots)]
 
     keys, rows = [COUNT, *scalars.values()], [*gradients, kind.param, *slots.values()]
-    graph = Graph(jax.make_jaxpr(step)([call.leaves[key] for key in keys], samples(rows)))
+    here = jax.sharding.get_abstract_mesh()  # The step may run on a device's part of the table.
+    with jax.sharding.use_abstract_mesh(here if here.manual_axes else AbstractMesh((), ())):
+        graph = Graph(jax.make_jaxpr(step)([call.leaves[key] for key in keys], samples(rows)))
     inputs, nodes = dict(zip(graph.inputs, keys)), graph.inputs[len(keys) :]
     counters = {x: key.path for x, key in inputs.items() if key in (COUNT, scalars.get(STEP))}
     values = (x for p in rule.primitives for x in p.hyperparameters.values())

@@ -176,5 +176,13 @@ def _constant(op: str, aval: Any, value: Any) -> Node:
 
 
 def _run(eqn: JaxprEqn, *operands: Any) -> list[Any]:
+    here = jax.sharding.get_abstract_mesh()
     with eqn.ctx.manager:
-        return bind(eqn, operands)
+        if not here.are_all_axes_manual or jax.sharding.get_abstract_mesh() == here:
+            return bind(eqn, operands)
+        # It was traced on whole arrays, and now runs on one device's part, which has no sharding.
+        if eqn.primitive.name in ("reshard", "sharding_constraint"):
+            return [*operands]
+        params = {k: None if isinstance(x, jax.NamedSharding) else x for k, x in eqn.params.items()}
+        with jax.sharding.use_abstract_mesh(here):
+            return bind(eqn.replace(params=params), operands)

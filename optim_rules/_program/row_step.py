@@ -1,10 +1,11 @@
 """An optimizer's step on one row of a table, as a graph that can be simplified or run."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from optim_rules._program.graph import Node, Values
+from optim_rules._program.graph import Node, Values, dependents, ordered
 from optim_rules._program.row_function import RowFunction
 
 
@@ -41,6 +42,12 @@ class RowStep:
     totals: Sequence[Node] = ()
     is_ours: bool = False
     is_injected: bool = True
+
+    @functools.cached_property
+    def fits_any_mesh(self) -> bool:
+        """A custom derivative keeps the mesh that it was traced on. Ours are traced on none."""
+        by_row = dependents(ordered(self.outputs), [*self.gradients, *self.stored])
+        return self.is_ours or all(node.op != "custom" for node in by_row)
 
     def function(self, known: Values) -> RowFunction:
         """From `(*gradients, *stored)` to the outputs, given the scalar inputs and the totals."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 
+from optim_rules._backends.exchange import Shares
 from optim_rules._backends.operations import Entries, IdGroups, Take
 from optim_rules._rows.seal import Seal
 
@@ -85,7 +86,11 @@ class Recipe(NamedTuple):
 
     If nothing else looks at the values, jit then never computes them. A leaf whose values have
     been replaced has no recipe.
+
+    Attributes:
+        shares: the same entries as they lie on a mesh, so that no device need see them all.
     """
 
     entries: Entries
     take: Take
+    shares: Shares | None = None

@@ -5,6 +5,7 @@ ids for numbers. The ids ride in the node's static data, compared by identity.
 """
 
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Hashable
@@ -17,7 +18,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from optim_rules._backends.dispatch import run
-from optim_rules._backends.movement import keep_rows
+from optim_rules._backends.division import Division
+from optim_rules._backends.exchange import Arrival, exchange
+from optim_rules._backends.movement import keep_rows, replicate
 from optim_rules._backends.operations import AddRows, Entries, IdGroups, StepRows, Take, unchanged
 from optim_rules._program.row_function import RowType, one_row, trace_rows
 from optim_rules._rows import scope
@@ -114,7 +117,9 @@ class RowSparse(metaclass=_NamesTheWayOut):
             x, y = relisted(self, axes), relisted(other, axes)
             ids, values = jnp.append(x.indices, y.indices), jnp.concatenate([x.values, y.values])
             return listed_like(x._listing.and_of(y._listing), ids, values)
-        table, (entries, take) = jnp.asarray(other), recipe_of(self)
+        table, (entries, take, shares) = jnp.asarray(other), recipe_of(self)
+        if shares and Division.of(table) == shares.division:
+            return exchange(functools.partial(_add_arrival, take), [shares], None, written=table)[0]
         groups, axes = listing_of(self).groups, self._listing.axes
         step = trace_rows(_added, None, (one_row(self.values), one_row(table, axes)))
         return run(AddRows(step, groups, entries, tables=(table,), take=take, axes=axes))[1][0]
@@ -162,6 +167,20 @@ def from_entries(
     if summed:
         return _sum(listing, recipe)
     return RowSparse(listing, keep_rows(groups.ids < num_rows, *entries.computed()), recipe)
+
+
+def from_shares(shares: Any, *, summed: bool, caught_up: bool) -> RowSparse:
+    """Its ids and values are those of all the devices, and `jit` drops them if nothing looks."""
+    ids, entries = replicate(shares.ids), Entries.stored(shares.rows)
+    rows = from_entries(ids, entries, shares.extent, summed=summed, caught_up=caught_up)
+    return RowSparse(rows._listing, rows.values, recipe_of(rows)._replace(shares=shares))
+
+
+def from_arrival(arrival: Any, take: Take = Take.SUM) -> RowSparse:
+    """What has reached an owner, as a leaf of its shard."""
+    _, groups, values, extent = arrival
+    listing = Listing(groups.ids, groups, extent, False, False, frozenset())
+    return RowSparse(listing, values, Recipe(Entries.stored(values), take))
 
 
 def listing_of(rows: RowSparse) -> Listing:
@@ -227,6 +246,10 @@ def _sum(listing: Listing, recipe: Recipe) -> RowSparse:
     (sums,), _ = run(StepRows(step, groups, recipe.entries))
     ids = scope.traceable(jnp.where(groups.opens, groups.ids, listing.num_rows))
     return RowSparse(dataclasses.replace(listing, ids=ids, summed=True), sums, recipe)
+
+
+def _add_arrival(take: Take, _: None, __: None, table: jax.Array, arrivals: list[Arrival]) -> Any:
+    return table + from_arrival(*arrivals, take), []
 
 
 @jax.numpy_dtype_promotion("standard")

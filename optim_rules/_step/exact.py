@@ -15,8 +15,9 @@ from jax import lax
 from optim_rules._catch_up.choice import Table
 from optim_rules._catch_up.flush import flushed
 from optim_rules._catch_up.idle import LAP, Clock
+from optim_rules._catch_up.motion import Vectors
 from optim_rules._catch_up.replay import recorded_scalars
-from optim_rules._catch_up.tables import Lagging, stamped
+from optim_rules._catch_up.tables import Divisions, Lagging, stamped
 from optim_rules._plan.call import Call, Key, of_kind
 from optim_rules._plan.plan import LeafGroup, Plan
 from optim_rules._program.graph import Values, evaluate
@@ -25,7 +26,14 @@ from optim_rules._rows.row_sparse import RowSparse, listing_of, relisted, sealed
 from optim_rules._state import AnyExactState, ClockedState, ExactState, filled
 from optim_rules._step.exact_plans import ExactPlanner, explained
 from optim_rules._step.ledger import Arrays, Ledger, Tag, set_back, tag_of, tagged
-from optim_rules._step.listed_rows import Results, TableWork, shared_values, step_rows, work_of
+from optim_rules._step.listed_rows import (
+    Results,
+    TableWork,
+    shared_values,
+    step_group,
+    step_rows,
+    work_of,
+)
 from optim_rules._step.update import FrontEnd, Paths, Update
 from optim_rules._tree.checks import check_shape
 from optim_rules._tree.nodes import map_instances, shape_of, unboxed
@@ -124,9 +132,8 @@ class Exact(Update):
                 rings |= {path: rings[path].at[place].set(row) for path in sorted(paths)}
         stamps = {**ledger.stamps, **of_kind("stamps", results)}
         stamps |= {path: stamped(stamps[path], later) for path in call.current}
-        for path in (
-            stamps.keys() & by_path(gradients).keys()
-        ) - call.tables.keys():  # As dense as they came.
+        came_dense = (stamps.keys() & by_path(gradients).keys()) - call.tables.keys()
+        for path in came_dense:
             if isinstance(update := results[Key("gradient", path)], RowSparse):
                 results[Key("gradient", path)] = update.todense()
         updates, state = self.front_end.finish(plan, inner, known, results)
@@ -137,10 +144,12 @@ class Exact(Update):
     def lagging(self, params: Tree, state: Tree) -> list[Lagging]:
         return self._open(Call(None, state, params))[2]
 
-    def flush(self, params: Tree, state: Tree, paths: Paths | None = None) -> tuple[Tree, Tree]:
+    def flush(
+        self, params: Tree, state: Tree, divisions: Divisions, paths: Paths | None = None
+    ) -> tuple[Tree, Tree]:
         plan, ledger, lagging = self._open(Call(None, state, params))
         groups = (x if paths is None else x.among(paths) for x in lagging)
-        tables = {path: x for group in groups if group.tables for path, x in flushed(group).items()}
+        tables = {path: x for group in groups for path, x in flushed(group, divisions).items()}
         names = {path: x for group in plan.groups for path, x in group.leaves.items()}
         slots = {k: slot for path, x in tables.items() for k, slot in zip(names[path], x.slots)}
         stamps = {**ledger.stamps, **{path: x.stamps for path, x in tables.items()}}
@@ -149,12 +158,12 @@ class Exact(Update):
         tag = Tag(weakref.ref(self)) if paths is None else tag_of(state)
         return params, ledger.into(state, tag)
 
-    def settled(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
+    def settled(self, params: Tree, state: Tree, divisions: Divisions) -> tuple[Tree, Tree]:
         if not isinstance(state, ClockedState):
-            return self.flush(params, state)
+            return self.flush(params, state, divisions)
 
         def settle(_: jax.Array, both: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
-            params, state = self.flush(*both)
+            params, state = self.flush(*both, divisions)
             stamps, clock = jax.tree.map(lambda x: x - state.now, (state.stamps, state.clock))
             return params, state._replace(stamps=stamps, clock=clock)
 
@@ -246,15 +255,22 @@ def _listed(gradients: Arrays, lagging: Sequence[Lagging]) -> dict[LeafPath, Row
 def _step(
     step: RowFunction, tables: Lagging, work: list[TableWork], later: jax.Array, fused: bool
 ) -> Results:
-    """Steps from the rows that the loss fetched, and fetches those that it did not."""
-    listings = {x.path: listing_of(x.gradient) for x in work}
-    held = {k: x.fetched for k, x in listings.items() if x.fetched and tables.holds(k, x.fetched)}
-    fetched = held | tables.fetch({k: x.groups for k, x in listings.items() if k not in held})
-    for i, (path, *_) in enumerate(work):
-        slots = work[i].slots | {Key("stamps", path): tables.tables[path].stamps}
-        work[i] = work[i]._replace(slots=slots, fetched=fetched[path].rows)
-    results = step_rows(tables.before(step, later, work[0].types), work, fused, False)
+    stamps = ({Key("stamps", x.path): tables.tables[x.path].stamps} for x in work)
+    work = [x._replace(slots=x.slots | own) for x, own in zip(work, stamps)]
+    results = step_group(_caught_up_rows, (step, tables.among([]), later), work, fused, False)
     return map_instances(RowSparse, sealed, results) if tables.moves else results
+
+
+def _caught_up_rows(shared: Tree, work: Sequence[TableWork], fused: bool) -> list[Vectors]:
+    """`step_rows` from the rows that the loss fetched. It fetches those that the loss did not."""
+    (step, group, later), arrays = shared, {x.path: [x.param, *x.slots.values()] for x in work}
+    tables = {path: Table(x[0], x[1:-1], x[-1]) for path, x in arrays.items()}
+    group = dataclasses.replace(group, tables=tables)
+    listings = {x.path: listing_of(x.gradient) for x in work}
+    held = {k: x.fetched for k, x in listings.items() if x.fetched and group.holds(k, x.fetched)}
+    fetched = held | group.fetch({k: x.groups for k, x in listings.items() if k not in held})
+    work = [x._replace(fetched=fetched[x.path].rows) for x in work]
+    return step_rows(group.before(step, later, work[0].types), work, fused)
 
 
 def _ring_row(group: LeafGroup, tables: Lagging, known: Values) -> jax.Array | None:

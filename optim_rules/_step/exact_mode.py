@@ -10,7 +10,7 @@ import dataclasses
 import jax
 import optax
 
-from optim_rules._catch_up.tables import Lagging
+from optim_rules._catch_up.tables import Lagging, divisions_of
 from optim_rules._grad.gradients import Read
 from optim_rules._rules.rule import Duplicates
 from optim_rules._state import AnyExactState
@@ -99,7 +99,8 @@ def flush(tx: optax.GradientTransformation, params: Tree, state: Tree) -> tuple[
     """
     states, structure = jax.tree.flatten(state, lambda x: isinstance(x, AnyExactState))
     for update, own in _pairs(tx, params, _exact_states(state)):
-        params, states[[x is own for x in states].index(True)] = update.flush(params, own)
+        place, divisions = [x is own for x in states].index(True), divisions_of(by_path(params))
+        params, states[place] = update.flush(params, own, divisions)
     return params, jax.tree.unflatten(structure, states)
 
 

@@ -1,28 +1,30 @@
 """The sparse step, for every rule and mode: a row function, run on the rows that gradients list."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from optim_rules._backends.dispatch import run_all
-from optim_rules._backends.movement import keep_rows
+from optim_rules._backends.exchange import Arrival, Shares, alike, exchange
+from optim_rules._backends.movement import keep_rows, replicate
 from optim_rules._backends.operations import Entries, Source, StepElements, StepRows, Take
+from optim_rules._catch_up.motion import Vectors
 from optim_rules._plan.call import Call, Key
 from optim_rules._plan.plan import LeafGroup, Plan
-from optim_rules._plan.row_axis import NEUTRAL
 from optim_rules._program.graph import Values
 from optim_rules._program.row_function import RowFunction, RowType, one_row, trace_rows
 from optim_rules._rows.listing import Recipe
-from optim_rules._rows.row_sparse import RowSparse, listing_of, recipe_of, relisted
+from optim_rules._rows.row_sparse import RowSparse, from_arrival, listing_of, recipe_of, relisted
 from optim_rules._rows.seal import CHANGED
 from optim_rules._rules.numerics import wide_square
 from optim_rules._rules.rule import Duplicates
-from optim_rules._tree.paths import LeafPath
+from optim_rules._step.totals import totals
+from optim_rules._tree.paths import LeafPath, Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +53,12 @@ class TableWork(NamedTuple):
     fetched: Sequence[jax.Array] = ()
 
     @property
+    def shares(self) -> Shares | None:
+        """Those of the gradient, if they can go to the owners of these arrays."""
+        shares, arrays = self.recipe.shares, (self.param, self.slots)
+        return shares if shares and shares.division.suits(arrays, len(shares.extent)) else None
+
+    @property
     def types(self) -> tuple[list[RowType], list[RowType], RowType, list[RowType]]:
         """Those of a row of the gradients, of the fetched arrays, the parameter and the slots."""
         like, axes = one_row(self.gradient.values), listing_of(self.gradient).axes
@@ -61,18 +69,23 @@ class TableWork(NamedTuple):
         return taken, [*map(one_row, self.fetched)], param, slots
 
 
+Step = Callable[[Tree, Sequence[TableWork], bool], list[Vectors]]
+
+
 def work_of(group: LeafGroup, path: LeafPath, call: Call) -> TableWork:
     gradient = relisted(call.leaves[Key("gradient", path)], group.axes)
     if listing_of(gradient).seal:
         raise ValueError(CHANGED)
-    dtype, (entries, take) = group.step.gradients[0].aval.dtype, recipe_of(gradient)
+    dtype, recipe = group.step.gradients[0].aval.dtype, recipe_of(gradient)
     if group.duplicates is not Duplicates.SUMMED or dtype != gradient.dtype:
         values = Source(gradient.values.astype(dtype))
         squares = group.duplicates is Duplicates.SQUARED_FIRST
         entries = Entries.of(_with_square, values) if squares else Entries.stored(values.array)
-        take = Take.EACH if group.duplicates is Duplicates.IN_TURN else Take.SUM
+        recipe = Recipe(entries, Take.EACH if group.duplicates is Duplicates.IN_TURN else Take.SUM)
+    if recipe.shares and not group.step.fits_any_mesh:
+        recipe = recipe._replace(shares=None)
     slots = slots_of(group, path, call)
-    return TableWork(path, gradient, Recipe(entries, take), call.leaves[Key("param", path)], slots)
+    return TableWork(path, gradient, recipe, call.leaves[Key("param", path)], slots)
 
 
 def slots_of(group: LeafGroup, path: LeafPath, call: Call) -> dict[Key, jax.Array]:
@@ -86,56 +99,95 @@ def shared_values(plan: Plan, call: Call) -> Values:
         step = RowFunction.of([gradient], [term], known)
         gradients = {path: call.leaves[Key("gradient", path)] for path in nodes.values()}
         rows = [relisted(gradients[path], plan.group_of(path).axes) for path in nodes.values()]
-        parts = [(listing_of(x).groups, *recipe_of(x)) for x in rows]
-        ops = (StepRows(step, groups, entries, take=take) for groups, entries, take in parts)
-        for node, (groups, *_), ((terms,), _) in zip(nodes, parts, run_all(ops)):
-            neutral = jnp.asarray(NEUTRAL[node.op], terms.dtype)
-            terms = jnp.where(groups.opens, terms, neutral)
-            known[node] = getattr(lax, node.op)(terms, (0,)).astype(node.aval.dtype)
+        (op,) = {node.op for node in nodes}
+        known |= {x: total.astype(x.aval.dtype) for x, total in zip(nodes, totals(op, step, rows))}
     return known
 
 
-def step_rows(
-    function: RowFunction, tables: Sequence[TableWork], fused: bool, skips_idle_rows: bool
+def step_group(
+    step: Step, shared: Tree, tables: Sequence[TableWork], fused: bool, skips_idle_rows: bool
 ) -> Results:
-    """One operation for a group of tables. Returns their updates and new slots.
+    """Steps a group of tables, at their owners if they are on a mesh. Returns updates and slots.
 
     Args:
-        function: `(*gradients, *fetched, parameter, *slots)` to `(update, *slots)`.
+        step: `step_rows`, or a function like it that takes `shared` first.
+        shared: a tree of all the other arrays that it needs.
         tables: their rows have the same types.
         fused: add each update to its parameter in the same pass.
         skips_idle_rows: dense training would change rows that the gradients do not list.
     """
-    gradients, fetched, param, slots = tables[0].types
-    each, has_param = tables[0].recipe.take is Take.EACH, tables[0].param is not None
-    fused = fused and not each  # A row's updates are summed first, and rounded once.
+    fused = (
+        fused and tables[0].recipe.take is not Take.EACH
+    )  # Updates are summed, and rounded once.
+    shares, results = [x.shares for x in tables], Results()
+    for positions in alike(shares):
+        own = [tables[k] for k in positions]
+        run = functools.partial(_at_owners, step) if shares[positions[0]] else step
+        for table, (first, *new) in zip(own, run(shared, own, fused)):
+            update = Applied(first) if fused else _as_update(table, first, skips_idle_rows)
+            results |= {Key("gradient", table.path): update, **dict(zip(table.slots, new))}
+    return results
+
+
+def step_rows(function: RowFunction, tables: Sequence[TableWork], fused: bool) -> list[Vectors]:
+    """One operation, of a function from `(*gradients, *fetched, parameter, *slots)`.
+
+    For each table it returns the new parameter if `fused`, and else the update; then the new slots.
+    """
+    (gradients, fetched, param, slots), has_param = tables[0].types, tables[0].param is not None
     rows = [*gradients, *fetched], param if has_param else None, slots
     function = trace_rows(_applying if fused else _updating, function, rows)
 
     def operation(table: TableWork) -> StepRows:
-        listing, (entries, take) = listing_of(table.gradient), table.recipe
+        listing, (entries, take, _) = listing_of(table.gradient), table.recipe
         own, slots = (table.param,) * has_param, tuple(table.slots.values())
         read, written = ((), own + slots) if fused else (own, slots)
         sources = tuple(map(Source, table.fetched))
         op = StepRows(function, listing.groups, entries, sources, read, written, take, listing.axes)
         return op.uncleared()
 
-    def as_update(gradient: RowSparse, rows: jax.Array) -> RowSparse:
-        listing = listing_of(gradient)
-        if gradient.dtype == np.float16 != gradients[0].dtype:  # It was summed in float32.
-            rows = rows.astype(param.dtype)
-        stepped = listing.groups.ids < listing.num_rows if each else listing.groups.opens
-        lazily = listing.stepped_lazily or skips_idle_rows
-        recipe = Recipe(Entries.stored(rows), Take.SUM if each else Take.FIRST)
-        listing = dataclasses.replace(listing, stepped_lazily=lazily, fetched=None)
-        return RowSparse(listing, keep_rows(stepped, rows), recipe)
+    return [outputs + written for outputs, written in run_all(map(operation, tables))]
 
-    results: Results = {}
-    for table, (outputs, written) in zip(tables, run_all(map(operation, tables))):
-        first, *new = outputs + written
-        update = Applied(first) if fused else as_update(table.gradient, first)
-        results |= {Key("gradient", table.path): update, **dict(zip(table.slots, new))}
-    return results
+
+def _at_owners(step: Step, shared: Tree, tables: Sequence[TableWork], fused: bool) -> list[Vectors]:
+    """Like `step`. Unless it is `fused`, each entry gets its row's update back."""
+    shares: Any = [x.shares for x in tables]
+    params, slots = [x.param for x in tables], [[*x.slots.values()] for x in tables]
+
+    def visit(shared: Tree, read: Tree, written: Tree, arrivals: list[Arrival]) -> Tree:
+        local = []
+        for table, arrival, param, own in zip(tables, arrivals, read or written[0], written[1]):
+            rows = from_arrival(arrival, table.recipe.take)
+            local += [
+                TableWork(table.path, rows, recipe_of(rows), param, dict(zip(table.slots, own)))
+            ]
+        results = step(shared, local, fused)
+        firsts, slots = [x[0] for x in results], [x[1:] for x in results]
+        if fused:
+            return (firsts, slots), []
+        return (None, slots), [Source(x, own.groups.first) for x, own in zip(firsts, arrivals)]
+
+    if fused:
+        (firsts, slots), _ = exchange(visit, shares, shared, None, (params, slots))
+    else:
+        like = jax.eval_shape(lambda: step(shared, tables[:1], False)[0][0])
+        answer = jax.ShapeDtypeStruct(like.shape[1:], like.dtype)
+        (_, slots), firsts = exchange(visit, shares, shared, params, (None, slots), answer)
+    return [[first, *new] for first, new in zip(firsts, slots)]
+
+
+def _as_update(table: TableWork, rows: jax.Array, skips_idle_rows: bool) -> RowSparse:
+    listing, each = listing_of(table.gradient), table.recipe.take is Take.EACH
+    gradients, _, param, _ = table.types
+    if table.gradient.dtype == np.float16 != gradients[0].dtype:  # It was summed in float32.
+        rows = rows.astype(param.dtype)
+    stepped = listing.groups.ids < listing.num_rows if each else listing.groups.opens
+    take = Take.SUM if each else Take.FIRST
+    shares = table.shares and dataclasses.replace(table.shares, rows=rows, take=take)
+    lazily = listing.stepped_lazily or skips_idle_rows
+    listing = dataclasses.replace(listing, stepped_lazily=lazily, fetched=None)
+    values = keep_rows(stepped, replicate(rows) if shares else rows)
+    return RowSparse(listing, values, Recipe(Entries.stored(rows), take, shares))
 
 
 def step_elements(plan: Plan, call: Call, known: Values) -> Results:

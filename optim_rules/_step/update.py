@@ -5,12 +5,12 @@ from collections.abc import Collection
 
 import optax
 
-from optim_rules._catch_up.tables import Lagging
+from optim_rules._catch_up.tables import Divisions, Lagging
 from optim_rules._plan.call import Call
 from optim_rules._plan.plan import Plan
 from optim_rules._program.graph import Values
 from optim_rules._rules.rule import Rule
-from optim_rules._step.listed_rows import Results, shared_values, step_rows, work_of
+from optim_rules._step.listed_rows import Results, shared_values, step_group, step_rows, work_of
 from optim_rules._tree.paths import LeafPath, Tree
 
 Paths = Collection[LeafPath]
@@ -40,11 +40,13 @@ class Update(abc.ABC):
         """The tables whose rows may owe steps."""
         return []
 
-    def flush(self, params: Tree, state: Tree, paths: Paths | None = None) -> tuple[Tree, Tree]:
+    def flush(
+        self, params: Tree, state: Tree, divisions: Divisions, paths: Paths | None = None
+    ) -> tuple[Tree, Tree]:
         """Brings all tables up to date, or only some."""
         return params, state
 
-    def settled(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
+    def settled(self, params: Tree, state: Tree, divisions: Divisions) -> tuple[Tree, Tree]:
         """`flush`, and a clock is set back to 0. That shows at a glance that nothing is owed."""
         return params, state
 
@@ -78,7 +80,7 @@ class FrontEnd(Update):
         for group in plan.groups:
             work = [work_of(group, path, call) for path in group.leaves]
             function = group.step.function(known)
-            results |= step_rows(function, work, call.fused, not group.idle.is_still)
+            results |= step_group(step_rows, function, work, call.fused, not group.idle.is_still)
         return self.finish(plan, call, known, results)
 
 

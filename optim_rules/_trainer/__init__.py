@@ -12,6 +12,7 @@ from optim_rules._state import Run, Stateful
 from optim_rules._step.ledger import stamps_of, tag_of, tagged
 from optim_rules._trainer import batches, editing, explaining, starting
 from optim_rules._trainer.chains import Chains
+from optim_rules._trainer.compiled import Layouts
 from optim_rules._trainer.contents import contents
 from optim_rules._trainer.donation import Donor, check_usable
 from optim_rules._trainer.guard import Guard
@@ -73,16 +74,8 @@ class Trainer:
             raise ValueError(f"microbatches must be a positive integer, got {microbatches!r}.")
         objective = Objective(loss_fn, has_aux, has_state, microbatches)
         self._programs = programs = Programs(objective, Chains(tx, exact, average), tables)
-        self._donor = donor = Donor()
-        self._step, self._flush = (
-            donor.jit(programs.step),
-            donor.jit(lambda run: (programs.flushed(run), None)),
-        )
-        self._set_rows = donor.jit(programs.set_rows, static_argnums=1)
-        self._apply = jax.jit(programs.evaluate, static_argnums=(0, 1))
-        self._params = jax.jit(programs.params, static_argnums=0)
-        self._opt_state, self._flushed = jax.jit(programs.opt_state), jax.jit(programs.flushed)
-        self._guard = Guard(programs)
+        self._donor, self._guard = Donor(), Guard(programs)
+        self._layouts = Layouts(programs, self._donor)
 
     @property
     def last_run(self) -> Run | None:
@@ -104,14 +97,14 @@ class Trainer:
                 from `opt_state` or `import_slots`.
             model_state: the first, if `has_state`.
         """
-        return starting.init(self._programs, params, batch, opt_state, model_state)
+        return self._seen(starting.init(self._programs, params, batch, opt_state, model_state))
 
     def step(self, run: Run, batch: Tree, **extra_args: Any) -> tuple[Run, Any]:
         """The next run and the loss. `tx.update` gets `extra_args`, and the loss as `value`."""
         if run is None or run is not self._donor.last:
             run = self._guard.checked(run)
         self._guard.check_batch(run, batch)
-        return self._donor.call(self._step, run, batch, extra_args)
+        return self._donor.call(self._layouts.of(run).step, run, batch, extra_args)
 
     def apply(
         self, function: Callable[..., Any], run: Run, batch: Tree, *, averaged: bool = False
@@ -123,16 +116,18 @@ class Trainer:
         run = self._guard.checked(run, averaged=averaged)
         batches.check_integers(batch)
         self._guard.note_function(function)
-        return self._apply(function, averaged, run, batch)
+        return self._layouts.of(run).apply(function, averaged, run, batch)
 
     def params(self, run: Run, *, averaged: bool = False) -> Tree:
         """A copy of the up-to-date parameters, or of their moving average. It costs the tables."""
-        return merge(*self._params(averaged, self._guard.checked(run, averaged=averaged)))
+        run = self._guard.checked(run, averaged=averaged)
+        return merge(*self._layouts.of(run).params(averaged, run))
 
     def opt_state(self, run: Run) -> Tree:
         """A copy of the state of `tx`, as a dense loop would hold it now. It costs the tables."""
         run = self._guard.checked(run)
-        return self._programs.chains.as_given(self._opt_state(run), run.stored, run.rest)
+        state = self._layouts.of(run).opt_state(run)
+        return self._programs.chains.as_given(state, run.stored, run.rest)
 
     def model_state(self, run: Run) -> Tree:
         """A copy of the state that the loss last returned."""
@@ -144,7 +139,8 @@ class Trainer:
 
     def flush(self, run: Run) -> Run:
         """Brings every row up to date, in place. The run then owes nothing to this chain."""
-        return self._donor.call(self._flush, self._guard.checked(run))[0]
+        run = self._guard.checked(run)
+        return self._donor.call(self._layouts.of(run).flush, run)[0]
 
     def save(self, folder: Folder, run: Run) -> Run:
         """Flushes the run, writes what a dense loop would hold with Orbax, and returns the run.
@@ -168,13 +164,15 @@ class Trainer:
             batch: as in `init`.
             model_state: gives the shapes, if `has_state`.
         """
-        return starting.restore(self._programs, Store(folder), params, batch, model_state)
+        return self._seen(
+            starting.restore(self._programs, Store(folder), params, batch, model_state)
+        )
 
     def set_rows(self, run: Run, table: str, ids: ArrayLike, rows: ArrayLike) -> Run:
         """Replaces distinct rows of a table. They start afresh, owing nothing for earlier steps."""
         path = self._path(run := self._guard.checked(run), table)
         for part in editing.chunks(by_path(run.stored)[path], ids, rows):
-            new, _ = self._donor.call(self._set_rows, run, path, *part)
+            new, _ = self._donor.call(self._layouts.of(run).set_rows, run, path, *part)
             # jit returns the tag that it was traced with.
             run = self._donor.kept(new._replace(state=tagged(new.state, tag_of(run.state))))
         return run
@@ -182,14 +180,22 @@ class Trainer:
     def grow(self, run: Run, table: str, rows: ArrayLike) -> Run:
         """Appends fresh rows to a table. It costs the tables, and the step is compiled anew."""
         path = self._path(run := self._guard.checked(run), table)
-        chain, run = self._programs.chain(run), jax.tree.map(jnp.copy, self._flushed(run))
+        chain, run = (
+            self._programs.chain(run),
+            jax.tree.map(jnp.copy, self._layouts.of(run).flushed(run)),
+        )
         return starting.run_of(chain, *editing.grow(chain, path, run, rows), stamps_of(run.state))
 
     def explain(self, run: Run, batch: Tree, **extra_args: Any) -> str:
         """A line for each table and large leaf: how a step on this batch treats it, and why."""
         run = self._guard.checked(run)
-        code = self._step.function.lower(run, batch, extra_args).compile().as_text() or ""
-        return "\n".join(explaining.lines(self._programs, run, batch, extra_args, code))
+        compiled = self._layouts.of(run)
+        code = compiled.step.function.lower(run, batch, extra_args).compile().as_text() or ""
+        return "\n".join(explaining.lines(compiled.programs, run, batch, extra_args, code))
+
+    def _seen(self, run: Run) -> Run:
+        self._layouts.of(run)
+        return run
 
     def _path(self, run: Run, table: str) -> LeafPath:
         leaves = by_path(run.stored)

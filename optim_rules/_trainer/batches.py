@@ -9,12 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from optim_rules._backends.dispatch import operation_p
+from optim_rules._backends.movement import explicit_sharding
 from optim_rules._backends.operations import PoolRows
 from optim_rules._grad.traced import Traced
 from optim_rules._program.graph import Graph, ordered
-from optim_rules._tree.nodes import instances
+from optim_rules._tree.nodes import Shape, instances
 from optim_rules._tree.paths import Tree
 
 
@@ -64,7 +66,7 @@ def one_part(batch: Tree, count: int, raw_keys: bool) -> Tree:
             raise ValueError(
                 f"A batch's array of shape {x.shape} cannot make {count} microbatches."
             )
-        return x.reshape(count, len(x) // count, *x.shape[1:])[0]
+        return _cut(x, count, (len(x) // count, *x.shape[1:]))[0]
 
     return batch if count == 1 else jax.eval_shape(lambda x: jax.tree.map(first, x), batch)
 
@@ -74,12 +76,22 @@ def in_parts(batch: Tree, count: int, traced: Traced) -> Tree:
 
     def cut(x: jax.Array, part: Any) -> jax.Array:
         if x.shape != part.shape or not x.size:
-            return x.reshape(count, *part.shape)
+            return _cut(x, count, part.shape)
         is_key = x.ndim or jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
         return jax.random.split(x, count) if is_key else jnp.broadcast_to(x, count)
 
     leaves, structure = jax.tree.flatten(batch)
     return jax.tree.unflatten(structure, map(cut, leaves, traced.jaxpr.in_avals[-len(leaves) :]))
+
+
+def _cut(x: jax.Array, count: int, shape: Shape) -> jax.Array:
+    """On an Explicit mesh, each part is divided as the whole was, if it can be."""
+    if sharding := explicit_sharding(x):
+        first, *others = sharding.spec
+        devices = len(x) // sharding.shard_shape(x.shape)[0] if len(x) else 1
+        spec = PartitionSpec(None, None if shape[0] % devices else first, *others)
+        sharding = sharding.update(spec=spec)
+    return jax.lax.reshape(x, (count, *shape), out_sharding=sharding)
 
 
 def offsets_in(traced: Traced, size: int) -> list[int]:

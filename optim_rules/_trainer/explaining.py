@@ -1,13 +1,17 @@
 """What a compiled step does for each table and each large dense leaf, in words."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 
+from optim_rules._backends.division import Division
+from optim_rules._backends.exchange import capacity
 from optim_rules._catch_up.tables import Lagging
 from optim_rules._grad.survey import Reads, survey
 from optim_rules._grad.traced import Leaves
+from optim_rules._jax import on_one_device
 from optim_rules._state import Run
 from optim_rules._trainer.programs import Programs
 from optim_rules._trainer.strategy import Strategy, not_tables
@@ -34,11 +38,17 @@ def lines(programs: Programs, run: Run, batch: Tree, extra: Tree, code: str) -> 
 def _tables(
     strategy: Strategy, lagging: Sequence[Lagging], leaves: Leaves, reads: _Reads, code: str
 ) -> Iterator[str]:
+    is_on_mesh = "num_partitions=" in code or not on_one_device(*leaves.values())
     groups = {path: group for group in lagging for path in group.tables}
     for path, entries in strategy.entries.items():
         array, group, costs = leaves[path], strategy.plan.group_of(path), []
-        shape = re.escape(str(list(array.sharding.shard_shape(array.shape))).replace(" ", ""))
+        division, sharding = strategy.exchanged.get(path), getattr(array, "sharding", None)
+        shard = (sharding or jax.typeof(array).sharding).shard_shape(array.shape)
+        shape = re.escape(
+            str(list(division.shard(array.shape) if division else shard)).replace(" ", "")
+        )
         is_kernel = re.search(rf"{shape}.* custom-call\(.*optim_rules_step_rows", code)
+        is_kernel = is_kernel and (division or sharding or not is_on_mesh)
         period = groups[path].period(path) if path in groups else None
         if group.catch_up and group.catch_up.description == "replay":
             costs += ["the replay, with dense training's arithmetic but not its memory traffic"]
@@ -55,9 +65,35 @@ def _tables(
             f"{_title(path, array)}, {mode}, {'generated kernel' if is_kernel else 'XLA'}, "
             f"{entries:,} rows listed a step; "
             + (f"table-sized: {'; '.join(costs)}" if costs else "nothing table-sized")
+            + (f"; {_traffic(array, group.axes, entries, division, code)}" if is_on_mesh else "")
         )
     for path, reason in strategy.dense.items():
         yield f"{_title(path, leaves[path])}, takes a dense step, since {reason}"
+
+
+def _traffic(
+    table: jax.Array, axes: int, entries: int, division: Division | None, code: str
+) -> str:
+    if division is None or "optim_rules_rows" not in code:
+        why = (
+            "the chain needs its whole gradient"
+            if division
+            else "its sharding is not known, or does not keep the rows that are read whole"
+        )
+        return f"every device handles the whole batch, since {why}"
+    own = -(-entries // division.mesh.size)
+    size = capacity(own, math.prod(table.shape[:axes]), division)
+    sent = size * division.owners * (math.prod(table.shape[axes:]) * table.dtype.itemsize + 4)
+    if division.owners == 1:
+        return (
+            f"replicated on {division.mesh.size} devices, each of which sends the gradients of its "
+            f"distinct rows to all, {size:,} ({sent / 1e6:.2g} MB) a round"
+        )
+    return (
+        f"divided by row among {division.owners} devices along {', '.join(division.names)}, each "
+        f"of which sends each owner {size:,} distinct ids a round: {sent / 1e6:.2g} MB to fetch "
+        "the rows, and as much for their gradients"
+    )
 
 
 def _others(reasons: Mapping[LeafPath, str], leaves: Leaves, reads: _Reads) -> Iterator[str]:

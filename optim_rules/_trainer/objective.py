@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
-from optim_rules._catch_up.tables import Lagging
+from optim_rules._catch_up.tables import Divisions, Lagging
 from optim_rules._grad.survey import passed_through
 from optim_rules._grad.traced import Leaves, Traced, as_loss
 from optim_rules._grad.transport import accumulate_with_state
@@ -76,13 +76,21 @@ class Objective:
         return traced(same, raw_keys) if same else first
 
     def gradient(
-        self, traced: Traced, run: Run, batch: Tree, tables: Paths, lagging: Sequence[Lagging]
+        self,
+        traced: Traced,
+        run: Run,
+        batch: Tree,
+        tables: Paths,
+        lagging: Sequence[Lagging],
+        divisions: Divisions,
     ) -> tuple[Outcome, Tree]:
         leaves = by_path(run.stored)
 
         def part(state: tuple[Tree, Leaves], batch: Tree) -> tuple[Tree, Tree, Tree]:
             rest, written = state
-            outcome, grads = traced.gradient({**leaves, **written}, (rest, batch), tables, lagging)
+            outcome, grads = traced.gradient(
+                {**leaves, **written}, (rest, batch), tables, lagging, divisions
+            )
             return (
                 (outcome.rest, outcome.written),
                 (outcome.loss, only(run.stored, grads)),

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from optim_rules._catch_up.tables import Divisions
+from optim_rules._grad.survey import exchangeable
 from optim_rules._grad.traced import Leaves, Traced
 from optim_rules._jax import is_empty, never, on_one_device
 from optim_rules._plan.call import Call
@@ -29,11 +31,16 @@ from optim_rules._tree.selection import Tables, select
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Programs:
-    """`tables` is None if the Trainer finds them."""
+    """For runs that lie on their devices in one way.
+
+    Attributes:
+        tables: None if the Trainer finds them.
+    """
 
     objective: Objective
     chains: Chains
     tables: Tables | None
+    divisions: Divisions = dataclasses.field(default_factory=dict)
 
     def chain(self, run: Run) -> Chain:
         return self.chains.for_model(run.stored, run.rest, by_path(run.state))
@@ -54,19 +61,24 @@ class Programs:
             tables = found_tables(chain, run.stored, traced) if tables is None else tables
             with with_own_remedies():
                 plan = chain.plan(run.stored, tables, {"value": traced.types.loss} | extra)
-        return traced, choose(plan, run, traced, named is not None, self.objective.microbatches)
+        divisions = self._exchangeable(traced, run)
+        return traced, choose(
+            plan, run, traced, named is not None, self.objective.microbatches, divisions
+        )
 
     def step(self, run: Run, batch: Tree, extra: dict[str, Any]) -> tuple[Run, Any]:
         update, (traced, strategy) = self.chain(run).update, self.planned(run, batch, extra)
         current = {k: x.ndim for k, x in stamps_of(run.state).items() if k in strategy.dense}
         weights, state = run.stored, run.state
         if current and strategy.entries:
-            weights, state = update.flush(weights, state, current)
+            weights, state = update.flush(weights, state, self.divisions, current)
         elif current:
-            weights, state = update.settled(weights, state)
+            weights, state = update.settled(weights, state, self.divisions)
         run, by_row = Run(weights, run.rest, state), [*strategy.entries, *strategy.scattered]
         lagging = [x.among(strategy.entries) for x in update.lagging(weights, state)]
-        outcome, grads = self.objective.gradient(traced, run, batch, by_row, lagging)
+        outcome, grads = self.objective.gradient(
+            traced, run, batch, by_row, lagging, strategy.exchanged
+        )
         rows = by_path(grads)
         grads = replace_by_path(grads, {path: rows[path].todense() for path in strategy.scattered})
 
@@ -87,10 +99,11 @@ class Programs:
             return function(*arguments(weights, run.rest), batch)
 
         leaves = _weights(run, averaged)
-        return Traced(of_leaves, leaves).at_current_rows(leaves, [x for x in lagging if x.is_stale])
+        traced, stale = Traced(of_leaves, leaves), [x for x in lagging if x.is_stale]
+        return traced.at_current_rows(leaves, stale, self._exchangeable(traced, run))
 
     def flushed(self, run: Run) -> Run:
-        weights, state = self.chain(run).update.settled(run.stored, run.state)
+        weights, state = self.chain(run).update.settled(run.stored, run.state, self.divisions)
         return Run(weights, run.rest, state)
 
     def params(self, averaged: bool, run: Run) -> tuple[Tree, Tree]:
@@ -108,6 +121,12 @@ class Programs:
     def offsets(self, run: Run, batch: Tree) -> Static:
         traced = self.objective.trace(run.stored, run.rest, batch)
         return Static(tuple(batches.offsets_in(traced, len(jax.tree.leaves(batch)))))
+
+    def _exchangeable(self, traced: Traced, run: Run) -> Divisions:
+        if not self.divisions:
+            return {}
+        lagging = self.chain(run).update.lagging(run.stored, run.state)
+        return exchangeable(traced, by_path(run.stored), self.divisions, lagging)
 
 
 def _after(loss: jax.Array, grads: Tree) -> jax.Array:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from optim_rules._backends.dispatch import expects_kernels
+from optim_rules._catch_up.tables import Divisions
 from optim_rules._grad.survey import survey
 from optim_rules._grad.traced import Traced
 from optim_rules._jax import on_one_device
@@ -28,12 +29,14 @@ class Strategy(NamedTuple):
         entries: the tables that are stepped on their listed rows, and how many they list.
         dense: the others, each with the reason.
         scattered: those of the others whose gradient is still taken by row, and then made dense.
+        exchanged: those of the first whose rows go between devices and their owners.
     """
 
     plan: Plan
     entries: dict[LeafPath, int]
     dense: dict[LeafPath, str]
     scattered: list[LeafPath]
+    exchanged: Divisions
 
 
 def found_tables(chain: Chain, weights: Tree, traced: Traced) -> list[LeafPath]:
@@ -58,9 +61,11 @@ def not_tables(chain: Chain, weights: Tree, traced: Traced) -> dict[LeafPath, st
     return reasons | {path: f"the chain mixes its rows: {why}" for path, why in refused.items()}
 
 
-def choose(plan: Plan, run: Run, traced: Traced, are_named: bool, parts: int) -> Strategy:
+def choose(
+    plan: Plan, run: Run, traced: Traced, are_named: bool, parts: int, divisions: Divisions
+) -> Strategy:
     """For a loss that runs on so many `parts`. A misused table goes dense, unless it is named."""
-    leaves, reads, strategy = by_path(run.stored), survey(traced), Strategy(plan, {}, {}, [])
+    leaves, reads, strategy = by_path(run.stored), survey(traced), Strategy(plan, {}, {}, [], {})
     for group in plan.groups:
         # A lazy step is the dense one only if absent rows would stand still anyway.
         is_same = group.catch_up or (group.idle.is_still and not stamps_of(run.state))
@@ -68,19 +73,24 @@ def choose(plan: Plan, run: Run, traced: Traced, are_named: bool, parts: int) ->
         is_narrow = any(leaves[path].dtype.itemsize < 4 for path in group.leaves)
         is_same = is_same and (group.idle.is_still or not is_narrow)
         for path in group.leaves:
-            shape, (elements, whole, misuse) = leaves[path].shape, dataclasses.astuple(reads[path])
+            shape, (elements, whole, misuse, _) = (
+                leaves[path].shape,
+                dataclasses.astuple(reads[path]),
+            )
             entries = parts * elements // max(math.prod(shape[group.axes :]), 1)
+            is_divided = path in divisions and divisions[path].owners > 1
             if path in traced.types.written and are_named:
                 raise ValueError(f"The loss assigns to {path!r}, so leave it out of `tables`.")
             if path in traced.types.written or (misuse and not are_named):
                 strategy.dense[path] = f"it is {misuse or 'assigned to'}"
             elif is_same and whole and not misuse:
                 strategy.dense[path] = f"it is {whole}"
-            elif is_same and not misuse and dense_is_faster(group, shape, entries):
+            elif is_same and not (misuse or is_divided) and dense_is_faster(group, shape, entries):
                 strategy.dense[path] = f"that is faster with {entries:,} listed"
                 has_kernels = expects_kernels() and on_one_device(leaves[path])
                 if has_kernels and not scatter_is_faster(shape, parts * elements):
                     strategy.scattered.append(path)
             else:
                 strategy.entries[path] = entries
-    return strategy
+    listed = {path: x for path, x in divisions.items() if path in strategy.entries}
+    return strategy._replace(exchanged=listed)

@@ -1,6 +1,6 @@
 """Row-sparse gradients, and training at the cost of the rows touched."""
 
-from optim_rules._grad.bags import embedding_bag
+from optim_rules._grad.embedding_bag import embedding_bag
 from optim_rules._grad.gradients import grad, value_and_grad
 from optim_rules._grad.transport import accumulate, add, pack, pmean, psum, unpack
 from optim_rules._rows.helpers import gather_rows, scatter_rows, segment_sum_rows

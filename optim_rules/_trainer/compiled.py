@@ -1,0 +1,70 @@
+"""A `Trainer`'s jitted functions, for each way in which its runs lie on their devices."""
+
+import dataclasses
+from collections.abc import Hashable
+
+import jax
+
+from optim_rules._backends.division import Division
+from optim_rules._catch_up.tables import Divisions, divisions_of
+from optim_rules._grad.traced import Leaves
+from optim_rules._state import Run
+from optim_rules._trainer.donation import Donor
+from optim_rules._trainer.programs import Programs
+from optim_rules._tree.paths import by_path
+
+
+class Compiled:
+    """`step`, `flush` and `set_rows` reuse the run's memory, and are called through the donor."""
+
+    def __init__(self, programs: Programs, donor: Donor) -> None:
+        self.programs, self.step = programs, donor.jit(programs.step)
+        self.flush = donor.jit(lambda run: (programs.flushed(run), None))
+        self.set_rows = donor.jit(programs.set_rows, static_argnums=1)
+        self.apply = jax.jit(programs.evaluate, static_argnums=(0, 1))
+        self.params = jax.jit(programs.params, static_argnums=0)
+        self.opt_state, self.flushed = jax.jit(programs.opt_state), jax.jit(programs.flushed)
+
+
+class Layouts:
+    """Inside a user's `jit`, an Auto mesh hides shardings, so those last seen outside stand in.
+
+    If they are out of date, the compiler moves the tables, and the results are still right.
+    """
+
+    def __init__(self, programs: Programs, donor: Donor) -> None:
+        self._programs, self._donor = programs, donor
+        self._by_divisions: dict[Hashable, Compiled] = {}
+        self._by_shardings: dict[Hashable, Compiled] = {}
+        self._latest = self._for_divisions({})
+
+    def of(self, run: Run) -> Compiled:
+        leaves, structure = jax.tree.flatten(run.stored)
+        if leaves and isinstance(leaves[0], jax.core.Tracer):
+            return self._for_divisions(self._under_jit(by_path(run.stored)))
+        if jax.device_count() == 1:
+            return self._latest
+        key = structure, *(getattr(x, "sharding", None) for x in leaves)
+        if (found := self._by_shardings.get(key)) is None:
+            found = self._by_shardings[key] = self._for_divisions(divisions_of(by_path(run.stored)))
+        self._latest = found
+        return found
+
+    def _under_jit(self, leaves: Leaves) -> Divisions:
+        def may_hold(x: jax.Array, division: Division) -> bool:
+            is_hidden = jax.typeof(x).sharding.mesh == division.mesh == division.auto
+            return (
+                is_hidden
+                and x.ndim > division.axis
+                and x.shape[division.axis] % division.owners == 0
+            )
+
+        seen = self._latest.programs.divisions.items()
+        hidden = {k: x for k, x in seen if k in leaves and may_hold(leaves[k], x)}
+        return {**hidden, **divisions_of(leaves)}
+
+    def _for_divisions(self, divisions: Divisions) -> Compiled:
+        if (key := frozenset(divisions.items())) not in self._by_divisions:
+            programs = dataclasses.replace(self._programs, divisions=divisions)
+            self._by_divisions[key] = Compiled(programs, self._donor)
+        return self._by_divisions[key]

@@ -1,0 +1,350 @@
+"""Rows go between devices and their owners, and the result is dense training's on one device."""
+
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import assert_close
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from training import changing, densely
+
+import optim_rules as rules
+from optim_rules import sparse
+
+pytestmark = [
+    pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices"),
+    pytest.mark.usefixtures("standard_promotion", "by_row"),
+]
+X, ROWS, RNG = P("x"), 404, np.random.default_rng(0)
+PARAMS = {"t": RNG.standard_normal((ROWS, 3), "float32"), "w": np.ones(3, "float32")}
+SKEWED = (ROWS ** RNG.random((12, 16, 3))).astype("int32") - 1
+ADAMW = optax.adamw(changing(0.05), eps=1e-2, weight_decay=0.3)
+both_meshes = pytest.mark.parametrize("kind", ["auto", "explicit"])
+
+
+def make_mesh(kind, shape=(4,)):
+    axis_type = AxisType.Auto if kind == "auto" else AxisType.Explicit
+    return jax.make_mesh(shape, ("x", "y")[: len(shape)], axis_types=(axis_type,) * len(shape))
+
+
+def lookup(table, ids, **options):
+    """As a user writes it. On an Explicit mesh the rows are divided as their ids are."""
+    sharding = jax.typeof(ids).sharding
+    return table.at[ids].get(
+        out_sharding=sharding if sharding.mesh.explicit_axes else None, **options
+    )
+
+
+def pooled(params, ids):
+    rows = lookup(params["t"], ids, mode="fill", fill_value=0, wrap_negative_indices=False)
+    return jnp.sin(rows.sum(-2) * params["w"] + 1).mean()
+
+
+def placed(mesh, params, spec):
+    def place(path, x):
+        return jax.device_put(x, NamedSharding(mesh, P() if "w" in str(path) else spec))
+
+    return jax.tree.map_with_path(place, params)
+
+
+def collective_bytes(hlo):
+    kinds = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
+    results = re.findall(rf"= (.*?) (?:{kinds})(?:-start)?\(", hlo)
+    shapes = re.findall(r"\[([\d,]*)\]", "".join(results))
+    return sum(4 * math.prod(int(n) for n in shape.split(",") if n) for shape in shapes)
+
+
+def check(
+    kind,
+    tx=ADAMW,
+    loss=pooled,
+    params=PARAMS,
+    batches=SKEWED,
+    *,
+    shape=(4,),
+    spec=X,
+    batch=X,
+    **options,
+):
+    """Trains on a mesh, and compares. Returns the Trainer, the run and the explanation."""
+    expected, mesh = densely(tx, params, batches, loss), make_mesh(kind, shape)
+    trainer = sparse.Trainer(loss, tx, **options)
+    with jax.set_mesh(mesh):
+        batches = [jax.device_put(x, NamedSharding(mesh, batch)) for x in batches]
+        run = trainer.init(start := placed(mesh, params, spec), batch=batches[0])
+        for ids in batches:
+            run, _ = trainer.step(run, ids)
+        got, explanation = trainer.params(run), trainer.explain(run, batches[0])
+        assert_close((got, trainer.opt_state(run)), expected[:2], 1e-4, 1e-5)
+        if "average" in options:
+            assert_close(trainer.params(run, averaged=True), expected[2], 1e-4, 1e-5)
+            score = trainer.apply(loss, run, batches[0], averaged=True)
+    if "average" in options:
+        assert_close(score, loss(expected[2], np.asarray(batches[0])), 1e-4)
+    for x, old in zip(jax.tree.leaves(got["t"]), jax.tree.leaves(start["t"])):
+        assert x.sharding.is_equivalent_to(old.sharding, x.ndim)
+    assert "whole batch" not in explanation and "XLA" not in explanation
+    return trainer, run, explanation
+
+
+def poisoned(params, ids):
+    return pooled(params, ids) * jnp.where(ids.sum() % 3 == 0, jnp.nan, 1)
+
+
+RULES = {
+    "adamw": dict(),
+    "ours": dict(tx=rules.rmsprop(0.01, momentum=0.9, eps=1e-2)),
+    "lazy": dict(tx=rules.adagrad(0.1), exact=False),
+    "lazy stock": dict(tx=optax.adagrad(0.1), exact=False),
+    "row-wise": dict(tx=rules.dialects.fbgemm.rowwise_adagrad(0.1)),
+    "clipped": dict(tx=optax.chain(optax.clip_by_global_norm(0.01), optax.sgd(5.0, 0.9))),
+    "skipping": dict(tx=optax.apply_if_finite(ADAMW, 99), loss=poisoned),
+    "replay": dict(tx=optax.chain(optax.add_decayed_weights(0.1), optax.adam(0.01, eps=1e-2))),
+    "overdue": dict(tx=optax.sgd(changing(0.5), 0.9)),
+    "injected": dict(tx=optax.inject_hyperparams(optax.adam)(changing(0.05), eps=1e-2)),
+    "average": dict(average=0.9),
+    "lazy average": dict(tx=optax.sgd(1.0), average=0.9, exact=False),
+    "microbatches": dict(microbatches=2),
+}
+
+
+@pytest.mark.quick("adamw-auto", "clipped-explicit")
+@both_meshes
+@pytest.mark.parametrize("case", RULES)
+def test_each_kind_of_rule(case, kind):
+    assert "divided by row among 4 devices" in check(kind, **RULES[case])[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", ["xla", "accelerator"])
+@both_meshes
+def test_without_kernels(kind, path, monkeypatch):
+    monkeypatch.setenv("OPTIM_RULES_BACKEND", path)
+    monkeypatch.setattr(sparse.Trainer, "explain", lambda *_: "")
+    check(kind, optax.chain(optax.clip_by_global_norm(0.01), ADAMW))
+
+
+def test_no_id_is_dropped():
+    """By frequency; one owner; ranges that follow each other; one id; padding alone; strays."""
+    ids = np.arange(64 * 3).reshape(64, 3)
+    frequent = (ROWS ** RNG.random(ids.shape)).astype(int) - 1
+    patterns = frequent, ids % 101 + 101, ids // 2, 0 * ids + 403, 0 * ids - 1, ids * 9 - 99
+    check("auto", optax.sgd(9.0, 0.5), batches=np.array(patterns, "int32"))
+
+
+@pytest.mark.quick("7-auto")
+@both_meshes
+@pytest.mark.parametrize("size", [1, 7])
+def test_a_batch_that_does_not_divide_evenly(size, kind):
+    check(kind, optax.sgd(1.0), batches=SKEWED[:, :size], batch=P())
+
+
+LAYOUTS = {
+    "rows and batch apart": dict(spec=P("y")),
+    "both axes": dict(spec=P(("x", "y")), batch=P(("x", "y"))),
+    "both axes, crossed": dict(spec=P(("y", "x"))),
+    "replicated": dict(spec=P(), batch=P(("x", "y"))),
+}
+
+
+@pytest.mark.quick("rows and batch apart-explicit", "replicated-auto")
+@both_meshes
+@pytest.mark.parametrize("case", LAYOUTS)
+def test_a_mesh_of_two_axes(case, kind):
+    tx = optax.chain(optax.clip_by_global_norm(0.01), optax.sgd(5.0, 0.9))
+    explanation = check(kind, tx, shape=(2, 2), **LAYOUTS[case])[2]
+    assert ("replicated on 4" in explanation) == (case == "replicated")
+
+
+def bag(table, ids, **options):
+    explicit = jax.sharding.get_abstract_mesh().explicit_axes and "offsets" not in options
+    return sparse.embedding_bag(table, ids, out_sharding=P("x") if explicit else None, **options)
+
+
+def by_scan(table, ids):
+    return jax.lax.map(lambda own: lookup(table, own), ids.T).sum(0)
+
+
+READS = {
+    "mean": lambda t, i, w: bag(t, i - 1, mode="mean"),
+    "max": lambda t, i, w: bag(t, i - 1, mode="max"),
+    "weights": lambda t, i, w: bag(t, i - 1, weights=jnp.cos(i + w)),
+    "ragged": lambda t, i, w: bag(t, i[:, 0], offsets=np.array([0, 5, 5, 6]), mode="mean"),
+    "twice": lambda t, i, w: lookup(t, i[:, 0]) * lookup(t, i[:, 1] * 3 - 9),
+    "frozen": lambda t, i, w: lookup(t, i[:, 0]) * lookup(jax.lax.stop_gradient(t), i[:, 1]),
+    "cast": lambda t, i, w: lookup(t.astype("complex64"), i).real,
+    "chained": lambda t, i, w: lookup(t, i[:, 1] + (lookup(t, i[:, 0])[:, 0] > 0)),
+    "scan": lambda t, i, w: by_scan(t, i),
+    "cond": lambda t, i, w: jax.lax.cond(i.sum() % 2, lookup, lambda t, i: lookup(t, i // 2), t, i),
+    "remat": lambda t, i, w: jax.checkpoint(lambda t: jnp.tanh(lookup(t, i)))(t),
+}
+
+
+@pytest.mark.quick("max-explicit")
+@both_meshes
+@pytest.mark.parametrize("case", READS)
+def test_each_way_to_read(case, kind):
+    def loss(params, ids):
+        return jnp.sin(READS[case](params["t"], ids, params["w"]) * params["w"]).mean()
+
+    check(kind, optax.sgd(2.0, 0.5), loss)
+
+
+@pytest.mark.quick("spec1-auto")
+@both_meshes
+@pytest.mark.parametrize("spec", [P("x"), P(None, "x")])
+def test_a_stacked_table(spec, kind):
+    def loss(params, ids):
+        placement = P("x") if jax.sharding.get_abstract_mesh().explicit_axes else None
+        rows = params["t"].at[jnp.arange(3) + 1, ids % 20].get(out_sharding=placement)
+        return jnp.sin(rows * params["w"]).mean()
+
+    params = PARAMS | {"t": RNG.standard_normal((4, 20, 3), "float32")}
+    check(
+        kind,
+        optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(2.0, 0.5)),
+        loss,
+        params,
+        spec=spec,
+    )
+
+
+def several(params, ids):
+    rows = (lookup(t, ids[:, k % 3 :] % len(t)).sum(1) for k, t in enumerate(params["t"]))
+    return jnp.sin(sum(rows) * params["w"]).mean()
+
+
+def tables(count):
+    return PARAMS | {"t": [PARAMS["t"][: 40 + 100 * k] for k in range(count)]}
+
+
+@pytest.mark.slow
+@both_meshes
+def test_a_group_of_unequal_tables(kind):
+    assert "group of 3" in check(kind, ADAMW, several, tables(3))[2]
+
+
+def lowered(kind, params, loss, ids, tx=ADAMW, devices=4, spec=X):
+    axis_types = make_mesh(kind).axis_types
+    mesh = jax.make_mesh((devices,), ("x",), axis_types, devices=jax.devices()[:devices])
+    with jax.set_mesh(mesh):
+        trainer = sparse.Trainer(loss, tx, "t")
+        run, ids = trainer.init(placed(mesh, params, spec)), placed(mesh, ids, P("x"))
+        return jax.jit(trainer.step, donate_argnums=0).lower(run, ids)
+
+
+def test_a_group_shares_its_exchanges():
+    texts = (
+        lowered("auto", tables(n), several, SKEWED[0], optax.sgd(1.0)).as_text() for n in (1, 4)
+    )
+    assert [text.count('"stablehlo.all_to_all"') for text in texts] == [4, 4]
+
+
+@pytest.mark.quick("auto")
+@both_meshes
+def test_a_devices_traffic_and_scratch_do_not_grow_with_the_mesh(kind):
+    def costs(devices):
+        params = {"t": np.zeros((30_000 * devices, 16), "float32"), "w": np.ones(16, "float32")}
+        ids = np.zeros((256 * devices, 4), "int32")
+        loss = lambda p, ids: jnp.sin(bag(p["t"], ids) * p["w"]).mean()  # noqa: E731
+        compiled = lowered(kind, params, loss, ids, optax.sgd(1.0, 0.5), devices).compile()
+        return collective_bytes(compiled.as_text()), compiled.memory_analysis().temp_size_in_bytes
+
+    two, four = costs(2), costs(4)
+    assert four[0] < 1.05 * two[0] < 4 * 1024 * 16 * 4 and four[1] < 1.1 * two[1] < 30_000 * 16 * 4
+
+
+@pytest.mark.slow
+@both_meshes
+def test_in_a_scan_of_the_users_own_and_bit_for_bit(kind):
+    trainer, mesh = sparse.Trainer(pooled, ADAMW, "t"), make_mesh(kind)
+    with jax.set_mesh(mesh):
+        run, ids = trainer.init(placed(mesh, PARAMS, P("x"))), placed(mesh, SKEWED, P(None, "x"))
+        train = jax.jit(lambda run, ids: trainer.params(jax.lax.scan(trainer.step, run, ids)[0]))
+        assert "all_to_all" in train.lower(run, ids).as_text()
+        first, second = train(run, ids), train(run, ids)
+    assert_close(first, second, 0, 0)
+    assert_close(first, densely(ADAMW, PARAMS, SKEWED, pooled)[0], 1e-4, 1e-5)
+
+
+@pytest.mark.slow
+def test_where_the_division_is_not_known_every_device_handles_the_batch():
+    trainer, mesh = sparse.Trainer(pooled, ADAMW, "t"), make_mesh("auto")
+    run = jax.jit(trainer.init)(placed(mesh, PARAMS, P("x")))
+    ids, lines = placed(mesh, SKEWED, P(None, "x")), []
+
+    @jax.jit
+    def train(run, ids):
+        lines.append(trainer.explain(run, ids[0]))
+        return trainer.params(jax.lax.scan(trainer.step, run, ids)[0])
+
+    assert_close(train(run, ids), densely(ADAMW, PARAMS, SKEWED, pooled)[0], 1e-4, 1e-5)
+    assert "every device handles the whole batch, since its sharding is not known" in lines[0]
+
+
+@pytest.mark.quick("auto")
+@both_meshes
+def test_reading_a_run_sends_no_rows(kind):
+    trainer, mesh = sparse.Trainer(pooled, optax.sgd(1.0, 0.5), "t"), make_mesh(kind)
+    with jax.set_mesh(mesh):
+        run = trainer.init(placed(mesh, PARAMS, P("x")))
+        assert all(
+            x.sharding.shard_shape(x.shape)[0] == 101
+            for x in jax.tree.leaves(run)
+            if ROWS in x.shape
+        )
+        for function in (trainer.params, trainer.opt_state, trainer.flush):
+            assert not collective_bytes(jax.jit(function).lower(run).compile().as_text())
+
+
+def own_step(tx, fused, params, state, ids):
+    read = None if hasattr(tx, "rule") else sparse.catch_up(tx, state)
+    grads = sparse.grad(pooled, "t", read=read)(params, ids)
+    if fused:
+        return rules.apply_gradients(tx, grads, state, params), None
+    updates, state = tx.update(grads, state, params)
+    return (optax.apply_updates(params, updates), state), updates["t"].values.sum()
+
+
+@pytest.mark.quick("False-True")
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_loop_of_the_users_own_on_an_explicit_mesh(fused, exact):
+    tx = (
+        sparse.exact(rules.sgd(1.0, 0.5), "t")
+        if exact
+        else rules.rmsprop(0.01, momentum=0.9, eps=1e-2)
+    )
+
+    def train(params, batches):
+        return jax.lax.scan(
+            lambda x, ids: own_step(tx, fused, *x, ids), (params, tx.init(params)), batches
+        )
+
+    expected = train(PARAMS, SKEWED)
+    with jax.set_mesh(mesh := make_mesh("explicit", (2, 2))):
+        arguments = placed(mesh, PARAMS, P("y")), placed(mesh, SKEWED, P(None, "x"))
+        text = jax.jit(lambda *x: train(*x)[0]).lower(*arguments).as_text()
+        assert text.count('"stablehlo.all_to_all"') == (4 if fused else 7)
+        assert_close(jax.jit(train)(*arguments), expected, 1e-4, 1e-5)
+
+
+@pytest.mark.slow
+def test_differentiating_through_a_step_on_an_explicit_mesh():
+    step = jax.jit(functools.partial(own_step, tx := rules.rmsprop(0.01, eps=1e-3), True))
+
+    def after_a_step(params, ids):
+        return pooled(step(params, tx.init(params), ids)[0][0], ids)
+
+    expected = jax.grad(after_a_step)(PARAMS, SKEWED[0])
+    with jax.set_mesh(mesh := make_mesh("explicit")):
+        got = jax.jit(jax.grad(after_a_step))(
+            placed(mesh, PARAMS, P("x")), placed(mesh, SKEWED[0], P("x"))
+        )
+    assert_close(got, expected, 1e-4, 1e-6)
