@@ -5,6 +5,7 @@ nav:
   - trainer.md
   - minilm.md
   - recommender.md
+  - devices.md
   - choosing.md
   - porting.md
   - pytorch.md

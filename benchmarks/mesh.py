@@ -1,7 +1,7 @@
 """What a step costs each device as a CPU mesh grows, with the table and the batch growing too.
 
 A device holds 16,384 rows of 64, and 1,024 bags of 4 skewed, shuffled ids. The rule is exact Adam.
-Each row of the output comes from new processes, with virtual devices that share this machine's cores.
+Each row of the output comes from new processes, whose virtual devices share the cores.
 """
 
 import argparse
@@ -42,7 +42,8 @@ def measure(devices: int, kind: str, runs: bool, cluster: Any = None) -> str:
     """`cluster` is an address, the number of processes, and which one this is."""
     jax.config.update("jax_num_cpu_devices", devices // (cluster[1] if cluster else 1))
     if cluster:
-        jax.distributed.initialize(*cluster, cluster_detection_method="deactivate")
+        address, count, own = cluster
+        jax.distributed.initialize(address, count, own, cluster_detection_method="deactivate")
     jax.set_mesh(mesh := jax.make_mesh((devices,), ("x",), (AxisType[kind],)))
     sharding, rows = jax.NamedSharding(mesh, BY_ROW), ROWS * devices
     trainer, rng = sparse.Trainer(loss_fn, optax.adam(1e-3), "table"), np.random.default_rng(0)

@@ -128,10 +128,10 @@ def _on_device(
     (read, written), division, sends = tables, shares[0].division, shares[0].rows is not None
     lengths, extents = [math.prod(x.extent) for x in shares], [x.extent for x in shares]
     groups, shards = _grouped([x.ids for x in shares], lengths), [*map(division.shard, extents)]
-    if not (sends or division.names):
+    if not (sends or division.names):  # Each device has all the rows.
         arrivals = [Arrival(x.ids, own, None, x.extent) for x, own in zip(shares, groups)]
-        written, answers = visit(shared, read, written, arrivals)
-        return written, gather(answers)
+        written, replies = visit(shared, read, written, arrivals)
+        return written, gather(replies)
     boxes, rows = _outboxes(division, groups, extents), _combined(shares, groups) if sends else []
     sizes = [len(x.ids) for x in shares]
     sizes = [capacity(*x, division) for x in zip(sizes, lengths)] if in_rounds else sizes
@@ -147,9 +147,12 @@ def _on_device(
         own = [math.prod(shard) for shard in shards]
         ids = [jnp.where(fit, x[:, :-1] % n, -1) for fit, x, n in zip(fits, keys, own)]
         picks = (jnp.where(fit, x[:, :-1], -1).ravel() for fit, x in zip(fits, entries))
-        values = gather(map(Source, rows, picks))
         arrived = _to_owners(division, sends, [x.ravel() for x in ids])
-        values = _to_owners(division, sends, values) if sends else [None] * len(ids)
+        values = (
+            _to_owners(division, sends, gather(map(Source, rows, picks)))
+            if sends
+            else [None] * len(ids)
+        )
         arrivals = [*map(Arrival, arrived, _grouped(arrived, own), values, shards)]
         written, replies = visit(shared, read, written, arrivals)
         if answer:

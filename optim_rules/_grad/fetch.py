@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,9 @@ from optim_rules._backends.dispatch import run_all
 from optim_rules._backends.operations import Entries, MapRows, Source, unchanged
 from optim_rules._catch_up.tables import Lagging
 from optim_rules._grad.bags import pooling
-from optim_rules._grad.owners import ask_owners
+from optim_rules._grad.owners import ask_together
 from optim_rules._grad.reading import Selected, Site, Tap, is_site
 from optim_rules._program.graph import Graph, Values, dependents, evaluate, ordered
-from optim_rules._program.row_function import one_row
 from optim_rules._rows.ids import group
 from optim_rules._rows.listing import Fetched
 from optim_rules._tree.paths import LeafPath, Tree
@@ -69,7 +68,7 @@ def fetch(
     early = {i: x for i, x in enumerate(nodes) if x.read_ids not in late and not x.varying}
     values: Values = {}
     spread = {i: early.pop(i).read_ids for i, site in [*early.items()] if site.division}
-    answers = _ask_together(tables, sites, dict(zip(spread, evaluate([*spread.values()], values))))
+    answers = ask_together(tables, sites, dict(zip(spread, evaluate([*spread.values()], values))))
     ids = {
         i: jnp.ravel(evaluate([site.read_ids], values)[0])
         for i, site in early.items()
@@ -102,26 +101,6 @@ def fetch(
             ops[i] = pooling(source, bags) if bags else MapRows(Entries.of(unchanged, source))
     results = answers | dict(zip(ops, jax.tree.leaves(run_all(ops.values()))))
     return Lookups(structure, sites, rows, results, fetched)
-
-
-def _ask_together(
-    tables: Sequence[Selected], sites: Sequence[Site], ids: Mapping[int, jax.Array]
-) -> dict[int, jax.Array]:
-    """From the spread ids of some sites, their rows. Tables that are alike share an exchange."""
-    alike: dict[Any, dict[int, list[int]]] = collections.defaultdict(dict)
-    for i, own in ids.items():
-        (_, array, lagging, division, _), site = tables[sites[i].number], sites[i]
-        kind = division, site.axes, id(lagging), own.dtype, one_row(array, site.axes)
-        alike[kind].setdefault(site.number, []).append(i)
-    answers: dict[int, jax.Array] = {}
-    for (division, axes, *_), numbers in alike.items():
-        arrays = {tables[k].path: tables[k].array for k in numbers}
-        parts = [[ids[i] for i in own] for own in numbers.values()]
-        joined = dict(zip(arrays, (division.joined(x, [0] * len(x)) for x in parts)))
-        found = ask_owners(division, arrays, tables[min(numbers)].lagging, joined, axes)
-        for own, rows, part in zip(numbers.values(), found, parts):
-            answers |= zip(own, division.parted(rows, [*map(len, part)]))
-    return answers
 
 
 def _fetch_group(

@@ -20,6 +20,7 @@ from optim_rules._backends.movement import replicate
 from optim_rules._backends.operations import PoolRows
 from optim_rules._grad.blame import caller_of, use_of
 from optim_rules._grad.lookups import as_lookup, row_axes
+from optim_rules._grad.owners import from_owners
 from optim_rules._grad.pooling import Pending
 from optim_rules._grad.reading import Site, TableReader, TableRef, is_deferred, is_site
 from optim_rules._jax import bind, on_one_device, open_jaxpr, scan_parts
@@ -130,7 +131,7 @@ class Interpreter:
             if name == "stop_gradient":
                 return [dataclasses.replace(table, frozen=True)], None
             if selected.division and row_axes(eqn, selected.array.shape):
-                rows, site = self.reader.from_owners(table, eqn, operands, taps)
+                rows, site = from_owners(selected, table, eqn, operands, taps)
                 return [rows], site
             if lookup := as_lookup(eqn, selected.array.shape, [*map(replicate, operands)]):
                 settle = functools.partial(self.reader.rows, table, lookup, eqn, operands)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from optim_rules._backends.movement import per_row
 from optim_rules._rows.ids import id_dtype, widen_ids
 from optim_rules._tree.nodes import Shape
 
@@ -29,6 +30,13 @@ class Lookup(NamedTuple):
     place: Callable[[jax.Array], jax.Array] | None = None
     axes: int = 1
     fill: Any = 0
+
+    def filled(self, rows: jax.Array, shape: Shape) -> jax.Array:
+        """For a table of this shape, from rows that are zeros where an id is outside it."""
+        if self.fill == 0:
+            return rows
+        inside = per_row(self.read_ids < math.prod(shape[: self.axes]), rows)
+        return jnp.where(inside, rows, jnp.asarray(self.fill, rows.dtype))
 
 
 def row_axes(eqn: JaxprEqn, shape: Shape) -> int:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,12 +15,11 @@ from jax.sharding import AbstractMesh, get_abstract_mesh, use_abstract_mesh
 from optim_rules import _jax
 from optim_rules._backends.dispatch import gather, run
 from optim_rules._backends.division import Division
-from optim_rules._backends.movement import per_row, replicate, to_mesh
+from optim_rules._backends.movement import replicate, to_mesh
 from optim_rules._backends.operations import Bags, PoolRows, Source
 from optim_rules._catch_up.tables import Lagging
 from optim_rules._grad.bags import pool, pool_with_tap
-from optim_rules._grad.lookups import Lookup, as_lookup
-from optim_rules._grad.owners import ask_owners
+from optim_rules._grad.lookups import Lookup
 from optim_rules._jax import STATIC, bind, pytree, vary, varying_axes
 from optim_rules._rows.ids import id_dtype
 from optim_rules._tree.nodes import Shape
@@ -189,41 +187,11 @@ class TableReader:
         ids = jnp.append(ids, jnp.zeros(1, ids.dtype)) if is_short else ids
         if (rows := tap.result if tap else None) is None:
             (rows,) = gather([self._source(table, ids, lookup.axes, tap)])
-        rows = _filled(lookup, array, (rows[:-1] if is_short else rows).reshape(shape))
+        rows = lookup.filled((rows[:-1] if is_short else rows).reshape(shape), array.shape)
         rows = lookup.place(rows) if lookup.place else rows
         rows = rows if plain is None else jnp.zeros_like(plain) + rows
         rows, site = self._tapped(table, lookup, rows, tap)
         return rows, dataclasses.replace(site, is_plain=is_plain)
-
-    def from_owners(
-        self, table: TableRef, eqn: JaxprEqn, operands: list[Any], tap: Tap | None
-    ) -> Tapped:
-        """A lookup in a table that has a `division`. No device sees another's ids or rows."""
-        path, array, lagging, division, is_dry = self.tables[table.number]
-        assert division is not None
-        with use_abstract_mesh(division.auto):
-            lookup: Any = as_lookup(eqn, array.shape, [to_mesh(x, division.auto) for x in operands])
-        read_ids, ids = division.spread(lookup.read_ids), division.spread(lookup.ids)
-        with use_abstract_mesh(division.mesh):
-            if is_dry:  # It is enough that the rows depend on the table.
-                rows = division.placed(
-                    jnp.full(ids.shape + array.shape[lookup.axes :], array.sum())
-                )
-            elif (rows := tap.result if tap else None) is None:
-                (rows,) = ask_owners(
-                    division, {path: array}, lagging, {path: read_ids}, lookup.axes
-                )
-            after = _jax.never(rows[:, *[0] * (rows.ndim - 1)]).astype(ids.dtype)
-            facts = table.number, lookup.axes, (rows.shape, rows.dtype), frozenset(), table.frozen
-            site = Site(read_ids, ids + after, jnp.zeros((), bool), None, *facts, True, division)
-            rows = rows + tap.zeros if tap and tap.zeros is not None else rows
-        with use_abstract_mesh(division.auto):
-            rows = _filled(lookup, array, division.unspread(rows, lookup.ids.shape))
-            rows = functools.reduce(
-                jnp.astype, table.casts, lookup.place(rows) if lookup.place else rows
-            )
-        wanted = eqn.outvars[0].aval.sharding  # type: ignore[attr-defined]
-        return jax.sharding.reshard(rows, wanted) if wanted.mesh.explicit_axes else rows, site
 
     def pooled(self, table: TableRef, lookup: Lookup, bags: Bags, tap: Tap | None) -> Tapped:
         """The lookup's ids are a vector."""
@@ -286,13 +254,6 @@ class TableReader:
         facts = table.number, lookup.axes, (shape, rows.dtype), varying, table.frozen
         site = Site(lookup.read_ids, lookup.ids, jnp.any(_jax.never(some)), bags, *facts)
         return jax.tree.map(lambda x: to_mesh(vary(x, varying), self.mesh), site)
-
-
-def _filled(lookup: Lookup, table: jax.Array, rows: jax.Array) -> jax.Array:
-    if lookup.fill == 0:
-        return rows
-    inside = lookup.read_ids < math.prod(table.shape[: lookup.axes])
-    return jnp.where(per_row(inside, rows), rows, jnp.asarray(lookup.fill, rows.dtype))
 
 
 def _replay(equations: Sequence[JaxprEqn], array: jax.Array) -> jax.Array:

@@ -19,7 +19,7 @@ from jax.typing import ArrayLike
 
 from optim_rules._backends.dispatch import run
 from optim_rules._backends.division import Division
-from optim_rules._backends.exchange import Arrival, exchange
+from optim_rules._backends.exchange import Arrival, Shares, exchange
 from optim_rules._backends.movement import keep_rows, replicate
 from optim_rules._backends.operations import AddRows, Entries, IdGroups, StepRows, Take, unchanged
 from optim_rules._program.row_function import RowType, one_row, trace_rows
@@ -169,16 +169,18 @@ def from_entries(
     return RowSparse(listing, keep_rows(groups.ids < num_rows, *entries.computed()), recipe)
 
 
-def from_shares(shares: Any, *, summed: bool, caught_up: bool) -> RowSparse:
+def from_shares(shares: Shares, *, summed: bool, caught_up: bool) -> RowSparse:
     """Its ids and values are those of all the devices, and `jit` drops them if nothing looks."""
+    assert shares.rows is not None
     ids, entries = replicate(shares.ids), Entries.stored(shares.rows)
     rows = from_entries(ids, entries, shares.extent, summed=summed, caught_up=caught_up)
     return RowSparse(rows._listing, rows.values, recipe_of(rows)._replace(shares=shares))
 
 
-def from_arrival(arrival: Any, take: Take = Take.SUM) -> RowSparse:
+def from_arrival(arrival: Arrival, take: Take) -> RowSparse:
     """What has reached an owner, as a leaf of its shard."""
     _, groups, values, extent = arrival
+    assert values is not None
     listing = Listing(groups.ids, groups, extent, False, False, frozenset())
     return RowSparse(listing, values, Recipe(Entries.stored(values), take))
 
@@ -249,7 +251,7 @@ def _sum(listing: Listing, recipe: Recipe) -> RowSparse:
 
 
 def _add_arrival(take: Take, _: None, __: None, table: jax.Array, arrivals: list[Arrival]) -> Any:
-    return table + from_arrival(*arrivals, take), []
+    return table + from_arrival(arrivals[0], take), []
 
 
 @jax.numpy_dtype_promotion("standard")

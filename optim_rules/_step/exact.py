@@ -263,8 +263,8 @@ def _step(
 
 def _caught_up_rows(shared: Tree, work: Sequence[TableWork], fused: bool) -> list[Vectors]:
     """`step_rows` from the rows that the loss fetched. It fetches those that the loss did not."""
-    (step, group, later), arrays = shared, {x.path: [x.param, *x.slots.values()] for x in work}
-    tables = {path: Table(x[0], x[1:-1], x[-1]) for path, x in arrays.items()}
+    (step, group, later), slots = shared, ([*x.slots.values()] for x in work)
+    tables = {x.path: Table(x.param, own[:-1], own[-1]) for x, own in zip(work, slots)}
     group = dataclasses.replace(group, tables=tables)
     listings = {x.path: listing_of(x.gradient) for x in work}
     held = {k: x.fetched for k, x in listings.items() if x.fetched and group.holds(k, x.fetched)}

@@ -47,8 +47,10 @@ def _tables(
         shape = re.escape(
             str(list(division.shard(array.shape) if division else shard)).replace(" ", "")
         )
-        is_kernel = re.search(rf"{shape}.* custom-call\(.*optim_rules_step_rows", code)
-        is_kernel = is_kernel and (division or sharding or not is_on_mesh)
+        is_hidden = is_on_mesh and not (division or sharding)  # It was compiled for one device.
+        is_kernel = not is_hidden and re.search(
+            rf"{shape}.* custom-call\(.*optim_rules_step_rows", code
+        )
         period = groups[path].period(path) if path in groups else None
         if group.catch_up and group.catch_up.description == "replay":
             costs += ["the replay, with dense training's arithmetic but not its memory traffic"]

@@ -1,8 +1,6 @@
 """Rows go between devices and their owners, and the result is dense training's on one device."""
 
 import functools
-import math
-import re
 
 import jax
 import jax.numpy as jnp
@@ -10,54 +8,31 @@ import numpy as np
 import optax
 import pytest
 from helpers import assert_close
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from on_a_mesh import (
+    ADAMW,
+    MARKS,
+    PARAMS,
+    RNG,
+    ROWS,
+    SKEWED,
+    X,
+    bag,
+    both_meshes,
+    lookup,
+    make_mesh,
+    placed,
+    pooled,
+    several,
+    tables,
+)
 from training import changing, densely
 
 import optim_rules as rules
 from optim_rules import sparse
 
-pytestmark = [
-    pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices"),
-    pytest.mark.usefixtures("standard_promotion", "by_row"),
-]
-X, ROWS, RNG = P("x"), 404, np.random.default_rng(0)
-PARAMS = {"t": RNG.standard_normal((ROWS, 3), "float32"), "w": np.ones(3, "float32")}
-SKEWED = (ROWS ** RNG.random((12, 16, 3))).astype("int32") - 1
-ADAMW = optax.adamw(changing(0.05), eps=1e-2, weight_decay=0.3)
-both_meshes = pytest.mark.parametrize("kind", ["auto", "explicit"])
-
-
-def make_mesh(kind, shape=(4,)):
-    axis_type = AxisType.Auto if kind == "auto" else AxisType.Explicit
-    return jax.make_mesh(shape, ("x", "y")[: len(shape)], axis_types=(axis_type,) * len(shape))
-
-
-def lookup(table, ids, **options):
-    """As a user writes it. On an Explicit mesh the rows are divided as their ids are."""
-    sharding = jax.typeof(ids).sharding
-    return table.at[ids].get(
-        out_sharding=sharding if sharding.mesh.explicit_axes else None, **options
-    )
-
-
-def pooled(params, ids):
-    rows = lookup(params["t"], ids, mode="fill", fill_value=0, wrap_negative_indices=False)
-    return jnp.sin(rows.sum(-2) * params["w"] + 1).mean()
-
-
-def placed(mesh, params, spec):
-    def place(path, x):
-        return jax.device_put(x, NamedSharding(mesh, P() if "w" in str(path) else spec))
-
-    return jax.tree.map_with_path(place, params)
-
-
-def collective_bytes(hlo):
-    kinds = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
-    results = re.findall(rf"= (.*?) (?:{kinds})(?:-start)?\(", hlo)
-    shapes = re.findall(r"\[([\d,]*)\]", "".join(results))
-    return sum(4 * math.prod(int(n) for n in shape.split(",") if n) for shape in shapes)
+pytestmark = MARKS
 
 
 def check(
@@ -162,11 +137,6 @@ def test_a_mesh_of_two_axes(case, kind):
     assert ("replicated on 4" in explanation) == (case == "replicated")
 
 
-def bag(table, ids, **options):
-    explicit = jax.sharding.get_abstract_mesh().explicit_axes and "offsets" not in options
-    return sparse.embedding_bag(table, ids, out_sharding=P("x") if explicit else None, **options)
-
-
 def by_scan(table, ids):
     return jax.lax.map(lambda own: lookup(table, own), ids.T).sum(0)
 
@@ -215,49 +185,10 @@ def test_a_stacked_table(spec, kind):
     )
 
 
-def several(params, ids):
-    rows = (lookup(t, ids[:, k % 3 :] % len(t)).sum(1) for k, t in enumerate(params["t"]))
-    return jnp.sin(sum(rows) * params["w"]).mean()
-
-
-def tables(count):
-    return PARAMS | {"t": [PARAMS["t"][: 40 + 100 * k] for k in range(count)]}
-
-
 @pytest.mark.slow
 @both_meshes
 def test_a_group_of_unequal_tables(kind):
     assert "group of 3" in check(kind, ADAMW, several, tables(3))[2]
-
-
-def lowered(kind, params, loss, ids, tx=ADAMW, devices=4, spec=X):
-    axis_types = make_mesh(kind).axis_types
-    mesh = jax.make_mesh((devices,), ("x",), axis_types, devices=jax.devices()[:devices])
-    with jax.set_mesh(mesh):
-        trainer = sparse.Trainer(loss, tx, "t")
-        run, ids = trainer.init(placed(mesh, params, spec)), placed(mesh, ids, P("x"))
-        return jax.jit(trainer.step, donate_argnums=0).lower(run, ids)
-
-
-def test_a_group_shares_its_exchanges():
-    texts = (
-        lowered("auto", tables(n), several, SKEWED[0], optax.sgd(1.0)).as_text() for n in (1, 4)
-    )
-    assert [text.count('"stablehlo.all_to_all"') for text in texts] == [4, 4]
-
-
-@pytest.mark.quick("auto")
-@both_meshes
-def test_a_devices_traffic_and_scratch_do_not_grow_with_the_mesh(kind):
-    def costs(devices):
-        params = {"t": np.zeros((30_000 * devices, 16), "float32"), "w": np.ones(16, "float32")}
-        ids = np.zeros((256 * devices, 4), "int32")
-        loss = lambda p, ids: jnp.sin(bag(p["t"], ids) * p["w"]).mean()  # noqa: E731
-        compiled = lowered(kind, params, loss, ids, optax.sgd(1.0, 0.5), devices).compile()
-        return collective_bytes(compiled.as_text()), compiled.memory_analysis().temp_size_in_bytes
-
-    two, four = costs(2), costs(4)
-    assert four[0] < 1.05 * two[0] < 4 * 1024 * 16 * 4 and four[1] < 1.1 * two[1] < 30_000 * 16 * 4
 
 
 @pytest.mark.slow
@@ -271,36 +202,6 @@ def test_in_a_scan_of_the_users_own_and_bit_for_bit(kind):
         first, second = train(run, ids), train(run, ids)
     assert_close(first, second, 0, 0)
     assert_close(first, densely(ADAMW, PARAMS, SKEWED, pooled)[0], 1e-4, 1e-5)
-
-
-@pytest.mark.slow
-def test_where_the_division_is_not_known_every_device_handles_the_batch():
-    trainer, mesh = sparse.Trainer(pooled, ADAMW, "t"), make_mesh("auto")
-    run = jax.jit(trainer.init)(placed(mesh, PARAMS, P("x")))
-    ids, lines = placed(mesh, SKEWED, P(None, "x")), []
-
-    @jax.jit
-    def train(run, ids):
-        lines.append(trainer.explain(run, ids[0]))
-        return trainer.params(jax.lax.scan(trainer.step, run, ids)[0])
-
-    assert_close(train(run, ids), densely(ADAMW, PARAMS, SKEWED, pooled)[0], 1e-4, 1e-5)
-    assert "every device handles the whole batch, since its sharding is not known" in lines[0]
-
-
-@pytest.mark.quick("auto")
-@both_meshes
-def test_reading_a_run_sends_no_rows(kind):
-    trainer, mesh = sparse.Trainer(pooled, optax.sgd(1.0, 0.5), "t"), make_mesh(kind)
-    with jax.set_mesh(mesh):
-        run = trainer.init(placed(mesh, PARAMS, P("x")))
-        assert all(
-            x.sharding.shard_shape(x.shape)[0] == 101
-            for x in jax.tree.leaves(run)
-            if ROWS in x.shape
-        )
-        for function in (trainer.params, trainer.opt_state, trainer.flush):
-            assert not collective_bytes(jax.jit(function).lower(run).compile().as_text())
 
 
 def own_step(tx, fused, params, state, ids):
