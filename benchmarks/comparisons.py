@@ -32,6 +32,7 @@ NAMES = dict(
     adamw="AdamW",
     lion="Lion",
     adam_l2="Adam with L2",
+    adam_injected="Adam, injected",
 )
 LOOKUPS: dict[str, Any] = {
     "single ids": {},
@@ -134,6 +135,24 @@ SECTIONS = {
             "Adam, 3M x 1, a step and a flush", "trainer_flushed", LONG_COLUMN, "optax_loss"
         ),
     ],
+    "gaps": [
+        *(
+            Comparison(f"{label}, against lazy", f"trainer{rate}", work, f"trainer_lazy{rate}", 1)
+            for label, rate, work in [
+                ("Momentum", "", Work("momentum", "train", cycle=256)),
+                ("Adam", "", LONG_GAPS),
+                ("Scheduled AdamW", "_scheduled", Work("adamw", "train", cycle=256)),
+                (
+                    "Scheduled AdamW, width 8",
+                    "_scheduled",
+                    Work("adamw", "train", width=8, cycle=256),
+                ),
+            ]
+        ),
+        Comparison(
+            "Adam, injected", "trainer", Work("adam_injected", "train", cycle=256), "optax_loss"
+        ),
+    ],
     "patterns": [
         Comparison("10M rows, against 1M", "ours", Work(rows=10_000_000), "ours", 0, Work()),
         Comparison("Duplicates in turn, against summed", "in_turn", Work("momentum"), "ours", 0),
@@ -156,5 +175,17 @@ SECTIONS = {
         *sweep("tables", [1, 4, 26], rows=100_000),
     ],
     "dense": dense(rows=2**18),
-    "leaves": dense(rows=64, tables=400),
+    "leaves": [
+        *dense(rows=64, tables=400),
+        *(
+            Comparison(
+                f"{NAMES[x]}, dispatch alone",
+                "dispatch",
+                Work(x, "dense", 64, tables=400),
+                "pytorch",
+                0,
+            )
+            for x in ("momentum", "adagrad", "adam")
+        ),
+    ],
 }

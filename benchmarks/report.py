@@ -8,6 +8,7 @@ TITLES = dict(
     train="Lookup, gradient and update",
     exact="Exact mode at long gaps, gradient included",
     trainer="The Trainer on small, crowded and narrow tables",
+    gaps="The Trainer at long gaps",
     patterns="Against our own standard step",
     scaling="Scaling: RMSProp with momentum",
     dense="Dense: one leaf of 16M elements",
@@ -26,6 +27,8 @@ PEERS = dict(
     ours_fused="ours",
     exact_fused="ours",
     in_turn="ours",
+    trainer_lazy="ours",
+    trainer_lazy_scheduled="ours",
 )
 
 

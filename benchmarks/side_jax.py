@@ -31,6 +31,7 @@ def optimizer(library: Any, rule: str, rate: Any = RATE) -> Any:
         "adamw": lambda: library.adamw(rate, eps=EPSILON),
         "lion": lambda: optax.lion(rate),
         "adam_l2": lambda: optax.chain(optax.add_decayed_weights(1e-4), optax.adam(rate)),
+        "adam_injected": lambda: optax.inject_hyperparams(optax.adam)(rate, eps=EPSILON),
     }[rule]()
 
 
@@ -135,11 +136,15 @@ def build(side: str, work: Work) -> Runner:
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, output
 
+    if side == "dispatch":  # A step that computes nothing.
+        step = lambda params, state, *_: (params, state, None)  # noqa: E731
     if side.startswith("trainer"):
         return build_trainer(side, optimizer(optax, work.rule, rate), params, batches, given)
     live = [params, tx.init(params)]
     started = time.perf_counter()
-    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(*live, batches[0], given)
+    lowered = jax.jit(step, donate_argnums=(0, 1), keep_unused=side == "dispatch").lower(
+        *live, batches[0], given
+    )
     compiled, facts = facts_of(lowered, started)
 
     def advance(i: int) -> None:

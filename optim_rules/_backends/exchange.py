@@ -155,12 +155,14 @@ def _on_device(
         )
         arrivals = [*map(Arrival, arrived, _grouped(arrived, own), values, shards)]
         written, replies = visit(shared, read, written, arrivals)
-        if answer:
+        if answers:
             returned = _from_owners(division, sends, gather(replies))
             answers = [*map(_filed, boxes, cursors, counts, returned, answers)]
         return jnp.any(cutoffs < ends), [*map(jnp.add, cursors, counts)], written, answers
 
-    answers = [jnp.zeros(x.ids.shape + answer.shape, answer.dtype) for x in shares if answer]
+    answers = [
+        jnp.zeros(x.ids.shape + answer.shape, answer.dtype) for x in shares if answer is not None
+    ]
     start = np.True_, [x.bounds[:-1] for x in boxes], written, answers
     return (lax.while_loop(lambda x: x[0], one_round, start) if in_rounds else one_round(start))[2:]
 

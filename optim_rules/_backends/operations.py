@@ -170,6 +170,27 @@ class AddRows(StepRows):
 
 
 @pytree
+class SumRows:
+    """Returns a whole table, which has in each row the sum of the entries with its id.
+
+    Attributes:
+        extent: the table's leading axes, through which the ids run.
+    """
+
+    ids: Operand
+    entries: Entries
+    extent: tuple[int, ...] = dataclasses.field(metadata=STATIC)
+
+    @property
+    def axes(self) -> int:
+        return len(self.extent)
+
+    def results(self) -> ShapedArray:
+        (row,) = self.entries.function.results
+        return ShapedArray(self.extent + row.shape[1:], row.dtype)
+
+
+@pytree
 class StepElements:
     """Steps every element of some arrays of one shape, in place. Returns the new arrays.
 
@@ -238,7 +259,7 @@ class PoolRows:
         return _stacked(self.bags.bounds.shape[0] - 1, self.entries.function.results)[0]
 
 
-Operation = GroupIds | StepRows | StepElements | MapRows | PoolRows
+Operation = GroupIds | StepRows | SumRows | StepElements | MapRows | PoolRows
 
 
 def _stacked(size: int, rows: list[ShapedArray]) -> list[ShapedArray]:

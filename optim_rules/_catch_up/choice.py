@@ -15,6 +15,7 @@ from optim_rules._catch_up.forms import Factor, Forms, Quotient, Sum, closed_for
 from optim_rules._catch_up.idle import Clock, IdleStep
 from optim_rules._catch_up.motion import LANES, Motion, RowState, Span, Vectors
 from optim_rules._catch_up.powers import Decay, Power, is_steady
+from optim_rules._catch_up.recorded import RecordedSeries
 from optim_rules._catch_up.replay import LastStep, Replay
 from optim_rules._catch_up.series import Coast, Series, terms_needed
 from optim_rules._rows.ids import split
@@ -46,7 +47,7 @@ class CatchUp:
     Attributes:
         fades: the slots that an idle step only multiplies, each with its constant.
         coupled: the other slots that it changes. Slots count from 1, as among its inputs.
-        keeps_history: the head replays steps from a ring of their scalars.
+        keeps_history: the head takes each step's scalars from a ring.
     """
 
     head: Motion | None = None
@@ -57,11 +58,13 @@ class CatchUp:
     def __init__(self, idle: IdleStep) -> None:
         self.idle = idle
         self.fades: dict[int, float] = {}
-        form = None if idle.run_time else closed_form(idle)
+        form = closed_form(idle)
         if LastStep.fits(idle):
             self.head, self.length = LastStep(idle), np.iinfo(np.int32).max
-        elif form is None or not self._find_shortcut(form):
-            self.head, self.length, self.keeps_history, self.fades = Replay(idle), None, True, {}
+        elif form is None or idle.run_time or not self._find_shortcut(form):
+            self.length, self.keeps_history, self.fades = None, True, {}
+            is_series = form and RecordedSeries.fits(idle, form)
+            self.head = RecordedSeries(idle, form) if form and is_series else Replay(idle)
         changed = (i for i, (a, b) in enumerate(zip(idle.inputs, idle.outputs)) if a is not b)
         self.coupled = [i for i in changed if i and i not in self.fades]
 
@@ -111,7 +114,7 @@ class CatchUp:
         """If the work grows with the gap, how often every row is brought up to date."""
         if self.length is not None:
             return None
-        if type(self.head) is not Replay:
+        if not self.keeps_history and type(self.head) is not Replay:
             return _LONGEST_GAP
         # XLA steps all listed rows until the oldest is done, so a small table wants short gaps.
         return min(max(1 << (num_rows // 8192).bit_length(), 8), _LONGEST_GAP)

@@ -17,6 +17,7 @@ from optim_rules._backends.operations import IdGroups, StepElements
 from optim_rules._catch_up.choice import Numbers, Table
 from optim_rules._catch_up.idle import LAP, Clock
 from optim_rules._catch_up.motion import LANES, Vectors
+from optim_rules._catch_up.recorded import RecordedSeries
 from optim_rules._catch_up.replay import Replay
 from optim_rules._catch_up.tables import Divisions, Lagging, stamped
 from optim_rules._jax import on_one_device
@@ -57,14 +58,15 @@ def _by_owners(lagging: Lagging, division: Division | None) -> _Tables:
 
 
 def _all_rows(lagging: Lagging) -> _Tables:
-    now, tables, head = lagging.clock.now, lagging.tables, lagging.catch_up.head
+    now, tables = lagging.clock.now, lagging.tables
+    may_replay = isinstance(lagging.catch_up.head, Replay | RecordedSeries)
     if lagging.catch_up.idle.is_still:
         return {k: x._replace(stamps=stamped(x.stamps, now)) for k, x in tables.items()}
     vectors = {
         path: _as_vector(lagging.among([]), x)
         for path, x in tables.items()
         if x.param.size == x.stamps.size >= _LONG and all(y.size == x.param.size for y in x.slots)
-        if expects_kernels() and on_one_device(x.param) and not isinstance(head, Replay)
+        if expects_kernels() and on_one_device(x.param) and not may_replay
     }
     rest = lagging.among(tables.keys() - vectors.keys())
     return {**vectors, **(_by_chunks(rest) if rest.tables else {})}

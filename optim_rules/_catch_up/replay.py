@@ -10,7 +10,7 @@ from jax import lax
 from optim_rules._catch_up.idle import Clock, IdleStep, evaluate_varying
 from optim_rules._catch_up.motion import Motion, RowState, Span
 from optim_rules._jax import vary, varying_axes
-from optim_rules._program.graph import Node, ordered
+from optim_rules._program.graph import Node, Values, ordered
 
 
 def recorded_scalars(idle: IdleStep) -> list[Node]:
@@ -33,9 +33,7 @@ class Replay(Motion):
 
     def advance(self, span: Span, numbers: Sequence[jax.Array], state: RowState) -> RowState:
         idle, (clock, start, stop), (param, drift, slots) = self._idle, span, state
-        fixed = [node for node in idle.scalars if node not in self._recorded]
-        known = dict(zip(fixed, evaluate_varying(fixed, {})))
-        axes = varying_axes(start)
+        known, axes = self._constants(), varying_axes(start)
 
         def step(time: jax.Array, rows: list[jax.Array]) -> list[jax.Array]:
             given = dict(zip([*idle.inputs, *self._recorded], [*rows, *self._scalars(clock, time)]))
@@ -50,6 +48,14 @@ class Replay(Motion):
             moved = jnp.where((stop - start).reshape(()) > len(clock.history), jnp.nan, moved)
         new = [a if i in self._leave else b for i, (a, b) in enumerate(zip(slots, new), 1)]
         return param, moved - param, new
+
+    def scalars(self, clock: Clock, time: jax.Array) -> Values:
+        """All those of the step at one time."""
+        return self._constants() | dict(zip(self._recorded, self._scalars(clock, time)))
+
+    def _constants(self) -> Values:
+        fixed = [node for node in self._idle.scalars if node not in self._recorded]
+        return dict(zip(fixed, evaluate_varying(fixed, {})))
 
     def _scalars(self, clock: Clock, time: jax.Array) -> list[jax.Array]:
         if clock.history is None:

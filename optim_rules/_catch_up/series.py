@@ -63,8 +63,7 @@ class Coast:
         later: Any = [number_at(idle, root.scale, count + length) for count in counts]
         ratio = max(a / (b or a) for a, b in zip(scales, later))
         span = (math.log(ratio) - length * math.log(below)) / 2
-        error = 1e-8 if idle.dtype == np.float64 else 1e-5
-        nodes = math.ceil(-math.log(error) / math.asinh(2 * math.pi / span)) if span > 0 else 1
+        nodes = math.ceil(_digits(idle.dtype) / math.asinh(2 * math.pi / span)) if span > 0 else 1
         return cls(quotient, below, length, nodes)
 
     def total(self, inputs: _Arrays, weights: _Arrays, stretches: _Arrays) -> Any:
@@ -76,15 +75,32 @@ class Coast:
         if inside or len(nodes) == 1:
             belows = (jnp.sqrt(squares + inside * s * s) + outside * s for _, s in nodes)
             return sum(w * divide(above, x, inside, outside) for (w, _), x in zip(nodes, belows))
-        # Divisions are slow, so the fractions are added up over one denominator, scaled to about 1.
-        middle = nodes[len(nodes) // 2][1]
-        inverse = divide(1.0, jnp.sqrt(squares) + outside * middle, outside)
-        numerator: Any = 0
-        denominator: Any = 1
-        for weight, stretch in nodes:
-            below = 1 + inverse * (outside * (stretch - middle))
-            numerator, denominator = numerator * below + weight * denominator, denominator * below
-        return above * inverse * (numerator / denominator)
+        epsilons = [outside * s for _, s in nodes]
+        return over_nodes(above, squares, [w for w, _ in nodes], epsilons, outside)
+
+
+def widest_span(num_nodes: int, dtype: np.dtype) -> float:
+    """The range of log(epsilon) over which so many nodes interpolate the quotient."""
+    return 2 * math.pi / math.sinh(_digits(dtype) / num_nodes)
+
+
+def _digits(dtype: np.dtype) -> float:
+    return -math.log(1e-8 if dtype == np.float64 else 1e-5)
+
+
+def over_nodes(
+    above: jax.Array, squares: jax.Array, weights: _Arrays, epsilons: _Arrays, floor: float = 0.0
+) -> Any:
+    """The sum of `weight * above / (sqrt(squares) + epsilon)`, with each epsilon above `floor`."""
+    # Divisions are slow, so the fractions are added up over one denominator, scaled to about 1.
+    middle = epsilons[len(epsilons) // 2]
+    inverse = divide(1.0, jnp.sqrt(squares) + middle, floor)
+    numerator: Any = 0
+    denominator: Any = 1
+    for weight, epsilon in zip(weights, epsilons):
+        below = 1 + inverse * (epsilon - middle)
+        numerator, denominator = numerator * below + weight * denominator, denominator * below
+    return above * inverse * (numerator / denominator)
 
 
 class Series(Motion):
@@ -150,7 +166,7 @@ class Series(Motion):
                 weight = faded[coast.quotient.slot] * jnp.exp(stretch)
                 weight = jnp.where(j < coast.length, weight, 0)
                 position = jnp.clip((stretch - middle) * inverse_radius, -1, 1)
-                moments = _chebyshev(weight, position, coast.num_nodes)
+                moments = chebyshev(weight, position, coast.num_nodes)
                 sums[coast.quotient] = {-1 - k: x for k, x in enumerate(moments)}
             new = {(i, k): x if i == 0 else zero for (i, k), x in matrix.items()}
             for i, row in self._rows.items():
@@ -167,18 +183,34 @@ class Series(Motion):
         if not coast:
             return [matrix[entry] for entry in self._entries]
 
-        angles = np.pi * (np.arange(coast.num_nodes) + 0.5) / coast.num_nodes
+        weights = {}
+        for i in {i for i, j in self._entries if j < 0}:
+            moments = [matrix[i, -1 - k] for k in range(coast.num_nodes)]
+            weights |= {(i, -1 - k): x for k, x in enumerate(node_weights(moments))}
+        return [
+            *((matrix | weights)[x] for x in self._entries),
+            *node_places(middle, radius, coast.num_nodes),
+        ]
 
-        def at_node(i: int, node: int) -> jax.Array:
-            shares = np.cos(angles[node] * np.arange(len(angles))) * 2 / len(angles)
-            shares[0] /= 2
-            return sum((float(x) * matrix[i, -1 - k] for k, x in enumerate(shares)), zero)
 
-        weights = [matrix[i, j] if j >= 0 else at_node(i, -1 - j) for i, j in self._entries]
-        return [*weights, *(jnp.exp(middle + radius * math.cos(angle)) for angle in angles)]
+def node_weights(moments: _Arrays) -> list[jax.Array]:
+    """From the Chebyshev moments of some weighted points, weights at the nodes in their place."""
+    shares = np.cos(np.outer(_angles(len(moments)), np.arange(len(moments)))) * 2 / len(moments)
+    shares[:, 0] /= 2
+    terms = ([float(x) * moment for x, moment in zip(row, moments)] for row in shares)
+    return [sum(rest, first) for first, *rest in terms]
 
 
-def _chebyshev(weight: jax.Array, position: jax.Array, count: int) -> list[jax.Array]:
+def node_places(middle: jax.Array, radius: jax.Array, count: int) -> list[jax.Array]:
+    """The nodes of a range of logarithms, as plain numbers."""
+    return [jnp.exp(middle + radius * math.cos(angle)) for angle in _angles(count)]
+
+
+def _angles(count: int) -> np.ndarray:
+    return np.pi * (np.arange(count) + 0.5) / count
+
+
+def chebyshev(weight: jax.Array, position: jax.Array, count: int) -> list[jax.Array]:
     """`weight` times each of the first Chebyshev polynomials of `position`."""
     terms, twice = [weight, weight * position], 2 * position
     while len(terms) < count:

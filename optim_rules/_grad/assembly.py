@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optim_rules._backends.dispatch import run
 from optim_rules._backends.exchange import Shares
-from optim_rules._backends.operations import Bags, Entries, Source
+from optim_rules._backends.operations import Bags, Entries, Source, SumRows
 from optim_rules._grad.bags import weighed
 from optim_rules._grad.reading import Selected, Site
 from optim_rules._jax import varying_axes
@@ -43,19 +44,30 @@ class _Part(NamedTuple):
 
 
 def assemble(
-    tables: Sequence[Selected], found: Found, fetched: Mapping[LeafPath, Fetched], summed: bool
-) -> list[RowSparse]:
+    tables: Sequence[Selected],
+    found: Found,
+    fetched: Mapping[LeafPath, Fetched],
+    summed: bool,
+    as_dense: Collection[LeafPath],
+) -> list[RowSparse | jax.Array]:
     """Each table's gradient."""
     lookups = [[x for x in found if x[0].number == k] for k in range(len(tables))]
     spread = {k: _spread(x, lookups[k]) for k, x in enumerate(tables) if x.division and lookups[k]}
-    rest = [k for k in range(len(tables)) if k not in spread]
+    dense = {k: _densely(x, lookups[k]) for k, x in enumerate(tables) if x.path in as_dense}
+    rest = [k for k in range(len(tables)) if k not in spread and k not in dense]
     whole = (
         _whole([tables[k] for k in rest], [lookups[k] for k in rest], fetched, summed)
         if rest
         else []
     )
-    gradients = spread | dict(zip(rest, whole))
+    gradients = spread | dense | dict(zip(rest, whole))
     return [gradients[k] for k in range(len(tables))]
+
+
+def _densely(selected: Selected, found: Found) -> jax.Array:
+    """A table's whole gradient, from the lookups in it."""
+    part, extent = _all_lookups(selected, found)
+    return run(SumRows(part.ids, part.entries(selected.array), extent))
 
 
 def _spread(selected: Selected, found: Found) -> RowSparse:

@@ -115,7 +115,9 @@ def with_winners(rows: Source, bags: Bags, listed: jax.Array) -> Bags:
 
 def _ranks(bags: Bags, dtype: Any) -> jax.Array:
     """Minus each entry's place in its bag."""
-    places = jnp.arange(bags.owners.shape[0], dtype=np.int32) - bags.bounds[bags.owners]
+    places = (
+        jnp.arange(bags.owners.shape[0], dtype=np.int32) - jnp.asarray(bags.bounds)[bags.owners]
+    )
     return -places.astype(dtype)
 
 

@@ -56,10 +56,12 @@ class Traced:
         lagging: Sequence[Lagging],
         divisions: Divisions,
         summed: bool = True,
+        as_dense: Collection[LeafPath] = (),
     ) -> tuple[Tree, dict[LeafPath, jax.Array | RowSparse]]:
         """Its result, and the gradient of the first array in that, which is sparse for `tables`.
 
-        The tables in `divisions` are read from their owners.
+        The tables in `divisions` are read from their owners. Those in `as_dense` are read by row
+        too, but get a dense gradient.
         """
         stale = {path: x for x in lagging if x.needs_read for path in x.tables}
         selected = [
@@ -86,7 +88,7 @@ class Traced:
         zeros = {i: site.zero_tap() for i, site in enumerate(lookups.sites) if not site.frozen}
         (grads, rows), (outputs, sites) = jax.grad(loss, (0, 1), has_aux=True)(dense, zeros)
         found = [(sites[i], rows[i]) for i in zeros]
-        sparse = assemble(selected, found, lookups.fetched, summed) if selected else []
+        sparse = assemble(selected, found, lookups.fetched, summed, as_dense)
         return self._result(outputs), grads | {x.path: g for x, g in zip(selected, sparse)}
 
     def _result(self, outputs: Sequence[jax.Array]) -> Tree:

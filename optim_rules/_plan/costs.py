@@ -14,13 +14,13 @@ _CACHE = 2**23  # In elements.
 _SCATTER = 0.4  # To add an element to a dense gradient.
 # A step on listed rows, and each entry of it: with no catch-up, with one, and with a series.
 _PLAIN, _CATCH_UP, _SERIES = (20_000, 15), (60_000, 35), (60_000, 90)
+_KERNEL = 3000  # To call those of a lookup and of its gradient.
 _REPLAYED_ROW, _REPLAYED_ELEMENT = 3, 0.2
 
 
-def scatter_is_faster(shape: tuple[int, ...], elements: int) -> bool:
-    """Whether XLA builds a dense gradient from so many elements sooner than the kernels do."""
-    step, entry = _PLAIN
-    return elements * _SCATTER < step + elements / max(shape[-1] if shape[1:] else 1, 1) * entry
+def scatter_is_faster(elements: int) -> bool:
+    """Whether XLA builds a dense gradient from so many elements sooner than a kernel does."""
+    return elements * _SCATTER < _KERNEL
 
 
 def dense_is_faster(group: LeafGroup, shape: tuple[int, ...], entries: int) -> bool:

@@ -70,6 +70,7 @@ def stamps_of(state: Tree) -> Arrays:
     return by_path(state.stamps) if isinstance(state, AnyExactState) else {}
 
 
+@jax.ensure_compile_time_eval()  # A user's `jit` may close over the state.
 def is_flushed(state: AnyExactState) -> bool:
     """A clock shows a step even if a restore has dropped the stamps of the table that owes it."""
     if isinstance(state, ClockedState):

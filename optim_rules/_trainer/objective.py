@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
-from optim_rules._catch_up.tables import Divisions, Lagging
+from optim_rules._catch_up.tables import Lagging
 from optim_rules._grad.survey import passed_through
 from optim_rules._grad.traced import Leaves, Traced, as_loss
 from optim_rules._grad.transport import accumulate_with_state
@@ -16,6 +16,7 @@ from optim_rules._state import Run, Stateful
 from optim_rules._step.update import Paths
 from optim_rules._trainer import batches
 from optim_rules._trainer.run import arguments, nnx_structure, rest_of_model, split, statistics
+from optim_rules._trainer.strategy import Strategy
 from optim_rules._tree.paths import LeafPath, Tree, by_path, only, replace_by_path
 
 
@@ -76,26 +77,18 @@ class Objective:
         return traced(same, raw_keys) if same else first
 
     def gradient(
-        self,
-        traced: Traced,
-        run: Run,
-        batch: Tree,
-        tables: Paths,
-        lagging: Sequence[Lagging],
-        divisions: Divisions,
+        self, traced: Traced, run: Run, batch: Tree, strategy: Strategy, lagging: Sequence[Lagging]
     ) -> tuple[Outcome, Tree]:
-        leaves = by_path(run.stored)
+        leaves, tables = by_path(run.stored), [*strategy.entries, *strategy.scattered]
+        gradient = functools.partial(
+            traced.gradient, divisions=strategy.exchanged, as_dense=strategy.scattered
+        )
 
         def part(state: tuple[Tree, Leaves], batch: Tree) -> tuple[Tree, Tree, Tree]:
             rest, written = state
-            outcome, grads = traced.gradient(
-                {**leaves, **written}, (rest, batch), tables, lagging, divisions
-            )
-            return (
-                (outcome.rest, outcome.written),
-                (outcome.loss, only(run.stored, grads)),
-                outcome.aux,
-            )
+            outcome, grads = gradient({**leaves, **written}, (rest, batch), tables, lagging)
+            state = outcome.rest, outcome.written
+            return state, (outcome.loss, only(run.stored, grads)), outcome.aux
 
         state = run.rest, {path: leaves[path] for path in traced.types.written}
         if self.microbatches == 1:

@@ -74,13 +74,10 @@ class Programs:
             weights, state = update.flush(weights, state, self.divisions, current)
         elif current:
             weights, state = update.settled(weights, state, self.divisions)
-        run, by_row = Run(weights, run.rest, state), [*strategy.entries, *strategy.scattered]
         lagging = [x.among(strategy.entries) for x in update.lagging(weights, state)]
         outcome, grads = self.objective.gradient(
-            traced, run, batch, by_row, lagging, strategy.exchanged
+            traced, Run(weights, run.rest, state), batch, strategy, lagging
         )
-        rows = by_path(grads)
-        grads = replace_by_path(grads, {path: rows[path].todense() for path in strategy.scattered})
 
         weights, extra = replace_by_path(weights, outcome.written), {"value": outcome.loss} | extra
         call = Call(grads, state, weights, extra, True, current, _after(outcome.loss, grads))

@@ -28,7 +28,7 @@ class Strategy(NamedTuple):
     Attributes:
         entries: the tables that are stepped on their listed rows, and how many they list.
         dense: the others, each with the reason.
-        scattered: those of the others whose gradient is still taken by row, and then made dense.
+        scattered: those of the others whose gradient is still taken by row, and summed by a kernel.
         exchanged: those of the first whose rows go between devices and their owners.
     """
 
@@ -88,7 +88,7 @@ def choose(
             elif is_same and not (misuse or is_divided) and dense_is_faster(group, shape, entries):
                 strategy.dense[path] = f"that is faster with {entries:,} listed"
                 has_kernels = expects_kernels() and on_one_device(leaves[path])
-                if has_kernels and not scatter_is_faster(shape, parts * elements):
+                if has_kernels and not (is_narrow or scatter_is_faster(elements)):
                     strategy.scattered.append(path)
             else:
                 strategy.entries[path] = entries

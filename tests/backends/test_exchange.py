@@ -204,6 +204,15 @@ def test_in_a_scan_of_the_users_own_and_bit_for_bit(kind):
     assert_close(first, densely(ADAMW, PARAMS, SKEWED, pooled)[0], 1e-4, 1e-5)
 
 
+@pytest.mark.quick("auto")
+@both_meshes
+def test_a_table_of_scalars(kind):
+    def loss(params, ids):
+        return jnp.sin(lookup(params["t"], ids) * params["w"]).mean()
+
+    check(kind, optax.sgd(2.0, 0.5), loss, PARAMS | {"t": PARAMS["t"][:, 0]})
+
+
 def own_step(tx, fused, params, state, ids):
     read = None if hasattr(tx, "rule") else sparse.catch_up(tx, state)
     grads = sparse.grad(pooled, "t", read=read)(params, ids)

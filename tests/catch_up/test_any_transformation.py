@@ -51,6 +51,13 @@ REPLAYED = {
     "scheduled betas": lambda: pytorch.adamw(0.01, (cycle, 0.99)),
     "b1 above sqrt(b2)": lambda: rules.adam(0.01, b2=0.5, eps=1e-2),
     "injected": lambda: optax.inject_hyperparams(optax.adamw)(changing(0.01), b1=cycle),
+    "injected, with another b2 and eps": lambda: optax.inject_hyperparams(optax.adam)(
+        0.01, 0.5, lambda c: 0.3 + 0.69 * (c % 90 > 30), lambda c: 10.0 ** -(2 + c // 20 % 4)
+    ),
+    "injected, with eps in the root": lambda: optax.inject_hyperparams(optax.nadam)(
+        0.01, eps_root=lambda c: 1e-4 * (c % 50 > 25)
+    ),
+    "injected momentum": lambda: optax.inject_hyperparams(optax.sgd)(changing(0.1), 0.9),
     "plateau": lambda: optax.chain(clip, rules.sgd(0.1, 0.9), plateau(0.8, patience=2)),
     "amsgrad": lambda: optax.amsgrad(0.01),
     "own": lambda: pull_to_start(0.05),
@@ -58,7 +65,7 @@ REPLAYED = {
 }
 
 
-@pytest.mark.quick("scheduled momentum", "coupled L2")
+@pytest.mark.quick("scheduled momentum", "coupled L2", "injected")
 @pytest.mark.parametrize("case", CLOSED | REPLAYED)
 def test_equals_dense_training(case, x64):
     exact = assert_equals_dense((CLOSED | REPLAYED)[case](), start(), skewed_ids(320))

@@ -209,3 +209,13 @@ def test_lookups_and_bags_run_as_kernels():
         )
 
     assert {"pool_rows", "map_rows"} <= kernels_in(gradient, {"t": normal(0, 9, 2)})
+
+
+def test_a_maximum_with_offsets_that_are_constants():
+    def loss(params, ids):
+        return sparse.embedding_bag(params["t"], ids, offsets=np.array([0, 2, 2]), mode="max").sum()
+
+    gradient = jax.jit(
+        lambda ids: sparse.grad(loss, "t")({"t": jnp.arange(4.0)}, ids)["t"].todense()
+    )
+    assert gradient(jnp.array([1, 0, 2, 3])).tolist() == [0, 1, 0, 1]

@@ -279,3 +279,10 @@ def test_an_interrupt_loses_nothing(prints, request):
     trainer.step(run, ids)
     with pytest.raises(RuntimeError, match=r"trainer\.last_run"):
         trainer.step(run, ids)
+
+
+@pytest.mark.parametrize("library", [rules, optax])
+def test_a_jit_of_the_users_own_may_close_over_a_fresh_run(library):
+    trainer = sparse.Trainer(lambda p, ids: p["t"][ids].sum(), library.sgd(0.1, 0.9), "t")
+    run = trainer.init({"t": jnp.arange(4.0)})
+    assert jax.jit(lambda ids: trainer.params(run)["t"][ids].sum())(jnp.array([1, 3])) == 4

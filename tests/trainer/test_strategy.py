@@ -200,7 +200,7 @@ def test_explain_calls_only_a_table_sized_cost_so():
     assert explained(trainer, run, jnp.ones(999))["kind"].endswith("nothing table-sized")
 
 
-def test_a_dense_step_on_wide_rows_gets_its_gradient_from_kernels():
+def test_a_dense_step_on_many_ids_gets_its_gradient_from_kernels():
     def pooled(params, ids):
         return jnp.sin(params["t"][ids].sum(1)).mean()
 
@@ -208,6 +208,6 @@ def test_a_dense_step_on_wide_rows_gets_its_gradient_from_kernels():
     trainer = sparse.Trainer(pooled, optax.sgd(0.5, 0.9))
     run = trainer.init(params, batch=batches[0])
     assert "takes a dense step" in trainer.explain(run, batches[0])
-    assert "add_rows" in kernels_in(trainer.step, run, batches[0])
+    assert "sum_rows" in kernels_in(trainer.step, run, batches[0])
     expected = densely(optax.sgd(0.5, 0.9), params, batches, pooled)[0]
     assert_close(trainer.params(advance(trainer, run, batches)), expected)

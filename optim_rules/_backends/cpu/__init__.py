@@ -16,11 +16,13 @@ from optim_rules._backends.cpu.gathering import Pooling, RowMapping
 from optim_rules._backends.cpu.grouping import Grouping
 from optim_rules._backends.cpu.kernel import Kernel
 from optim_rules._backends.cpu.stepping import ElementStepping, RowStepping
+from optim_rules._backends.cpu.summing import Summing
 
 _KERNELS: dict[type, tuple[str, type[Kernel]]] = {
     operations.GroupIds: ("group_ids", Grouping),
     operations.StepRows: ("step_rows", RowStepping),
     operations.AddRows: ("add_rows", RowStepping),
+    operations.SumRows: ("sum_rows", Summing),
     operations.StepElements: ("step_elements", ElementStepping),
     operations.MapRows: ("map_rows", RowMapping),
     operations.PoolRows: ("pool_rows", Pooling),

@@ -1,6 +1,7 @@
 """The operations in plain JAX: their definition, and the path of a CPU that has no kernel."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -75,6 +76,12 @@ def _add_rows(op: operations.AddRows) -> tuple[list[jax.Array], list[jax.Array]]
         return _step_rows(op)
     ids = jnp.where(op.groups.opens, ids, -1)
     return [], [add_rows(table, ids, op.entries.computed()[0], op.axes)]
+
+
+@run.register
+def _sum_rows(op: operations.SumRows) -> jax.Array:
+    (rows,) = op.entries.computed()
+    return jax.ops.segment_sum(rows, op.ids, math.prod(op.extent)).reshape(op.results().shape)
 
 
 def rows_before_each_entry(
