@@ -111,21 +111,28 @@ class Take(enum.Enum):
 
 @pytree
 class GroupIds:
-    """Returns `IdGroups`. Any id outside the table is padding.
-
-    Attributes:
-        merges: if False, a back end may give every entry, padding too, a group of its own.
-    """
+    """Returns `IdGroups`. Any id outside the table is padding."""
 
     ids: Operand
     num_rows: Operand
-    merges: bool = dataclasses.field(default=True, metadata=STATIC)
 
     def results(self) -> IdGroups:
         (size,), dtype = self.ids.shape, self.ids.dtype
         ids, places = ShapedArray((size,), dtype), ShapedArray((size,), _INT32)
         bounds, count = places.update(shape=(size + 1,)), places.update(shape=())
         return IdGroups(ids, places, places, ids, places, bounds, count, places)
+
+
+@pytree
+class NumberIds:
+    """Returns the `rows` and the `number` of `IdGroups`. A back end may leave equal ids apart."""
+
+    ids: Operand
+    num_rows: Operand
+
+    def results(self) -> tuple[ShapedArray, ShapedArray]:
+        groups = GroupIds(self.ids, self.num_rows).results()
+        return groups.rows, groups.number
 
 
 @pytree
@@ -259,7 +266,7 @@ class PoolRows:
         return _stacked(self.bags.bounds.shape[0] - 1, self.entries.function.results)[0]
 
 
-Operation = GroupIds | StepRows | SumRows | StepElements | MapRows | PoolRows
+Operation = GroupIds | NumberIds | StepRows | SumRows | StepElements | MapRows | PoolRows
 
 
 def _stacked(size: int, rows: list[ShapedArray]) -> list[ShapedArray]:

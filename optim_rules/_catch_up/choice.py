@@ -10,7 +10,7 @@ import numpy as np
 
 from optim_rules._backends.dispatch import run
 from optim_rules._backends.movement import per_row
-from optim_rules._backends.operations import GroupIds, Source
+from optim_rules._backends.operations import NumberIds, Source
 from optim_rules._catch_up.forms import Factor, Forms, Quotient, Sum, closed_form
 from optim_rules._catch_up.idle import Clock, IdleStep
 from optim_rules._catch_up.motion import LANES, Motion, RowState, Span, Vectors
@@ -128,10 +128,10 @@ class CatchUp:
         # The last lane has no gap. Rows that are up to date are padding, and use it.
         joined = clock.reached(jnp.concatenate(stamps))
         padded = jnp.pad(joined, (0, LANES - joined.shape[0] % LANES), constant_values=-1)
-        times = run(GroupIds(padded, clock.now, merges=False))
-        motions = zip((self.head, self.tail), self._spans(clock, times.rows))
+        times, numbers = run(NumberIds(padded, clock.now))
+        motions = zip((self.head, self.tail), self._spans(clock, times))
         head, tail = (motion.coefficients(span) if motion else [] for motion, span in motions)
-        numbers = jnp.minimum(times.number, padded.shape[0] - 1)
+        numbers = jnp.minimum(numbers, padded.shape[0] - 1)
         indices = split(numbers, [x.shape[0] for x in stamps])
         return [([Source(x, i) for x in head], [Source(x, i) for x in tail]) for i in indices]
 

@@ -129,7 +129,9 @@ def _flush_within(shared: Tree, rows: Vectors) -> Vectors:
     take = functools.partial(lax.dynamic_slice, matrix, allow_negative_indices=False)
     time = lagging.clock.reached(stamp)
     place, count = (time - first).reshape(()), structure.value.num_leaves
-    own = structure.value.unflatten(take((place, np.int32(k)), (1, 1))[0] for k in range(count))
+    own = structure.value.unflatten(
+        take((place, np.int32(k)), (1, 1)).ravel() for k in range(count)
+    )
     new = _flush(lagging, (own, Table(param, slots, stamp)))
     return [jnp.where(time <= last, x, old) for x, old in zip(new, rows)]
 

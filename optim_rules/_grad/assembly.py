@@ -116,13 +116,22 @@ def _all_lookups(selected: Selected, found: Found) -> tuple[_Part, Shape]:
     overdue, own_axes = (lagging.overdue(path), lagging.axes) if lagging else ([], 1)
     axes = max([own_axes if overdue else 1, *(site.axes for site, _ in found)])
     parts = [_part(table, axes, site, rows) for site, rows in found]
-    for ids in overdue:
-        part = _Part(ids, jnp.zeros(ids.shape + table.shape[own_axes:], table.dtype))
-        parts.append(part if own_axes == axes else _split(table, part))
+    overdue = [x if own_axes == axes else split_fields(x, *table.shape[:2]) for x in overdue]
     if not parts:
         ids = jnp.zeros(0, id_dtype(len(table)))
-        parts = [_Part(ids, jnp.zeros((0, *table.shape[1:]), table.dtype))]
-    return _joined(table, parts) if len(parts) > 1 else parts[0], table.shape[:axes]
+        parts = [_Part(ids, jnp.zeros((0, *table.shape[axes:]), table.dtype))]
+    part = _joined(table, parts) if len(parts) > 1 else parts[0]
+    return _also_listing(table, part, *overdue) if overdue else part, table.shape[:axes]
+
+
+def _also_listing(table: jax.Array, part: _Part, ids: jax.Array) -> _Part:
+    """More entries, which belong to no bag, and so are zeros that need no memory."""
+    if part.bags and part.bags.winners is not None:
+        part = part.unpooled(table)
+    bags = part.bags or Bags(None, jnp.arange(part.ids.size, dtype=np.int32))
+    owners = jnp.pad(bags.owners, (0, ids.size), constant_values=-1)
+    weights = jax.tree.map(lambda x: jnp.pad(x, (0, ids.size)), bags.weights)
+    return _Part(jnp.concatenate([part.ids, ids]), part.rows, Bags(None, owners, weights))
 
 
 def _without_strays(table: jax.Array, part: _Part, fetched: Fetched) -> Entries:

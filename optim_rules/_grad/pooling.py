@@ -47,7 +47,8 @@ class Pending:
         row, other = before.shape[len(shape) :], inputs[-1 - position]
         if not jnp.issubdtype(after.dtype, jnp.floating) or is_empty(before):
             return None
-        if name == "reduce_sum" and params["axes"] and max(params["axes"]) < len(shape):
+        is_sum = name == "reduce_sum" and after.size < before.size  # Bags of one are just rows.
+        if is_sum and max(params["axes"]) < len(shape):
             kept = [axis for axis in range(len(shape)) if axis not in params["axes"]]
             return self._pooling(kept, params["axes"], after)
         if name == "dot_general":

@@ -78,7 +78,7 @@ def test_a_groups_calls_do_not_grow_with_its_tables():
     params, batch, loss = many_tables(3)
     trainer = sparse.Trainer(loss, optax.adam(0.1), "t")
     assert trainer.explain(trainer.init(params), batch).count("group of 3, generated kernel") == 3
-    assert calls(2) == calls(7) == [2, 2]  # The ids and the stamps; the fetch and the step.
+    assert calls(2) == calls(7) == [1, 2]  # The ids; the fetch and the step.
 
 
 @pytest.mark.slow

@@ -34,6 +34,8 @@ def run_all(ops: Sequence[Operation]) -> list[Any]:
         return [*map(xla.run, ops)]
     if isinstance(first, operations.GroupIds):
         return sorting.group_ids(ops)
+    if isinstance(first, operations.NumberIds):
+        return [*map(sorting.number_apart, ops)]
     if isinstance(first, operations.StepRows):
         return stacked.step_rows(ops)
     if isinstance(first, operations.PoolRows) and first.bags.size is None and not first.maximum:

@@ -23,12 +23,18 @@ def starts_of(sizes: Sequence[int]) -> jax.Array:
     return spread(itertools.accumulate([0, *sizes]), sizes)
 
 
+def _padded(op: Any) -> jax.Array:
+    ids = replicate(op.ids)
+    return jnp.where((ids >= 0) & (ids < op.num_rows), ids, op.num_rows)
+
+
+def number_apart(op: Any) -> tuple[jax.Array, jax.Array]:
+    """Working each entry's numbers out costs less here than a second sort."""
+    return _padded(op), jnp.arange(len(op.ids), dtype=np.int32)
+
+
 def group_ids(ops: Sequence[Any]) -> list[IdGroups]:
-    ids = [
-        jnp.where(((x := replicate(op.ids)) >= 0) & (x < op.num_rows), x, op.num_rows) for op in ops
-    ]
-    if not ops[0].merges:
-        return [_apart(x) for x in ids]
+    ids = [*map(_padded, ops)]
     sizes, joined = [len(x) for x in ids], jnp.concatenate(ids)
     joined = lax.optimization_barrier(joined) if len(ops) > 1 else joined  # Compute the ids once.
     starts, positions = starts_of(sizes), jnp.arange(len(joined), dtype=np.int32)
@@ -62,8 +68,3 @@ def _groups(
         size=(opening & listed).sum(dtype=np.int32),
         holder=jnp.where(ids < num_rows, positions, size),
     )
-
-
-def _apart(ids: jax.Array) -> IdGroups:
-    each, bounds = (jnp.arange(len(ids) + k, dtype=np.int32) for k in (0, 1))
-    return IdGroups(ids, each, each, ids, each, bounds, bounds[-1], each)

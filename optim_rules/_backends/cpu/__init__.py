@@ -9,17 +9,18 @@ import numpy as np
 from llvmlite import ir
 
 from optim_rules._backends import operations
-from optim_rules._backends.cpu import compiler, ffi, threads
+from optim_rules._backends.cpu import compiler, ffi, pages, threads
 from optim_rules._backends.cpu.arithmetic import Untranslatable
 from optim_rules._backends.cpu.code import I64, Code, Word
 from optim_rules._backends.cpu.gathering import Pooling, RowMapping
-from optim_rules._backends.cpu.grouping import Grouping
+from optim_rules._backends.cpu.grouping import Grouping, Numbering
 from optim_rules._backends.cpu.kernel import Kernel
 from optim_rules._backends.cpu.stepping import ElementStepping, RowStepping
 from optim_rules._backends.cpu.summing import Summing
 
 _KERNELS: dict[type, tuple[str, type[Kernel]]] = {
     operations.GroupIds: ("group_ids", Grouping),
+    operations.NumberIds: ("number_ids", Numbering),
     operations.StepRows: ("step_rows", RowStepping),
     operations.AddRows: ("add_rows", RowStepping),
     operations.SumRows: ("sum_rows", Summing),
@@ -81,7 +82,10 @@ def _generate(
             begin(frame, member).work(start.at_least(first) - first, stop.at_most(end) - first)
 
     def count(member: Word, total: Word) -> list[Word]:
-        total += begin(frame, member).start()
+        kernel = begin(frame, member)
+        for x in kernel.results[: len(results) - len(kernel.overwritten())]:
+            pages.advise_new(handler, x.data, x.length(len(x.shape)) * x.dtype.itemsize)
+        total += kernel.start()
         firsts.field(member + 1).store(total)
         return [total]
 

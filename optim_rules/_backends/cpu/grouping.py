@@ -1,5 +1,6 @@
 """Finds the entries that share an id, with an open-addressing hash table."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,83 +8,106 @@ import numpy as np
 
 from optim_rules._backends.cpu import compiler
 from optim_rules._backends.cpu.code import Word
+from optim_rules._backends.cpu.ffi import Buffer
 from optim_rules._backends.cpu.kernel import Kernel
 from optim_rules._backends.operations import IdGroups
 
+_AHEAD = 16
 
-class Grouping(Kernel):
-    """`GroupIds`. The passes choose by selects, since new and repeated ids come in no order."""
+
+class Numbering(Kernel):
+    """`NumberIds`. It chooses by selects, since new and repeated ids come in no order."""
 
     @staticmethod
     def scratch(op: Any) -> list[Any]:
         return [jax.ShapeDtypeStruct((1 << (2 * op.ids.size).bit_length(),), np.int32)]
 
     def work(self, start: Word, stop: Word) -> None:
-        self.groups, self.table = IdGroups(*self.results[:-1]), self.results[-1]
-        self.size, self.num_rows = self.op.ids.length(), self.op.num_rows[0]
-        self._find_first_entries()
-        self._sort_by_first_entry()
+        rows, numbers, table = self.results
 
-    def _find_first_entries(self) -> None:
-        code, groups, table = self.code, self.groups, self.table
+        def note(i: Word, row: Word, number: Word, count: Word) -> None:
+            numbers[i] = number
+
+        self.number(rows, numbers, table, note)
+
+    def number(
+        self, rows: Buffer, buckets: Buffer, table: Buffer, note: Callable[..., None]
+    ) -> Word:
+        """Fills `rows` with the distinct ids in order of appearance, and returns how many they are.
+
+        It calls `note(entry, id, its number, the count before it)`, which may overwrite the entry's
+        place in `buckets`. The number of padding is the number of entries.
+        """
+        code, ids, size, num_rows = (
+            self.code,
+            self.op.ids,
+            self.op.ids.length(),
+            self.op.num_rows[0],
+        )
         mask, seed = table.length() - 1, compiler.seed(code)
         code.call("memset", table.data, 0xFF, table.length() * 4)
 
-        def insert(i: Word) -> None:
-            row = self.op.ids[i]
-            listed = row.within(self.num_rows)
-            groups.ids[i] = row = listed.choose(row, self.num_rows)
+        def hash_id(i: Word) -> None:
+            buckets[i] = _mix(ids[i] ^ seed) & mask
 
-            def holder(bucket: Word) -> Word:
-                entry = table[bucket]
-                return (entry < 0).choose(i, entry)
+        def insert(i: Word, count: Word) -> list[Word]:
+            code.prefetch(table.data + buckets[(i + _AHEAD).at_most(size - 1)] * 4, 4)
+            listed = ids[i].within(num_rows)
+            rows[count] = row = listed.choose(ids[i], num_rows)  # It stays only if the id is new.
 
-            def probe(bucket: Word, _: Word) -> list[Word]:
-                bucket = (bucket + 1) & mask
-                return [bucket, holder(bucket)]
+            def found(bucket: Word) -> list[Word]:
+                stored = table[bucket]
+                return [bucket, stored, (stored < 0).choose(count, stored)]
 
-            bucket = _mix(row ^ seed) & mask
-            start = bucket, holder(bucket)
-            bucket, first = code.while_loop(lambda _, k: groups.ids[k].differs(row), probe, *start)
-            table[bucket] = first
-            groups.first[i] = groups.holder[i] = listed.choose(first, self.size)
-
-        code.loop(0, self.size, insert)
-
-    def _sort_by_first_entry(self) -> None:
-        """A counting sort. The table now holds each group's length, and then its next place."""
-        code, groups, places = self.code, self.groups, self.table
-        code.call("memset", places.data, 0, (self.size + 1) * 4)
-
-        def advance(i: Word) -> Word:
-            first = groups.first[i]
-            place = places[first]
-            places[first] = place + 1
-            return place
-
-        def count(i: Word) -> None:
-            advance(i)
-
-        def open_group(i: Word, number: Word, total: Word) -> list[Word]:
-            length = places[i]
-            groups.rows[number], groups.bounds[number], places[i] = groups.ids[i], total, total
-            groups.number[i] = number
-            return [number + length.at_most(1), total + length]
+            bucket, stored, number = code.while_loop(
+                lambda _, __, k: rows[k].differs(row),
+                lambda at, *_: found((at + 1) & mask),
+                *found(buckets[i]),
+            )
+            table[bucket] = listed.choose(number, stored)
+            note(i, row, listed.choose(number, size), count)
+            return [count + (listed & (stored < 0)).choose(1, 0)]
 
         def pad(k: Word) -> None:
-            groups.rows[k], groups.bounds[k] = self.num_rows, total
+            rows[k] = num_rows
+
+        code.loop(0, size, hash_id)
+        (count,) = code.loop(0, size, insert, code.word(0))
+        code.loop(count, size, pad)
+        return count
+
+
+class Grouping(Numbering):
+    """`GroupIds`: the ids are numbered, and then the entries are sorted by counting."""
+
+    @staticmethod
+    def scratch(op: Any) -> list[Any]:
+        return [*Numbering.scratch(op), *[jax.ShapeDtypeStruct((op.ids.size + 1,), np.int32)] * 2]
+
+    def work(self, start: Word, stop: Word) -> None:
+        *own, table, firsts, lengths = self.results
+        code, groups, size = self.code, IdGroups(*own), self.op.ids.length()
+        ranks = groups.first  # Each entry's place in its group, until `place` is done with it.
+        code.call("memset", lengths.data, 0, lengths.length() * 4)
+
+        def note(i: Word, row: Word, number: Word, count: Word) -> None:
+            groups.ids[i], groups.number[i], firsts[count] = row, number, i
+            ranks[i] = rank = lengths[number]
+            lengths[number] = rank + 1
+
+        def open_group(k: Word, total: Word) -> list[Word]:
+            groups.bounds[k] = total
+            return [total + lengths[k]]
 
         def place(i: Word) -> None:
-            first = groups.first[i]
-            number = groups.number[first.at_most(i)]
-            groups.number[i] = (first < self.size).choose(number, self.size)
-            groups.order[advance(i)] = i
+            number = groups.number[i]
+            groups.order[groups.bounds[number] + ranks[i]] = i
+            groups.first[i] = groups.holder[i] = firsts[number]
 
-        code.loop(0, self.size, count)
-        number, total = code.loop(0, self.size, open_group, code.word(0), code.word(0))
-        groups.size[0], groups.bounds[self.size], places[self.size] = number, total, total
-        code.loop(number, self.size, pad)
-        code.loop(0, self.size, place)
+        groups.size[0] = self.number(groups.rows, groups.number, table, note)
+        firsts[size] = size
+        code.loop(0, size + 1, open_group, code.word(0))
+        code.loop(0, size, place)
 
 
 def _mix(x: Word) -> Word:

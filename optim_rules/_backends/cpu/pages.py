@@ -10,10 +10,10 @@ from typing import Any
 
 from llvmlite import ir
 
-from optim_rules._backends.cpu.code import I64, Code
+from optim_rules._backends.cpu.code import I64, Code, Word
 
 ADVISE = "optim_rules_advise"
-_HUGE_PAGE, _MADV_COLLAPSE = 2**21, 25
+_HUGE_PAGE, _MADV_HUGEPAGE, _MADV_COLLAPSE = 2**21, 14, 25
 # A new table may take an old one's address, so the advice is repeated. That costs next to nothing.
 _FIRST_VISIT, _PERIOD, _COUNTERS = 2, 128, 4096
 
@@ -23,6 +23,18 @@ def are_on_request() -> bool:
     """Under the other settings, the system gives huge pages always or never."""
     setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
     return setting.exists() and "[madvise]" in setting.read_text()
+
+
+def advise_new(code: Code, address: Word, size: Word) -> None:
+    """For a large result. XLA maps its memory anew at each step, and small pages fault often."""
+    if are_on_request():
+        with code.when(size > 4 * _HUGE_PAGE):
+            start, stop = _whole_pages(address, size)
+            code.call("madvise", start, stop - start, _MADV_HUGEPAGE)
+
+
+def _whole_pages(address: Word, size: Word) -> tuple[Word, Word]:
+    return (address + (_HUGE_PAGE - 1)) & -_HUGE_PAGE, (address + size) & -_HUGE_PAGE
 
 
 def define(module: Any) -> None:
@@ -36,7 +48,7 @@ def define(module: Any) -> None:
     counter = code.address_of(counters).field(address // _HUGE_PAGE & _COUNTERS - 1)
     visits = counter.fetch_add(1)
     with code.when((visits > 0) & (visits & _PERIOD - 1).equals(_FIRST_VISIT)):
-        start, stop = (address + (_HUGE_PAGE - 1)) & -_HUGE_PAGE, (address + size) & -_HUGE_PAGE
+        start, stop = _whole_pages(address, size)
         failed = code.call("madvise", start, stop - start, _MADV_COLLAPSE) & 1
         with code.when(failed.differs(0)):  # An old kernel, or no memory to spare: do not insist.
             counter.fetch_add(-(2**16))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from typing import Any
 
 from optim_rules._backends.cpu.code import Word
@@ -9,7 +10,7 @@ from optim_rules._backends.cpu.kernel import Kernel
 from optim_rules._backends.cpu.rows import EntryReader, row_of, rows_ahead
 from optim_rules._backends.cpu.translate import Block, each_block
 
-_RANGES, _BATCH = 4, 2048
+_RANGES, _BATCH = min(os.cpu_count() or 1, 8), 2048
 _SMALL = 2**18  # So few elements are not worth a second thread.
 
 

@@ -11,7 +11,7 @@ from optim_rules._backends.cpu.code import I64, Code, Word
 
 SHARE = "optim_rules_share"
 _USERS, _NEXT, _DONE, _ITEMS, _CHUNK, _BODY, _FRAME, _DATA = range(8)
-# Waking a thread takes about as long as this many chunks.
+# Waking a thread takes about as long as this many chunks. An item that goes alone is larger.
 _CHUNKS_A_THREAD = 2
 
 
@@ -26,7 +26,7 @@ def define(module: Any) -> None:
     frame, body, data, items, chunk = code.arguments
     threads = code.stack(1)
     threads.store(1)
-    wanted = items // (chunk * _CHUNKS_A_THREAD)
+    wanted = chunk.equals(1).choose(items, items // (chunk * _CHUNKS_A_THREAD))
     with code.when(wanted > 1):
         ffi.call_api(code, frame, ffi.API_COUNT_THREADS, threads)
     helpers = threads.load().at_most(wanted) - 1

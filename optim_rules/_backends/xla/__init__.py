@@ -44,6 +44,12 @@ def _group_ids(op: operations.GroupIds) -> IdGroups:
 
 
 @run.register
+def _number_ids(op: operations.NumberIds) -> tuple[jax.Array, jax.Array]:
+    groups = _group_ids(operations.GroupIds(op.ids, op.num_rows))
+    return groups.rows, groups.number
+
+
+@run.register
 def _step_rows(op: StepRows) -> tuple[list[jax.Array], list[jax.Array]]:
     ids, first = op.groups.ids, op.groups.first
     if is_empty(ids):
