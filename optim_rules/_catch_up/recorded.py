@@ -68,10 +68,10 @@ class RecordedSeries(Motion):
         # Where it holds, the replay has no steps to make.
         left = span._replace(start=jnp.where(holds, span.stop, span.start))
         _, *replayed = self._replay.advance(left, (), state)
-        chosen = jax.tree.map(
+        moved, new = jax.tree.map(
             lambda a, b: jnp.where(per_row(holds, a), a, b), [moved, new], replayed
         )
-        return param, *chosen
+        return param, moved, new
 
     def _multiply_up(self, clock: Clock, times: Vectors) -> Vectors:
         (start,), dtype, ring = times, self._idle.dtype, clock.history
@@ -83,9 +83,8 @@ class RecordedSeries(Motion):
             """`body` gets a step's scalars, the share of each slot that is left, and the carry."""
 
             def step(j: jax.Array, old: Any) -> Any:
-                time = (
-                    clock.now - last + j
-                )  # All lanes end now, and so can share each step's scalars.
+                # All lanes end now, and so can share each step's scalars.
+                time = clock.now - last + j
                 values = self._values(clock, time)
                 factors = [x * fade.at(values) for x, fade in zip(old[0], self._fades)]
                 new = factors, *body(values, old[0], *old[1:])

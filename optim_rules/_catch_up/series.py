@@ -183,7 +183,7 @@ class Series(Motion):
         if not coast:
             return [matrix[entry] for entry in self._entries]
 
-        weights = {}
+        weights: dict[tuple[int, int], jax.Array] = {}
         for i in {i for i, j in self._entries if j < 0}:
             moments = [matrix[i, -1 - k] for k in range(coast.num_nodes)]
             weights |= {(i, -1 - k): x for k, x in enumerate(node_weights(moments))}
