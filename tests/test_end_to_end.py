@@ -20,7 +20,8 @@ RUNS = {
     "closed form": lambda _: optax.chain(
         optax.clip_by_global_norm(1.0), optax.adamw(RATE, eps=1e-4, weight_decay=0.1)
     ),
-    "replay": lambda _: optax.inject_hyperparams(optax.sgd)(RATE, 0.9),
+    "injected": lambda _: optax.inject_hyperparams(optax.adam)(RATE, eps=1e-4),
+    "replay": lambda _: optax.chain(optax.add_decayed_weights(0.01), optax.adam(RATE, eps=1e-4)),
     "our rule": lambda library: library.rmsprop(1e-3, eps=1e-4, momentum=0.9),
 }
 

@@ -5,34 +5,51 @@ is timed, so that a run repeats.
 """
 
 import math
+from typing import NamedTuple
 
+from optim_rules._catch_up.recorded import RecordedSeries
 from optim_rules._catch_up.series import Series
 from optim_rules._plan.plan import LeafGroup
 
-_ELEMENT = 0.15  # To read or write one, in the cache. In memory it is three times that.
-_CACHE = 2**23  # In elements.
-_SCATTER = 0.4  # To add an element to a dense gradient.
-# A step on listed rows, and each entry of it: with no catch-up, with one, and with a series.
-_PLAIN, _CATCH_UP, _SERIES = (20_000, 15), (60_000, 35), (60_000, 90)
+_IN_CACHE, _IN_MEMORY = 0.15, 0.45  # To read or write an element.
+_CACHE = 2**24  # In elements.
+_SCATTERED, _SUMMED = 0.4, 0.25  # To add an element to a dense gradient: by XLA, and by a kernel.
 _KERNEL = 3000  # To call those of a lookup and of its gradient.
-_REPLAYED_ROW, _REPLAYED_ELEMENT = 3, 0.2
+_REPLAYED_ROW, _REPLAYED_ELEMENT = 3, 0.5
+
+
+class _Listed(NamedTuple):
+    """What a step on listed rows pays once, for each entry, and for each element that it moves."""
+
+    step: float
+    entry: float
+    element: float = _IN_CACHE
+
+
+_PLAIN, _CATCH_UP = _Listed(20_000, 25), _Listed(60_000, 35)
+_BY_HEAD: dict[type, _Listed] = {
+    Series: _Listed(60_000, 90),
+    RecordedSeries: _Listed(200_000, 115, 0.55),
+}
 
 
 def scatter_is_faster(elements: int) -> bool:
     """Whether XLA builds a dense gradient from so many elements sooner than a kernel does."""
-    return elements * _SCATTER < _KERNEL
+    return elements * _SCATTERED < _KERNEL
 
 
 def dense_is_faster(group: LeafGroup, shape: tuple[int, ...], entries: int) -> bool:
     """For a table of this shape, whose gradient would list so many entries."""
     rows, width = math.prod(shape[: group.axes]), math.prod(shape[group.axes :])
     row = width * (2 + len(group.step.stored))  # A dense gradient is written, and then read.
-    dense = rows * row * _ELEMENT * (1 if rows * row <= _CACHE else 3) + entries * width * _SCATTER
+    cached = min(rows * row, _CACHE)
+    dense = cached * _IN_CACHE + (rows * row - cached) * _IN_MEMORY + entries * width * _SUMMED
 
     catch_up = None if group.idle.is_still else group.catch_up
-    step, entry = _SERIES if catch_up and isinstance(catch_up.head, Series) else _CATCH_UP
-    step, entry = (step, entry) if catch_up else _PLAIN
-    listed = step + entries * entry + min(rows, entries) * row * _ELEMENT
+    cost = _BY_HEAD.get(type(catch_up.head), _CATCH_UP) if catch_up else _PLAIN
+    if period := catch_up and catch_up.longest_gap(rows):
+        entries += rows // period  # Those that are overdue.
+    listed = cost.step + entries * cost.entry + min(rows, entries) * row * cost.element
     if catch_up and catch_up.description == "replay":
         listed += rows * (_REPLAYED_ROW + width * _REPLAYED_ELEMENT)
     return dense < listed
