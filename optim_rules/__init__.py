@@ -15,6 +15,8 @@ from optim_rules.primitives import (
     trace,
 )
 
+__version__ = "0.2.0"
+
 __all__ = [
     "adadelta",
     "adagrad",

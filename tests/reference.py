@@ -52,7 +52,7 @@ def prose(thing):
 
 def entries(prefix, name, thing, level="###"):
     yield f"{level} {prefix}{name}"
-    if name != "RowSparse":  # It is built by from_rows.
+    if name not in ("RowSparse", "Run"):  # They come from from_rows and the Trainer.
         yield f"```text\n{signature(name, thing)}\n```"
     yield prose(thing)
     for key in vars(thing) if inspect.isclass(thing) else ():

@@ -10,6 +10,7 @@ from optim_rules import demo
 from optim_rules.demo import _corpus
 
 TEXT = "Größe der Wörter\nहिन्दी भाषा 中文\n"
+WORDS = ["größe", "der", "wörter", "हिन्दी", "भाषा", "中", "文"]
 
 
 def test_the_demo_learns(monkeypatch, capsys):
@@ -32,22 +33,31 @@ def test_the_demo_learns(monkeypatch, capsys):
     )
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
-    "data",
+    ("data", "encoding"),
     [
-        TEXT.encode(),
-        TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
-        TEXT.replace("ö", "o\u0308").encode("utf-16"),
-        TEXT.encode("utf-16-le"),
-        gzip.compress(TEXT.encode("utf-8-sig"), mtime=0),
-        TEXT.encode() + b"\x92" + b" " * 10**6,
+        (TEXT.encode(), "utf-8"),
+        (TEXT.replace("\n", "\r\n").encode("utf-8-sig"), "utf-8"),
+        (TEXT.replace("ö", "o\u0308").encode("utf-16"), "utf-16"),
+        (gzip.compress(TEXT.encode("utf-8-sig"), mtime=0), "utf-8"),
     ],
-    ids=["plain", "windows", "utf-16", "no mark", "gzip", "stray byte"],
+    ids=["plain", "windows", "utf-16", "gzip"],
 )
-def test_forms_of_one_text(data, tmp_path):
+def test_forms_of_one_text(data, encoding, tmp_path):
     (tmp_path / "text").write_bytes(data)
-    words = _corpus.split_words(_corpus.read_text(tmp_path / "text"))
-    assert words == ["größe", "der", "wörter", "हिन्दी", "भाषा", "中", "文"]
+    assert _corpus.split_words(_corpus.read_text(tmp_path / "text", encoding)) == WORDS
+
+
+def test_a_stray_byte_is_reported_and_passed_over(tmp_path):
+    (tmp_path / "text").write_bytes(TEXT.encode() + b"\x92")
+    with pytest.warns(UserWarning, match="1 characters that are not utf-8; check --encoding"):
+        assert _corpus.split_words(_corpus.read_text(tmp_path / "text")) == WORDS
+
+
+def test_an_unknown_encoding_gets_one_line():
+    with pytest.raises(SystemExit, match="unknown encoding: utf-9"):
+        demo.main(["--text", __file__, "--encoding", "utf-9"])
 
 
 @pytest.mark.parametrize(
@@ -57,8 +67,11 @@ def test_forms_of_one_text(data, tmp_path):
         (b"", "it has 0 words"),
         (b"1 2 3 go " * 200, "10 of them different"),
         (gzip.compress(TEXT.encode(), mtime=0)[:-9], "ended before"),
+        (TEXT.encode("utf-16"), "--encoding"),
+        ("plain words".encode("utf-16-le"), "--encoding"),
+        (TEXT.encode("utf-32-be"), "--encoding"),
     ],
-    ids=["missing", "empty", "one word", "cut short"],
+    ids=["missing", "empty", "one word", "cut short", "utf-16", "no mark", "utf-32"],
 )
 def test_unusable_files_get_one_line(data, message, tmp_path):
     if data is not None:

@@ -129,7 +129,10 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
     return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])
 
 
-def _batch(operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
+def _batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
+    if all(axis is None for axis in axes):
+        results = operation_p.bind(*operands, **params)
+        return results, [None] * len(results)
     results = jax.vmap(functools.partial(_plain, **params), tuple(axes))(*operands)
     return results, [0] * len(results)
 
@@ -167,6 +170,6 @@ def _lower_cpu(ctx: Any, *operands: Any, structure: Any, choice: _Choice) -> Any
 
 
 ad.primitive_jvps[operation_p] = _jvp
-batching.primitive_batchers[operation_p] = _batch
+batching.fancy_primitive_batchers[operation_p] = _batch
 mlir.register_lowering(operation_p, _lower_accelerator)
 mlir.register_lowering(operation_p, _lower_cpu, platform="cpu")

@@ -1,6 +1,7 @@
 """Moving state in and out under a framework's slot names."""
 
 import collections
+import warnings
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -24,10 +25,17 @@ _TRANSPOSED = (
 
 
 class Origin(NamedTuple):
-    """The note on a slot's name from a file: its rule, and those of ours that can resume it."""
+    """The note on a slot's name from a file.
+
+    Attributes:
+        source: the file's rule.
+        rules: those of ours that can resume it.
+        untrained: the model's arrays that its optimizer was not given.
+    """
 
     source: str
     rules: frozenset[str]
+    untrained: frozenset[str] = frozenset()
 
 
 def export_slots(tx: optax.GradientTransformation, state: Tree) -> dict[str, Tree]:
@@ -67,7 +75,8 @@ def import_slots(
         slots: `{slot name: tree like the parameters}`. Leaves are matched by path, so a flat dict
             with keys such as `"dense/kernel"` or `"dense.kernel"` serves for a nested one. The slot
             `"step"` gives each parameter its own count, as `count_per_parameter` does; one whose
-            count is 0 needs no other slot.
+            count is 0 needs no other slot. If the slots are from `from_pytorch`, one that is in
+            none of them has that count, with a warning unless the file shows that it was frozen.
         step: the number of updates already made.
 
     Examples:
@@ -81,8 +90,9 @@ def import_slots(
         raise ValueError(f"step must be the number of updates already made, got {step!r}.")
     fresh = tx.init(params)
     rules = {name for node in _rule_states(fresh) for name in node.slots}
-    for origin in (getattr(name, "note", None) for name in slots):
-        if origin and rules.isdisjoint(origin.rules):
+    origins: set[Origin] = {note for name in slots if (note := getattr(name, "note", None))}
+    for origin in origins:
+        if rules.isdisjoint(origin.rules):
             fitting = " or ".join(sorted(origin.rules)) or "no optimizer here"
             raise ValueError(
                 f"The slots are from {origin.source}, which {fitting} resumes, "
@@ -96,12 +106,15 @@ def import_slots(
         )
     paths = by_path(params).keys()
     given = {name: _under(paths, by_path(tree)) for name, tree in slots.items()}
-    counts = given.get(STEP, {}).items()
-    late = {path for path, n in counts if not isinstance(n, jax.core.Tracer) and n == 0}
     for name, leaves in given.items():
         if strays := sorted(leaves.keys() - paths):
             raise ValueError(f"Slot {name!r} has {strays}, but the parameters are {[*paths]}.")
     export_slots(tx, fresh)  # Raises if one name would go to two stages.
+    if stateless := _without_state(fresh, given, origins):
+        own = given.get(STEP) or dict.fromkeys(paths, int(step))
+        given[STEP] = own | dict.fromkeys(stateless, 0)
+    counts = given.get(STEP, {}).items()
+    late = {path for path, n in counts if not isinstance(n, jax.core.Tracer) and n == 0}
 
     def fill(node: OurState) -> OurState:
         if isinstance(node, RuleState):
@@ -130,14 +143,35 @@ def with_step_counts(state: Tree) -> Tree:
     return map_instances(RuleState, counted, state)
 
 
+def _without_state(
+    fresh: Tree, given: Mapping[str, Given], origins: Collection[Origin]
+) -> set[LeafPath]:
+    """The parameters that PyTorch has never stepped, and so has made no state for."""
+    found = {path for leaves in given.values() for path in leaves}
+    states = (x for x in _rule_states(fresh) if next(iter(x.slots)).startswith("pytorch."))
+    wanted = {path for x in states for tree in _named_slots(x).values() for path in by_path(tree)}
+    stateless = wanted - found if origins else set()
+    untrained = {_spelling(name) for origin in origins for name in origin.untrained}
+    if unknown := sorted(path for path in stateless if _spelling(path) not in untrained):
+        warnings.warn(
+            f"No slot has {unknown}, so they start afresh, as a frozen parameter does in PyTorch.",
+            stacklevel=3,
+        )
+    return stateless
+
+
+def _spelling(name: LeafPath | str) -> str:
+    return str(name).replace(".", "/")
+
+
 def _under(paths: Collection[LeafPath], leaves: Given) -> dict[LeafPath, ArrayLike]:
     """Renames leaves to the paths they match: as they are, as text, or with dots as slashes."""
     spellings = collections.defaultdict(list)
     for path in paths:
-        spellings[str(path).replace(".", "/")].append(path)
+        spellings[_spelling(path)].append(path)
     renamed: dict[LeafPath, ArrayLike] = {}
     for key, leaf in leaves.items():
-        loose = spellings.get(str(key).replace(".", "/"), [key])
+        loose = spellings.get(_spelling(key), [key])
         matches = [key] if key in paths else [x for x in loose if str(x) == str(key)] or loose
         if len(matches) > 1 or matches[0] in renamed:
             raise ValueError(f"The slot of {key!r} has no owner of its own: it matches {matches}.")

@@ -79,8 +79,18 @@ def _optimizer(model: Any) -> Any:
     optimizer = getattr(model, "optimizer", None)
     if type(optimizer).__name__ == "LossScaleOptimizer":  # It unscales before the rule runs.
         optimizer = getattr(optimizer, "inner_optimizer", None)
-    if optimizer is None or not optimizer.built:
-        raise ValueError("The model has no trained optimizer; load it with compile=True.")
+    if optimizer is None:
+        raise ValueError("The model has no optimizer; load it with compile=True.")
+    if not optimizer.built:
+        raise ValueError(
+            "The optimizer has no slots yet, so load_weights has skipped those in the file. Call "
+            "model.optimizer.build(model.trainable_variables) first, and then load_weights."
+        )
+    if variables and not optimizer._trainable_variables:
+        raise ValueError(
+            "The optimizer was built for no variables: Keras 3 drops the slots when it loads an "
+            ".h5 file. Save the run as .keras or .weights.h5."
+        )
     every = optimizer.gradient_accumulation_steps
     if every and (pending := int(to_array(optimizer._iterations)) % every):
         raise ValueError(

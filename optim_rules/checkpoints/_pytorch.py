@@ -7,9 +7,9 @@ from typing import Any
 from optim_rules._tree.paths import Tree, flatten
 from optim_rules.checkpoints._common import Checkpoint, of_rule, slot_like, to_array
 from optim_rules.checkpoints._pytorch_files import parts_of
-from optim_rules.checkpoints._pytorch_names import owners, respell, stated_names
+from optim_rules.checkpoints._pytorch_names import owners, respell, stated_names, untrained
 from optim_rules.checkpoints._pytorch_rules import SCALARS, arguments_of, needed_slots, rules_of
-from optim_rules.checkpoints._pytorch_schedule import scheduled
+from optim_rules.checkpoints._pytorch_schedule import Pace, scheduled, updates_made
 
 
 def from_pytorch(
@@ -19,6 +19,7 @@ def from_pytorch(
     *,
     scheduler: Mapping[str, Any] | Callable[[float], Any] | None = None,
     steps_per_epoch: int | None = None,
+    scheduler_steps: int | None = None,
     ignore: Collection[str] = (),
 ) -> Checkpoint:
     """Reads the state dicts of a run, as `torch.load` returns them.
@@ -35,11 +36,15 @@ def from_pytorch(
             schedule. The groups then hold schedules, which are checked against the saved rates.
         steps_per_epoch: the updates between calls of `scheduler.step()`. Not needed if the file
             shows that it is 1.
+        scheduler_steps: the steps that each such call makes. Accelerate makes one for each process,
+            unless `split_batches` is set. Not needed if the file shows it.
         ignore: keys of the parameter groups to leave out.
     """
     model, optimizer, scheduler, step = parts_of(model, optimizer, scheduler)
-    if steps_per_epoch is not None and (scheduler is None or steps_per_epoch < 1):
-        raise ValueError(f"steps_per_epoch={steps_per_epoch} must be positive, with a scheduler.")
+    pace = Pace(steps_per_epoch, scheduler_steps)
+    for argument, count in pace._asdict().items():
+        if count is not None and (scheduler is None or count < 1 or count % 1):
+            raise ValueError(f"{argument}={count} must be positive and whole, with a scheduler.")
     states = {
         key: {slot: value for slot, value in entries.items() if value is not None}
         for key, entries in optimizer["state"].items()
@@ -63,15 +68,15 @@ def from_pytorch(
     elif step is None and "sgd" not in rules and not slots:
         step = 0
     elif step is None and steps_per_epoch == 1 and isinstance(scheduler, Mapping):
-        step = scheduler.get("last_epoch")
+        step = updates_made(scheduler, scheduler_steps)
     if own_counts := _own_counts(saved, states, step):
         slots["step"] = {name_of[key]: count for key, count in own_counts.items()}
 
     owned = ([name_of[key] for key in group["params"]] for group in saved)
-    schedules = (scheduled(group, scheduler, step, steps_per_epoch) for group in saved)
+    schedules = (scheduled(group, scheduler, step, pace) for group in saved)
     groups = [(own, a | b) for own, a, b in zip(owned, arguments, schedules)]
-    source = f"PyTorch's {' or '.join(rules)}"
-    return Checkpoint(params, of_rule(slots, source, (f"pytorch.{r}" for r in rules)), step, groups)
+    source, ours = f"PyTorch's {' or '.join(rules)}", [f"pytorch.{rule}" for rule in rules]
+    return Checkpoint(params, of_rule(slots, source, ours, untrained(model, params)), step, groups)
 
 
 def to_pytorch(

@@ -34,6 +34,12 @@ def owners(
     return found
 
 
+def untrained(model: Mapping[str, Any], trained: Collection[str]) -> list[str]:
+    """The model's arrays that are not among `trained`, nor tied to one that is."""
+    held = {_storage(model[name]) for name in trained}
+    return [name for name, tensor in model.items() if _storage(tensor) not in held]
+
+
 def stated_names(optimizer: Mapping[str, Any], names: Sequence[str] | None) -> dict[Any, str]:
     """The names that the caller or the file gives, if either does."""
     keys = _keys(optimizer)
@@ -64,7 +70,10 @@ def respell(names: Mapping[Any, str], known: Collection[str], where: str) -> dic
     for name in known:
         spellings[_bare(name)].append(name)
     if unknown := [name for name in names.values() if len(spellings[_bare(name)]) != 1]:
-        raise ValueError(f"{unknown} are not in {where}, which has {list(known)}.")
+        raise ValueError(
+            f"{unknown} are not in {where}, which has {list(known)}. If they were renamed on "
+            "saving, as Transformers does, load the model and take its state_dict()."
+        )
     return {key: spellings[_bare(name)][0] for key, name in names.items()}
 
 

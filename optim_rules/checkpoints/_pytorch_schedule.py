@@ -1,9 +1,10 @@
 """From a PyTorch scheduler's state to the schedules that carry on from it."""
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from optim_rules.checkpoints._pytorch_rules import SCHEDULER_KEYS
 from optim_rules.dialects import pytorch_schedulers as schedulers
@@ -22,10 +23,33 @@ _BY_ARGUMENTS: dict[frozenset[str], Any] = {
 }
 _PROGRESS = ("base_lrs", "last_epoch", "verbose", "T_i", "T_cur")
 _AS_FUNCTION = "a function from a group's base rate to its schedule"
+_SAY_STEPS = (
+    "Pass scheduler_steps=: the number of processes if Accelerate prepared the scheduler without "
+    "split_batches, and otherwise 1."
+)
+_MOST_SKIPPED = 64  # The updates that a gradient scaler may lose while it finds its scale.
+
+
+class Pace(NamedTuple):
+    """How often the scheduler was called, and how many steps a call made, if the user says."""
+
+    steps_per_epoch: int | None
+    scheduler_steps: int | None
+
+
+def updates_made(scheduler: Mapping[str, Any], scheduler_steps: int | None) -> int:
+    """For an optimizer that keeps no count, from a scheduler that was called after each update."""
+    if scheduler_steps is None and scheduler["last_epoch"]:
+        warnings.warn(
+            "SGD saves no count, so each of the scheduler's steps is taken for one update. "
+            + _SAY_STEPS,
+            stacklevel=3,
+        )
+    return scheduler["last_epoch"] // (scheduler_steps or 1)
 
 
 def scheduled(
-    group: Mapping[str, Any], scheduler: Any, step: int | None, steps_per_epoch: int | None
+    group: Mapping[str, Any], scheduler: Any, step: int | None, pace: Pace
 ) -> dict[str, Any]:
     """The arguments of a group that its scheduler sets, as functions of the count of updates."""
     if scheduler is None:
@@ -39,15 +63,15 @@ def scheduled(
         rate = scheduler(float(group.get("initial_lr", group["lr"])))
         if not callable(rate):
             raise TypeError(f"scheduler must be {_AS_FUNCTION}, but it returned {rate!r}.")
-        period, lead = steps_per_epoch or 1, 0
-        position = None if step is None else step // period
+        period, stride, lead = pace.steps_per_epoch or 1, pace.scheduler_steps or 1, 0
+        position = None if step is None else step // period * stride
     else:
         rate = _rebuild(scheduler, group)
         position = scheduler["last_epoch"]
-        period, lead = _pace(position, step, steps_per_epoch)
+        period, stride, lead = _fitted(pace, position, step)
 
     def by_update(schedule: Schedule) -> Schedule:
-        return schedulers.per_epoch(lambda count: schedule(count + lead), period)
+        return schedulers.per_epoch(lambda count: schedule(count * stride + lead), period)
 
     changed: dict[str, Any] = {"lr": by_update(rate)}
     if "max_momentum" in group:
@@ -67,20 +91,38 @@ def scheduled(
     return changed
 
 
-def _pace(position: int, step: int | None, steps_per_epoch: int | None) -> tuple[int, int]:
-    """The updates to a step of the scheduler, and how many steps it is ahead."""
-    if steps_per_epoch is None and position and position == step:
-        return 1, 0
-    if steps_per_epoch == 1 and step is not None and position > step:
-        return 1, position - step  # A gradient scaler skips updates, and the scheduler goes on.
-    if steps_per_epoch and (step is None or step // steps_per_epoch == position):
-        return steps_per_epoch, 0
+def _fitted(pace: Pace, position: int, step: int | None) -> tuple[int, int, int]:
+    """The updates to a call of the scheduler, its steps in a call, and how many it is ahead."""
+    period, stride = pace.steps_per_epoch or 1, pace.scheduler_steps or 1
+    if period == 1 and pace.scheduler_steps is None and step and position >= 2 * step:
+        stride = _stride(position, step, pace)
+    is_known = pace.steps_per_epoch or (position and step)
+    if is_known and (step is None or step // period * stride == position):
+        return period, stride, 0
+    if pace.steps_per_epoch == 1 and step is not None and position > step * stride:
+        # A gradient scaler skips updates, and the scheduler goes on.
+        return 1, stride, position - step * stride
     updates = "an unknown number of" if step is None else step
     raise ValueError(
         f"The scheduler has made {position} steps in {updates} updates, and steps_per_epoch is "
-        f"{steps_per_epoch}. Set it to the number of updates between calls of scheduler.step(), "
-        "which may be 1. The file must have been saved after that call."
+        f"{pace.steps_per_epoch}. Set it to the number of updates between calls of "
+        "scheduler.step(), which may be 1. The file must have been saved after that call. If a "
+        "call made several steps, as Accelerate's makes one a process, pass scheduler_steps= too."
     )
+
+
+def _stride(position: int, step: int, pace: Pace) -> int:
+    """For a scheduler far ahead: by several steps an update, or by updates that were skipped."""
+    is_multiple = position % step == 0
+    is_sure = is_multiple and position - step > _MOST_SKIPPED
+    if not is_sure and (is_multiple or pace.steps_per_epoch):
+        taken = f"{position // step} for each" if is_multiple else "skipped updates"
+        warnings.warn(
+            f"The scheduler has made {position} steps in {step} updates. That is taken as {taken}, "
+            f"but the file cannot show it. {_SAY_STEPS}",
+            stacklevel=6,
+        )
+    return position // step if is_multiple else 1
 
 
 def _check_rate(rate: float, group: Mapping[str, Any], position: int) -> None:
@@ -88,7 +130,8 @@ def _check_rate(rate: float, group: Mapping[str, Any], position: int) -> None:
     if not math.isclose(rate, saved, rel_tol=1e-5, abs_tol=2e-7 * base):
         raise ValueError(
             f"After {position} steps the schedule gives a rate of {rate:.7g}, but the file has "
-            f"{saved:.7g}. Something else set the rate, or this is not the run's scheduler."
+            f"{saved:.7g}. Something else set the rate, or this is not the run's scheduler, or "
+            "steps_per_epoch or scheduler_steps is not the run's."
         )
 
 
@@ -96,7 +139,9 @@ def _rebuild(state: Mapping[str, Any], group: Mapping[str, Any]) -> Any:
     if "patience" in state:
         raise ValueError(
             "ReduceLROnPlateau follows the loss, and cannot be carried over. Pass only the model "
-            "and the optimizer to get the current rate, and chain optax.contrib.reduce_on_plateau."
+            "and the optimizer to get the current rate, and chain optax.contrib.reduce_on_plateau "
+            f"with patience={state['patience'] + 1}: it cuts the rate when its patience is "
+            "reached, and PyTorch when it is passed."
         )
     if "initial_lr" not in group:
         raise ValueError("A parameter group has no initial_lr, so this is not its scheduler.")

@@ -79,6 +79,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--text", type=Path, metavar="FILE", help="plain or gzip; default: Python's manual"
     )
+    parser.add_argument("--encoding", default="utf-8", help="that of the text; default: utf-8")
     parser.add_argument("--optimizer", choices=OPTIMIZERS, default="rmsprop")
     parser.add_argument("--steps", type=int, help="default: by the length of the text, up to 3000")
     parser.add_argument("--lazy", action="store_true", help="leave absent rows alone")
@@ -88,8 +89,8 @@ def main(argv: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every console can show every script.
     try:
-        corpus = Corpus(read_text(args.text), BUCKETS)
-    except (OSError, EOFError, ValueError, zlib.error) as error:
+        corpus = Corpus(read_text(args.text, args.encoding), BUCKETS)
+    except (OSError, EOFError, LookupError, ValueError, zlib.error) as error:
         sys.exit(f"Cannot use {args.text}: {getattr(error, 'strerror', None) or error}.")
 
     print(f"Device: {jax.devices()[0].device_kind}")

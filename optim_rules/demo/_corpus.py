@@ -2,9 +2,9 @@
 
 import collections
 import gzip
-import json
 import re
 import unicodedata
+import warnings
 import zlib
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -25,14 +25,20 @@ class Batch(NamedTuple):
     candidates: np.ndarray
 
 
-def read_text(path: Path | None) -> str:
+def read_text(path: Path | None, encoding: str = "utf-8") -> str:
     """A plain or gzip file, or Python's own reference manual."""
     if path is None:
         return "\n".join(dict.fromkeys(topics.values()))
     data = path.read_bytes()
     if data.startswith(b"\x1f\x8b"):
         data = gzip.decompress(data)
-    return data.decode(json.detect_encoding(data), errors="replace")  # Corpora have stray bytes.
+    text = data.decode(encoding, errors="replace")  # Corpora have stray bytes.
+    if text.count("\0") > len(text) / 100:
+        raise ValueError(f"it is not {encoding} text; name its --encoding, such as utf-16")
+    if lost := text.count("\N{REPLACEMENT CHARACTER}"):
+        message = f"{path} has {lost:,} characters that are not {encoding}; check --encoding."
+        warnings.warn(message, stacklevel=2)
+    return text
 
 
 def split_words(text: str) -> list[str]:

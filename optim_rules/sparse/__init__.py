@@ -6,6 +6,7 @@ from optim_rules._grad.transport import accumulate, add, pack, pmean, psum, unpa
 from optim_rules._rows.helpers import gather_rows, scatter_rows, segment_sum_rows
 from optim_rules._rows.ids import check_indices
 from optim_rules._rows.row_sparse import RowSparse
+from optim_rules._state import Run
 from optim_rules._step.exact_mode import catch_up, current_params, exact, flush
 from optim_rules._step.lazy import lazy
 from optim_rules._trainer import Trainer
@@ -13,6 +14,7 @@ from optim_rules._tree.selection import labels
 
 __all__ = [
     "RowSparse",
+    "Run",
     "Trainer",
     "accumulate",
     "add",

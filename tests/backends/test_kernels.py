@@ -154,13 +154,25 @@ def test_where_kernels_run_and_where_they_do_not(monkeypatch):
     assert kernels_in(fused, dense) == {"step_elements"}
     assert "optim_rules_" not in jax.export.export(jax.jit(run))(*arguments).mlir_module()
     monkeypatch.setattr(ffi, "version", lambda: (1, 0))
-    assert not kernels_in(run, *draw(0, (5,), entries=11))
+    with pytest.warns(UserWarning, match=r"version \(1, 0\).*slower XLA path"):
+        assert not kernels_in(run, *draw(0, (5,), entries=11))
     monkeypatch.undo()
     monkeypatch.setenv("OPTIM_RULES_BACKEND", "xla")
     assert not kernels_in(run, *arguments)
     monkeypatch.setenv("OPTIM_RULES_BACKEND", "fast")
     with pytest.raises(ValueError, match='OPTIM_RULES_BACKEND must be "auto" or "xla"'):
         run(*arguments)
+
+
+def test_a_later_minor_version_of_the_interface_gets_kernels(monkeypatch):
+    monkeypatch.setattr(ffi, "version", lambda: (0, 99))
+    assert compiler.is_available()
+
+
+def test_a_vmap_over_something_else_leaves_a_step_its_kernels():
+    run, arguments = two_steps(rules.sgd(0.1), fused=True), draw(0, (4,))
+    scaled = jax.vmap(lambda x, *rest: x * run(*rest)[0][0], (0, None, None, None))
+    assert "group_ids" in kernels_in(scaled, jnp.ones(2), *arguments)
 
 
 def test_tables_of_one_width_share_their_kernels():

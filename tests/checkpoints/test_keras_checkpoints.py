@@ -83,6 +83,16 @@ def test_what_cannot_be_carried_over_is_named():
         from_keras(stand_in([variable("w")], built_for=[variable("other")]))
 
 
+def test_an_optimizer_that_lost_its_slots_is_refused():
+    model = stand_in([variable("w")])
+    model.optimizer._trainable_variables = []
+    with pytest.raises(ValueError, match=r"drops the slots when it loads an \.h5"):
+        from_keras(model)
+    model.optimizer.built = False
+    with pytest.raises(ValueError, match=r"optimizer\.build.* first"):
+        from_keras(model)
+
+
 def test_wrong_arguments():
     with pytest.raises(TypeError, match=r"load_model\(path\)"):
         from_keras("model.keras")
@@ -178,6 +188,22 @@ def test_another_rules_state_is_refused(keras, kind, tx, tmp_path):
     saved = from_keras(reloaded(keras, model, tmp_path))
     with pytest.raises(ValueError, match=kind):
         rules.import_slots(tx, saved.params, saved.slots, saved.step)
+
+
+@frameworks
+def test_an_h5_file_is_refused_and_a_weights_file_resumes(keras, tmp_path):
+    model, again = trained(network(keras), keras.optimizers.Adam(0.1)), network(keras)
+    model.save(tmp_path / "model.h5")
+    with pytest.raises(ValueError, match="drops the slots"):
+        from_keras(keras.saving.load_model(tmp_path / "model.h5", {"mse": "mse"}))
+    model.save_weights(path := tmp_path / "model.weights.h5")
+    again.compile(keras.optimizers.Adam(0.1), "mse")
+    again.load_weights(path)
+    with pytest.raises(ValueError, match=r"optimizer\.build"):
+        from_keras(again)
+    again.optimizer.build(again.trainable_variables)
+    again.load_weights(path)
+    assert_resumes(from_keras(again), dialect.adam, model)
 
 
 @frameworks

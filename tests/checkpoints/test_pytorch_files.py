@@ -1,9 +1,12 @@
 """Files that PyTorch, Lightning and Hugging Face's Trainer write, read as they come."""
 
+import dataclasses
 import io
+import re
 
 import jax
 import numpy as np
+import optax
 import pytest
 from test_pytorch_runs import optimizer_of
 
@@ -12,6 +15,7 @@ from optim_rules.checkpoints import from_pytorch, to_pytorch
 from optim_rules.dialects import pytorch_schedulers as schedulers
 
 pytestmark = pytest.mark.frameworks
+SMALL = dict(hidden_size=4, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
 
 
 @pytest.fixture
@@ -122,6 +126,41 @@ def test_schedulers_without_a_schedule_are_refused(torch, build, message):
         from_pytorch(model.state_dict(), optimizer.state_dict(), scheduler=scheduler.state_dict())
 
 
+@pytest.mark.parametrize(("patience", "cooldown"), [(0, 0), (2, 0), (2, 3)])
+def test_the_advice_for_a_plateau_gives_pytorchs_rates(torch, patience, cooldown):
+    model = torch.nn.Linear(2, 3)
+    optimizer = torch.optim.Adam(model.parameters(), 1.0)
+    options = dict(factor=0.5, cooldown=cooldown)
+    real = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=patience, **options)
+    with pytest.raises(ValueError, match="patience=") as error:
+        from_pytorch(model.state_dict(), optimizer.state_dict(), scheduler=real.state_dict())
+    advised = int(re.search(r"patience=(\d+)", str(error.value))[1])
+    tx, one = optax.contrib.reduce_on_plateau(patience=advised, **options), jax.numpy.ones(())
+    state = tx.init(one)
+    for value in [3.0, 2.0, *[2.5] * 7, 1.0, *[1.5] * 9]:
+        real.step(value)
+        with jax.numpy_dtype_promotion("standard"):
+            rate, state = tx.update(one, state, value=value)
+        assert rate == optimizer.param_groups[0]["lr"]
+    assert rate < 0.5
+
+
+def test_a_frozen_parameter_that_the_optimizer_never_got(torch):
+    model, seen = torch.nn.Linear(2, 3), []
+    model.bias.requires_grad_(False)
+    optimizer = torch.optim.Adam([model.weight], 0.1)
+    gradients_seen(model, optimizer, seen)
+    for step in range(5):
+        if step == 2:
+            file = written(torch, [model.state_dict(), optimizer.state_dict()])
+        model.weight.grad = (3 * model.weight.detach()).cos()
+        optimizer.step()
+    saved = from_pytorch(*file)
+    whole = {name: tensor.numpy() for name, tensor in file[0].items()}
+    groups = [([*whole], saved.groups[0][1])]
+    assert_carries_on(dataclasses.replace(saved, params=whole, groups=groups), "Adam", seen, model)
+
+
 def test_slots_go_only_to_an_optimizer_that_keeps_them(torch):
     model = torch.nn.Linear(2, 3, bias=False)
     slots = {"square_avg": {"weight": np.ones((3, 2))}}
@@ -168,17 +207,33 @@ def test_a_lightning_checkpoint(torch, tmp_path, rule, interval, averaged):
     assert from_pytorch(last, **options).step == 12
 
 
-def test_a_hugging_face_trainer_checkpoint(torch, tmp_path):
-    transformers, seen = pytest.importorskip("transformers"), []
-    from safetensors.torch import load_file
-
+def gpt2(transformers, torch):
     sizes = dict(vocab_size=11, n_positions=5, n_embd=4, n_layer=1, n_head=1)
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+    data = [dict(input_ids=ids, labels=ids) for ids in torch.randint(11, (16, 5))]
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)), data
+
+
+def vit(transformers, torch):
+    config = transformers.ViTConfig(**SMALL, image_size=4, patch_size=2)
+    data = [dict(pixel_values=x, labels=i % 2) for i, x in enumerate(torch.randn(16, 3, 4, 4))]
+    return transformers.ViTForImageClassification(config), data
+
+
+def mixtral(transformers, torch):
+    config = transformers.MixtralConfig(
+        **SMALL, vocab_size=11, num_key_value_heads=1, num_local_experts=2
+    )
+    return transformers.MixtralForCausalLM(config), gpt2(transformers, torch)[1]
+
+
+@pytest.mark.parametrize("build", [gpt2, vit, mixtral])
+def test_a_hugging_face_trainer_checkpoint(torch, tmp_path, build):
+    transformers, seen = pytest.importorskip("transformers"), []
+    model, data = build(transformers, torch)
     recipe = dict(max_steps=9, warmup_steps=2, learning_rate=0.01, weight_decay=0.1)
     arguments = transformers.TrainingArguments(
         tmp_path, save_steps=4, use_cpu=True, report_to="none", **recipe
     )
-    data = [dict(input_ids=ids, labels=ids) for ids in torch.randint(11, (16, 5))]
     trainer = transformers.Trainer(model, arguments, train_dataset=data)
     trainer.create_optimizer()
     name_of = {p: name for name, p in model.named_parameters()}
@@ -187,7 +242,7 @@ def test_a_hugging_face_trainer_checkpoint(torch, tmp_path):
     trainer.train()
 
     folder = tmp_path / "checkpoint-4"
-    files = load_file(folder / "model.safetensors"), torch.load(folder / "optimizer.pt")
+    files = type(model).from_pretrained(folder).state_dict(), torch.load(folder / "optimizer.pt")
 
     def linear(lr):
         phases = [schedulers.linear_lr(lr, 0.0, 1.0, 2), schedulers.linear_lr(lr, 1.0, 0.0, 7)]

@@ -175,12 +175,71 @@ def test_the_schedulers_pace_is_never_guessed(name, period):
         from_pytorch(recorded(name)["file"], steps_per_epoch=period)
 
 
+def halving(position, step):
+    """A run whose rate of 1 has been halved at each of the scheduler's steps."""
+    model, optimizer, scheduler = parts("Adam, exponential")
+    for group in optimizer["param_groups"]:
+        group.update(initial_lr=1.0, lr=0.5**position)
+    for state in optimizer["state"].values():
+        state["step"] = np.array(step)
+    return dict(m=model, o=optimizer, s=scheduler | dict(gamma=0.5, last_epoch=position))
+
+
+def next_rates(saved, ahead=1):
+    return float(saved.groups[0][1]["lr"](saved.step + ahead))
+
+
+@pytest.mark.parametrize(
+    ("position", "step", "options", "later"),
+    [
+        (99, 33, {}, 102),
+        (99, 33, dict(steps_per_epoch=1), 102),
+        (8, 4, dict(scheduler_steps=2), 10),
+        (8, 4, dict(steps_per_epoch=1, scheduler_steps=1), 9),
+        (10, 4, dict(steps_per_epoch=1, scheduler_steps=2), 12),
+        (4, 5, dict(steps_per_epoch=2, scheduler_steps=2), 6),
+    ],
+)
+def test_a_scheduler_that_makes_several_steps_a_call(position, step, options, later):
+    saved = from_pytorch(halving(position, step), **options)
+    assert next_rates(saved) == pytest.approx(0.5**later, rel=1e-4, abs=0)
+
+
+@pytest.mark.parametrize(("position", "taken", "later"), [(8, "2 for each", 10), (9, "skip", 10)])
+def test_several_steps_and_skipped_updates_are_not_told_apart_in_silence(position, taken, later):
+    with pytest.warns(UserWarning, match=f"taken as {taken}.*scheduler_steps="):
+        saved = from_pytorch(halving(position, 4), steps_per_epoch=1)
+    assert next_rates(saved) == pytest.approx(0.5**later, rel=1e-4)
+
+
+def test_sgd_counts_its_updates_by_the_scheduler():
+    file = recorded("SGD cycle")["file"]
+    with pytest.warns(UserWarning, match="SGD saves no count.*scheduler_steps="):
+        assert from_pytorch(file, steps_per_epoch=1).step == 7
+    assert from_pytorch(file, steps_per_epoch=1, scheduler_steps=7).step == 1
+
+
+def test_a_parameter_that_is_in_no_slot_starts_afresh():
+    model, optimizer = parts("Adam")
+    saved, tx = from_pytorch(model | {"frozen": C}, optimizer), rules.dialects.pytorch.adam(0.5)
+    params = saved.params | {"frozen": C}
+    state = rules.import_slots(tx, params, saved.slots, saved.step)
+    assert rules.export_slots(tx, state)["step"] == dict.fromkeys(model, 7) | {"frozen": 0}
+    updates, _ = tx.update(dict.fromkeys(params) | {"frozen": np.ones(3, "float32")}, state)
+    np.testing.assert_allclose(updates["frozen"], -0.5, 1e-4)  # Adam's first step is its rate.
+    with pytest.warns(UserWarning, match=r"No slot has \['new'\]"):
+        rules.import_slots(tx, params | {"new": A}, saved.slots, saved.step)
+    del saved.slots["exp_avg"]["a.bias"]
+    with pytest.raises(ValueError, match=r"'exp_avg' is missing for 'a\.bias'"):
+        rules.import_slots(tx, params, saved.slots, saved.step)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (dict(gamma=0.8), "Something else set the rate"),
         (dict(lr_lambdas=[None, None]), "LambdaLR"),
-        (dict(patience=3), "reduce_on_plateau"),
+        (dict(patience=3), "reduce_on_plateau with patience=4"),
         (dict(T_cur=2.0), r"step\(epoch\)"),
         (dict(total_size=9), "cannot be rebuilt"),
     ],

@@ -105,7 +105,8 @@ def optimizer_of(saved, rule):
 
 
 def carry_on(file, run, end=END):
-    saved = from_pytorch(file, steps_per_epoch=run.get("steps_per_epoch"))
+    period = run.get("steps_per_epoch")
+    saved = from_pytorch(file, steps_per_epoch=period, scheduler_steps=period and 1)
     tx, starts = optimizer_of(saved, run["rule"]), run.get("starts", {})
     step = SAVED_AT if saved.step is None else saved.step
     params, state = saved.params, rules.import_slots(tx, saved.params, saved.slots, step)

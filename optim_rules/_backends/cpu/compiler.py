@@ -7,6 +7,7 @@ import os
 import platform
 import secrets
 import threading
+import warnings
 from typing import Any
 
 import jax
@@ -22,8 +23,16 @@ _engines: dict[str, Any] = {}  # They own the machine code, so they live as long
 
 
 def is_available() -> bool:
-    is_known_host = os.name == "posix" and platform.machine() in ("x86_64", "aarch64", "arm64")
-    return is_known_host and ffi.version() in ffi.KNOWN_VERSIONS
+    if os.name != "posix" or platform.machine() not in ("x86_64", "aarch64", "arm64"):
+        return False
+    if (version := ffi.version()) and version[0] == ffi.MAJOR_VERSION:
+        return True
+    warnings.warn(
+        f"This jaxlib's foreign function interface has the version {version or 'unknown'}, so "
+        "steps take the slower XLA path. Upgrade optim_rules, or use an earlier jaxlib.",
+        stacklevel=1,
+    )
+    return False
 
 
 def seed(code: Code) -> Word:

@@ -13,8 +13,8 @@ import jax
 from optim_rules._backends.cpu.arithmetic import Arithmetic
 from optim_rules._backends.cpu.code import I32, Code, Word
 
-# In these the fields below keep their places; the structures only grow at their ends.
-KNOWN_VERSIONS = frozenset((0, minor) for minor in range(1, 7))
+# While it lasts, the header promises that fields keep their places, and structures only grow.
+MAJOR_VERSION = 0
 _FRAME_EXTENSION, _FRAME_API, _FRAME_CONTEXT = 1, 2, 3
 _FRAME_NUM_OPERANDS, _FRAME_OPERANDS, _FRAME_RESULTS = 7, 9, 14
 _BUFFER_DATA, _BUFFER_DIMENSIONS = 3, 5
