@@ -2,18 +2,25 @@ site_name: optim_rules
 theme: readthedocs
 nav:
   - index.md
-  - trainer.md
-  - minilm.md
-  - recommender.md
-  - devices.md
-  - choosing.md
-  - porting.md
-  - pytorch.md
-  - checkpoints.md
-  - sparse.md
-  - performance.md
-  - api.md
-  - architecture.md
+  - Training:
+      - trainer.md
+      - tables.md
+      - models.md
+      - saving.md
+      - choosing.md
+      - devices.md
+      - recommender.md
+      - minilm.md
+      - sparse.md
+  - Porting:
+      - porting.md
+      - pytorch.md
+      - checkpoints.md
+  - Reference:
+      - numerics.md
+      - performance.md
+      - api.md
+      - architecture.md
 not_in_nav: results/*
 validation:
   anchors: warn
