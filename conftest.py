@@ -10,7 +10,10 @@ import pytest
 
 # The tests are nearly all compilation, so they skip LLVM's optimizer. XLA's own passes still run,
 # and test_end_to_end.py has no flags at all.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+flags = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):  # These still have XLA's older code generator, which is quicker.
+    flags += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", flags)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
 if not hasattr(jax, "enable_x64"):  # JAX 0.7
     jax.enable_x64 = jax.experimental.enable_x64

@@ -57,8 +57,17 @@ def test_there_are_423_targets():
     assert (len(CASES), len(TARGETS)) == (437, 423)
 
 
+def on_each_path(case):
+    """A dense `update` is the same program on all of them."""
+    others = {"xla": "xla", "accelerator": "accelerator"} if case["sparse"] else {}
+    for name, backend in ({"kernels": "auto"} | others).items():
+        yield pytest.param(case, backend, id=f"{name}-{case['id']}")
+
+
 @pytest.mark.quick("kernels-*")
-@pytest.mark.parametrize("case", TARGETS, ids=lambda case: case["id"])
+@pytest.mark.parametrize(
+    ("case", "backend"), [x for case in TARGETS for x in on_each_path(case)], indirect=["backend"]
+)
 def test_recording(case, backend):
     def check(got, recorded):
         recorded = np.reshape(recorded, got.shape)
