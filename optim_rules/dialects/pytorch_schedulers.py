@@ -92,8 +92,13 @@ def polynomial_lr(
 ) -> Schedule:
     """`PolynomialLR`: `lr * (1 - count / total_iters) ** power`, then 0."""
     lr, power = _number("lr", lr), _number("power", power)
-    curve = optax.polynomial_schedule(lr, 0.0, power, _whole("total_iters", total_iters, 0))
-    return _schedule(lambda t: curve(t.astype(float)), last_epoch)
+    total = _whole("total_iters", total_iters, 0)
+
+    def rate(t: jax.Array) -> ArrayLike:
+        # Compiled, `1 - t / total` may miss 0 at the end, which a root magnifies or makes NaN.
+        return lr * (jnp.maximum(total - t, 0).astype(float) / total) ** power if total else lr
+
+    return _schedule(rate, last_epoch)
 
 
 def cosine_annealing_lr(
