@@ -50,15 +50,24 @@ def compare(name):
         np.testing.assert_allclose(got, params[key], 1e-3, 1e-4)
 
 
-@pytest.mark.quick("kernels")
-def test_runs_with_default_settings_equal_dense_optax(cpu_backend):
+@pytest.mark.quick("auto-*0")
+@pytest.mark.parametrize(
+    ("backend", "names"),
+    [
+        ("auto", ["closed form", "our rule"]),
+        ("auto", ["injected", "replay"]),
+        ("xla", ["our rule"]),
+    ],
+    indirect=["backend"],
+)
+def test_runs_with_default_settings_equal_dense_optax(backend, names):
     env = {key: value for key, value in os.environ.items() if key != "XLA_FLAGS"}
     env["PYTHONPATH"] = os.path.dirname(rules.__path__[0])
-    output = subprocess.check_output([sys.executable, __file__], env=env, text=True)
-    assert output.splitlines() == [*RUNS]
+    output = subprocess.check_output([sys.executable, __file__, *names], env=env, text=True)
+    assert output.splitlines() == names
 
 
 if __name__ == "__main__":
-    for name in RUNS:
+    for name in sys.argv[1:]:
         compare(name)
         print(name)

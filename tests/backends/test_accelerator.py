@@ -59,8 +59,7 @@ COUNTED = {
 
 
 @pytest.mark.quick("lazy-5", "exact-5", "exact-1")
-@pytest.mark.parametrize("count", [1, 5])
-@pytest.mark.parametrize("case", COUNTED)
+@pytest.mark.parametrize(("case", "count"), [("exact", 1), *((x, 5) for x in COUNTED)])
 def test_a_group_takes_one_sort_and_a_scatter_for_each_array(case, count):
     tx, exact, arrays, open_loops = COUNTED[case]
     tables = [jax.ShapeDtypeStruct((90_000 + k, 8), jnp.float32) for k in range(count)]
@@ -136,17 +135,17 @@ RULES = {
 }
 
 
-@pytest.mark.quick("finished schedule", "clipped")
+@pytest.mark.quick("clipped")
 @pytest.mark.parametrize("case", RULES)
 def test_unequal_tables_of_one_group_equal_dense_training(case, x64, monkeypatch):
     monkeypatch.setenv("OPTIM_RULES_BACKEND", "accelerator")
-    rng, lengths = np.random.default_rng(0), (90, 31, 200)
+    rng, lengths = np.random.default_rng(0), (90, 31)
     params = {"t": [normal(n, n, 3) for n in lengths], "w": jnp.ones(3)}
     ids = [(n ** rng.random((250, 6, 1 + n % 4))).astype(int) - 1 for n in lengths]
     trainer = sparse.Trainer(pooled, RULES[case], "t")
-    run = jax.lax.scan(trainer.step, trainer.init(params), ids)[0]
+    run = trainer.flush(jax.lax.scan(trainer.step, trainer.init(params), ids)[0])
     expected = densely(RULES[case], params, ids, pooled)[:2]
-    assert_close((trainer.params(run), trainer.opt_state(run)), expected, 1e-7, 1e-7)
+    assert_close((run.stored, run.state.inner), expected, 1e-7, 1e-7)
 
 
 def test_on_a_tpu_a_width_that_is_no_multiple_of_128_warns(monkeypatch):

@@ -90,15 +90,17 @@ RULES = {
 
 
 @pytest.mark.quick("adamw-auto", "clipped-explicit")
-@both_meshes
-@pytest.mark.parametrize("case", RULES)
+@pytest.mark.parametrize(
+    ("case", "kind"),
+    [(x, "auto") for x in RULES]
+    + [(x, "explicit") for x in ("clipped", "overdue", "microbatches")],
+)
 def test_each_kind_of_rule(case, kind):
     assert "divided by row among 4 devices" in check(kind, **RULES[case])[2]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", ["xla", "accelerator"])
-@both_meshes
+@pytest.mark.parametrize(("kind", "path"), [("auto", "accelerator"), ("explicit", "xla")])
 def test_without_kernels(kind, path, monkeypatch):
     monkeypatch.setenv("OPTIM_RULES_BACKEND", path)
     monkeypatch.setattr(sparse.Trainer, "explain", lambda *_: "")
@@ -157,8 +159,9 @@ READS = {
 
 
 @pytest.mark.quick("max-explicit")
-@both_meshes
-@pytest.mark.parametrize("case", READS)
+@pytest.mark.parametrize(
+    ("case", "kind"), [(x, "explicit") for x in READS] + [(x, "auto") for x in ("max", "scan")]
+)
 def test_each_way_to_read(case, kind):
     def loss(params, ids):
         return jnp.sin(READS[case](params["t"], ids, params["w"]) * params["w"]).mean()

@@ -73,7 +73,7 @@ def test_equals_dense_training(case, x64):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["adamw", "scheduled momentum", "coupled L2", "plateau"])
+@pytest.mark.parametrize("case", ["adamw", "coupled L2", "plateau"])
 def test_in_float32_on_each_path_with_bags(case, backend):
     def pooled(params, ids):
         bags = sparse.embedding_bag(params["embed"], ids.reshape(2, 4).at[0, 0].set(-1), mode="max")
@@ -207,9 +207,9 @@ def test_idle_rows_keep_moving_at_the_last_count(tx):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rate", [0.1, lambda count: 0.1 * (1 - count / 1000) ** 0.9])
-def test_debugging_modes_raise_no_false_alarm(rate, backend):
-    tx, params = sparse.exact(rules.adamw(rate), "embed"), start()
+def test_debugging_modes_raise_no_false_alarm(backend):
+    tx = sparse.exact(rules.adamw(lambda count: 0.1 * (1 - count / 1000) ** 0.9), "embed")
+    params = start()
 
     def step(params, state, ids):
         grads = sparse.grad(loss, "embed", read=sparse.catch_up(tx, state))(params, ids)

@@ -58,9 +58,11 @@ def test_there_are_423_targets():
 
 
 def on_each_path(case):
-    """A dense `update` is the same program on all of them."""
-    others = {"xla": "xla", "accelerator": "accelerator"} if case["sparse"] else {}
-    for name, backend in ({"kernels": "auto"} | others).items():
+    """A dense `update` is one program on all. The two XLA paths differ in how they sum entries."""
+    paths = {"kernels": "auto"} | ({"xla": "xla"} if case["sparse"] else {})
+    if case["sparse"] and any(len({*x["indices"]}) < len(x["indices"]) for x in case["steps"]):
+        paths["accelerator"] = "accelerator"
+    for name, backend in paths.items():
         yield pytest.param(case, backend, id=f"{name}-{case['id']}")
 
 

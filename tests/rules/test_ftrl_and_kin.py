@@ -14,7 +14,7 @@ from optim_rules.dialects import fbgemm, pytorch
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
-@pytest.mark.quick("ftrl", "nadam")
+@pytest.mark.quick("ftrl")
 @pytest.mark.parametrize("case", OTHER_RULES)
 def test_other_rules_equal_dense_training(case, x64):
     name, kwargs = OTHER_RULES[case]

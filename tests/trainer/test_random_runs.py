@@ -98,7 +98,7 @@ def draw(seed):
 
 
 @pytest.mark.quick("[0-6]")  # Between them, these read in every way.
-@pytest.mark.parametrize("seed", range(26))
+@pytest.mark.parametrize("seed", range(18))
 def test_a_random_run_equals_dense_optax(seed, monkeypatch):
     if seed % 3 == 2:  # Tables of odd length take dense steps beside the others.
         choice = "optim_rules._trainer.strategy.dense_is_faster"

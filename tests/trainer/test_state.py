@@ -217,7 +217,7 @@ def test_odd_trees_and_folders(tmp_path, monkeypatch):
         trainer.save(".", run)
 
 
-@pytest.mark.quick("auto")
+@pytest.mark.slow
 @pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices")
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_a_checkpoint_resumes_on_another_mesh(axis_type, tmp_path):

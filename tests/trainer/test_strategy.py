@@ -112,7 +112,7 @@ CHANGING = {
 }
 
 
-@pytest.mark.quick("True-skips*", "False-ours")
+@pytest.mark.quick("True-skips*")
 @pytest.mark.parametrize("name", CHANGING)
 @pytest.mark.parametrize("is_mixed", [False, True])
 def test_dense_and_sparse_steps_in_turn(name, is_mixed, monkeypatch, x64):

@@ -170,6 +170,7 @@ def test_nnx_with_batch_norm_and_dropout(tmp_path):
     assert_close(trainer.apply(Net.__call__, run, ids), model(ids), 1e-3)
 
 
+@pytest.mark.slow
 def test_linen_and_equinox():
     key, net = jax.random.key(0), nn.Sequential([nn.Embed(ROWS, 3), nn.Dense(1), jnp.sin, jnp.mean])
     trainer, variables = sparse.Trainer(net.apply, CHAIN, "*/embedding"), net.init(key, BATCHES[0])
