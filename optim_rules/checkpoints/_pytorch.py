@@ -67,8 +67,8 @@ def from_pytorch(
         step = max(*counts, step or 0)
     elif step is None and "sgd" not in rules and not slots:
         step = 0
-    elif step is None and steps_per_epoch == 1 and isinstance(scheduler, Mapping):
-        step = updates_made(scheduler, scheduler_steps)
+    elif step is None and steps_per_epoch and isinstance(scheduler, Mapping):
+        step = updates_made(scheduler, pace)
     if own_counts := _own_counts(saved, states, step):
         slots["step"] = {name_of[key]: count for key, count in own_counts.items()}
 

@@ -37,15 +37,16 @@ class Pace(NamedTuple):
     scheduler_steps: int | None
 
 
-def updates_made(scheduler: Mapping[str, Any], scheduler_steps: int | None) -> int:
-    """For an optimizer that keeps no count, from a scheduler that was called after each update."""
-    if scheduler_steps is None and scheduler["last_epoch"]:
+def updates_made(scheduler: Mapping[str, Any], pace: Pace) -> int | None:
+    """For an optimizer that keeps no count. The scheduler has it, if called after each update."""
+    if pace.scheduler_steps is None and scheduler["last_epoch"]:
         warnings.warn(
-            "SGD saves no count, so each of the scheduler's steps is taken for one update. "
+            "SGD saves no count, so each of the scheduler's steps is taken for one call. "
             + _SAY_STEPS,
             stacklevel=3,
         )
-    return scheduler["last_epoch"] // (scheduler_steps or 1)
+    calls = scheduler["last_epoch"] // (pace.scheduler_steps or 1)
+    return calls if pace.steps_per_epoch == 1 else None
 
 
 def scheduled(

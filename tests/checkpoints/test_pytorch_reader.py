@@ -217,6 +217,8 @@ def test_sgd_counts_its_updates_by_the_scheduler():
     with pytest.warns(UserWarning, match="SGD saves no count.*scheduler_steps="):
         assert from_pytorch(file, steps_per_epoch=1).step == 7
     assert from_pytorch(file, steps_per_epoch=1, scheduler_steps=7).step == 1
+    with pytest.warns(UserWarning, match="SGD saves no count"):
+        assert from_pytorch(recorded("SGD by epoch")["file"], steps_per_epoch=2).step is None
 
 
 def test_a_parameter_that_is_in_no_slot_starts_afresh():
