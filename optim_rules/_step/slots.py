@@ -25,17 +25,10 @@ _TRANSPOSED = (
 
 
 class Origin(NamedTuple):
-    """The note on a slot's name from a file.
-
-    Attributes:
-        source: the file's rule.
-        rules: those of ours that can resume it.
-        untrained: the model's arrays that its optimizer was not given.
-    """
+    """The note on a slot's name from a file: its rule, and those of ours that can resume it."""
 
     source: str
     rules: frozenset[str]
-    untrained: frozenset[str] = frozenset()
 
 
 def export_slots(tx: optax.GradientTransformation, state: Tree) -> dict[str, Tree]:
@@ -76,7 +69,7 @@ def import_slots(
             with keys such as `"dense/kernel"` or `"dense.kernel"` serves for a nested one. The slot
             `"step"` gives each parameter its own count, as `count_per_parameter` does; one whose
             count is 0 needs no other slot. If the slots are from `from_pytorch`, one that is in
-            none of them has that count, with a warning unless the file shows that it was frozen.
+            none of them has that count, with a warning.
         step: the number of updates already made.
 
     Examples:
@@ -110,7 +103,12 @@ def import_slots(
         if strays := sorted(leaves.keys() - paths):
             raise ValueError(f"Slot {name!r} has {strays}, but the parameters are {[*paths]}.")
     export_slots(tx, fresh)  # Raises if one name would go to two stages.
-    if stateless := _without_state(fresh, given, origins):
+    if origins and (stateless := _without_state(fresh, given)):
+        warnings.warn(
+            f"No slot has {stateless}, so they start afresh. That is right for a frozen parameter, "
+            "and loses the state of one that another optimizer trained.",
+            stacklevel=2,
+        )
         own = given.get(STEP) or dict.fromkeys(paths, int(step))
         given[STEP] = own | dict.fromkeys(stateless, 0)
     counts = given.get(STEP, {}).items()
@@ -143,35 +141,21 @@ def with_step_counts(state: Tree) -> Tree:
     return map_instances(RuleState, counted, state)
 
 
-def _without_state(
-    fresh: Tree, given: Mapping[str, Given], origins: Collection[Origin]
-) -> set[LeafPath]:
-    """The parameters that PyTorch has never stepped, and so has made no state for."""
-    found = {path for leaves in given.values() for path in leaves}
+def _without_state(fresh: Tree, given: Mapping[str, Given]) -> list[LeafPath]:
+    """The parameters of PyTorch's rules that are in no slot, as one never stepped is there."""
     states = (x for x in _rule_states(fresh) if next(iter(x.slots)).startswith("pytorch."))
     wanted = {path for x in states for tree in _named_slots(x).values() for path in by_path(tree)}
-    stateless = wanted - found if origins else set()
-    untrained = {_spelling(name) for origin in origins for name in origin.untrained}
-    if unknown := sorted(path for path in stateless if _spelling(path) not in untrained):
-        warnings.warn(
-            f"No slot has {unknown}, so they start afresh, as a frozen parameter does in PyTorch.",
-            stacklevel=3,
-        )
-    return stateless
-
-
-def _spelling(name: LeafPath | str) -> str:
-    return str(name).replace(".", "/")
+    return sorted(wanted.difference(*given.values()))
 
 
 def _under(paths: Collection[LeafPath], leaves: Given) -> dict[LeafPath, ArrayLike]:
     """Renames leaves to the paths they match: as they are, as text, or with dots as slashes."""
     spellings = collections.defaultdict(list)
     for path in paths:
-        spellings[_spelling(path)].append(path)
+        spellings[str(path).replace(".", "/")].append(path)
     renamed: dict[LeafPath, ArrayLike] = {}
     for key, leaf in leaves.items():
-        loose = spellings.get(_spelling(key), [key])
+        loose = spellings.get(str(key).replace(".", "/"), [key])
         matches = [key] if key in paths else [x for x in loose if str(x) == str(key)] or loose
         if len(matches) > 1 or matches[0] in renamed:
             raise ValueError(f"The slot of {key!r} has no owner of its own: it matches {matches}.")

@@ -12,9 +12,7 @@ from optim_rules._step.slots import Origin
 Arrays = dict[str, np.ndarray]
 
 
-def of_rule(
-    slots: Mapping[str, Arrays], source: str, rules: Iterable[str], untrained: Iterable[str] = ()
-) -> dict[str, Arrays]:
+def of_rule(slots: Mapping[str, Arrays], source: str, rules: Iterable[str]) -> dict[str, Arrays]:
     """Slots from a file that shows its rule, so that `import_slots` can refuse another.
 
     The names carry it, which leaves a plain dict, and outlasts transposing the arrays.
@@ -23,9 +21,8 @@ def of_rule(
         slots: by name.
         source: the rule, as its framework names it.
         rules: the names of our optimizers that can resume it, such as "pytorch.adam".
-        untrained: the model's arrays that the optimizer was not given.
     """
-    origin = Origin(source, frozenset(rules), frozenset(untrained))
+    origin = Origin(source, frozenset(rules))
     return {NotedKey(name, origin): arrays for name, arrays in slots.items()}
 
 

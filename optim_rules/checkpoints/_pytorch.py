@@ -7,7 +7,7 @@ from typing import Any
 from optim_rules._tree.paths import Tree, flatten
 from optim_rules.checkpoints._common import Checkpoint, of_rule, slot_like, to_array
 from optim_rules.checkpoints._pytorch_files import parts_of
-from optim_rules.checkpoints._pytorch_names import owners, respell, stated_names, untrained
+from optim_rules.checkpoints._pytorch_names import owners, respell, stated_names
 from optim_rules.checkpoints._pytorch_rules import SCALARS, arguments_of, needed_slots, rules_of
 from optim_rules.checkpoints._pytorch_schedule import Pace, scheduled, updates_made
 
@@ -37,7 +37,7 @@ def from_pytorch(
         steps_per_epoch: the updates between calls of `scheduler.step()`. Not needed if the file
             shows that it is 1.
         scheduler_steps: the steps that each such call makes. Accelerate makes one for each process,
-            unless `split_batches` is set. Not needed if the file shows it.
+            unless `split_batches` is set. Not needed if the scheduler's state dict shows it.
         ignore: keys of the parameter groups to leave out.
     """
     model, optimizer, scheduler, step = parts_of(model, optimizer, scheduler)
@@ -76,7 +76,7 @@ def from_pytorch(
     schedules = (scheduled(group, scheduler, step, pace) for group in saved)
     groups = [(own, a | b) for own, a, b in zip(owned, arguments, schedules)]
     source, ours = f"PyTorch's {' or '.join(rules)}", [f"pytorch.{rule}" for rule in rules]
-    return Checkpoint(params, of_rule(slots, source, ours, untrained(model, params)), step, groups)
+    return Checkpoint(params, of_rule(slots, source, ours), step, groups)
 
 
 def to_pytorch(

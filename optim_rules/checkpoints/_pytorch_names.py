@@ -34,12 +34,6 @@ def owners(
     return found
 
 
-def untrained(model: Mapping[str, Any], trained: Collection[str]) -> list[str]:
-    """The model's arrays that are not among `trained`, nor tied to one that is."""
-    held = {_storage(model[name]) for name in trained}
-    return [name for name, tensor in model.items() if _storage(tensor) not in held]
-
-
 def stated_names(optimizer: Mapping[str, Any], names: Sequence[str] | None) -> dict[Any, str]:
     """The names that the caller or the file gives, if either does."""
     keys = _keys(optimizer)

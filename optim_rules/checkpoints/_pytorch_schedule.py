@@ -95,14 +95,19 @@ def scheduled(
 def _fitted(pace: Pace, position: int, step: int | None) -> tuple[int, int, int]:
     """The updates to a call of the scheduler, its steps in a call, and how many it is ahead."""
     period, stride = pace.steps_per_epoch or 1, pace.scheduler_steps or 1
-    if period == 1 and pace.scheduler_steps is None and step and position >= 2 * step:
-        stride = _stride(position, step, pace)
+    if period == 1 and pace.scheduler_steps is None and step and position % step == 0:
+        stride = max(position // step, 1)
+        if 0 < position - step <= _MOST_SKIPPED:
+            _warn_of_guess(position, step, f"{stride} for each")
     is_known = pace.steps_per_epoch or (position and step)
     if is_known and (step is None or step // period * stride == position):
         return period, stride, 0
-    if pace.steps_per_epoch == 1 and step is not None and position > step * stride:
+    if pace.steps_per_epoch == 1 and step is not None and (lead := position - step * stride) > 0:
         # A gradient scaler skips updates, and the scheduler goes on.
-        return 1, stride, position - step * stride
+        is_in_doubt = pace.scheduler_steps is None and lead > step > 0
+        if is_in_doubt or lead > (_MOST_SKIPPED + step // 100) * stride:
+            _warn_of_guess(position, step, "skipped updates")
+        return 1, stride, lead
     updates = "an unknown number of" if step is None else step
     raise ValueError(
         f"The scheduler has made {position} steps in {updates} updates, and steps_per_epoch is "
@@ -112,18 +117,12 @@ def _fitted(pace: Pace, position: int, step: int | None) -> tuple[int, int, int]
     )
 
 
-def _stride(position: int, step: int, pace: Pace) -> int:
-    """For a scheduler far ahead: by several steps an update, or by updates that were skipped."""
-    is_multiple = position % step == 0
-    is_sure = is_multiple and position - step > _MOST_SKIPPED
-    if not is_sure and (is_multiple or pace.steps_per_epoch):
-        taken = f"{position // step} for each" if is_multiple else "skipped updates"
-        warnings.warn(
-            f"The scheduler has made {position} steps in {step} updates. That is taken as {taken}, "
-            f"but the file cannot show it. {_SAY_STEPS}",
-            stacklevel=6,
-        )
-    return position // step if is_multiple else 1
+def _warn_of_guess(position: int, step: int, guess: str) -> None:
+    warnings.warn(
+        f"The scheduler has made {position} steps in {step} updates. That is taken as {guess}, but "
+        f"the file cannot show it. {_SAY_STEPS}",
+        stacklevel=2,
+    )
 
 
 def _check_rate(rate: float, group: Mapping[str, Any], position: int) -> None:

@@ -212,6 +212,11 @@ def test_several_steps_and_skipped_updates_are_not_told_apart_in_silence(positio
     assert next_rates(saved) == pytest.approx(0.5**later, rel=1e-4)
 
 
+def test_a_lead_that_no_gradient_scaler_explains_warns():
+    with pytest.warns(UserWarning, match="400 steps in 100 updates"):
+        from_pytorch(halving(400, 100), steps_per_epoch=1, scheduler_steps=2)
+
+
 def test_sgd_counts_its_updates_by_the_scheduler():
     file = recorded("SGD cycle")["file"]
     with pytest.warns(UserWarning, match="SGD saves no count.*scheduler_steps="):
@@ -225,15 +230,14 @@ def test_a_parameter_that_is_in_no_slot_starts_afresh():
     model, optimizer = parts("Adam")
     saved, tx = from_pytorch(model | {"frozen": C}, optimizer), rules.dialects.pytorch.adam(0.5)
     params = saved.params | {"frozen": C}
-    state = rules.import_slots(tx, params, saved.slots, saved.step)
+    with pytest.warns(UserWarning, match=r"No slot has \['frozen'\].*another optimizer"):
+        state = rules.import_slots(tx, params, saved.slots, saved.step)
     assert rules.export_slots(tx, state)["step"] == dict.fromkeys(model, 7) | {"frozen": 0}
     updates, _ = tx.update(dict.fromkeys(params) | {"frozen": np.ones(3, "float32")}, state)
     np.testing.assert_allclose(updates["frozen"], -0.5, 1e-4)  # Adam's first step is its rate.
-    with pytest.warns(UserWarning, match=r"No slot has \['new'\]"):
-        rules.import_slots(tx, params | {"new": A}, saved.slots, saved.step)
     del saved.slots["exp_avg"]["a.bias"]
     with pytest.raises(ValueError, match=r"'exp_avg' is missing for 'a\.bias'"):
-        rules.import_slots(tx, params, saved.slots, saved.step)
+        rules.import_slots(tx, saved.params, saved.slots, saved.step)
 
 
 @pytest.mark.parametrize(
