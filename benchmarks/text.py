@@ -65,8 +65,12 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, default="text.png")
     parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--buckets", type=int, default=2**18)
+    parser.add_argument("--encoding", default="utf-8")
     args = parser.parse_args()
-    corpus, rng = Corpus(read_text(args.text), args.buckets), np.random.default_rng(1)
+    corpus, rng = (
+        Corpus(read_text(args.text, args.encoding), args.buckets),
+        np.random.default_rng(1),
+    )
     batches = [corpus.batch(rng, demo.BATCH_SIZE) for _ in range(args.steps)]
     held_out = corpus.batch(rng, 65_536, held_out=True)
 
