@@ -39,11 +39,12 @@ class Layouts:
         self._latest = self._for_divisions({})
 
     def of(self, run: Run) -> Compiled:
+        # Looking at every leaf would slow a small step by a twentieth.
+        if run is self._donor.last and jax.device_count() == 1:
+            return self._for_divisions({})
         leaves, structure = jax.tree.flatten(run.stored)
         if leaves and isinstance(leaves[0], jax.core.Tracer):
             return self._for_divisions(self._under_jit(by_path(run.stored)))
-        if jax.device_count() == 1:
-            return self._latest
         key = structure, *(getattr(x, "sharding", None) for x in leaves)
         if (found := self._by_shardings.get(key)) is None:
             found = self._by_shardings[key] = self._for_divisions(divisions_of(by_path(run.stored)))
