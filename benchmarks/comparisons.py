@@ -127,7 +127,7 @@ SECTIONS = {
         ),
         Comparison("Adam, a step and a flush", "exact_flushed", Work("adam", "train"), "optax"),
         Comparison("Adam, against lazy", "exact_fused", LONG_GAPS, "ours_fused", 1),
-        Comparison("Adam, the Trainer against by hand", "trainer", LONG_GAPS, "exact_fused"),
+        Comparison("Adam, the Trainer against by hand", "trainer", LONG_GAPS, "exact_loss_fused"),
     ],
     "trainer": [
         *(Comparison(label, "trainer", work, "optax_loss") for label, work in CROWDED.items()),

@@ -82,7 +82,7 @@ def build(side: str, work: Work) -> Runner:
 
     The side "layers" is the recommender given its pooled rows, and returning their gradient.
     The side "trainer" is stock Optax in the Trainer, and may add _lazy, _flushed or _scheduled.
-    With the suffix _fused, the step is `apply_gradients`.
+    With _loss a step returns the loss, as the Trainer's does. With _fused it is `apply_gradients`.
     """
     side, fused = side.removesuffix("_fused"), side.endswith("_fused")
     on_optax = side.startswith("optax")
@@ -122,12 +122,11 @@ def build(side: str, work: Work) -> Runner:
             options: Any = dict(num_rows=work.rows, sum_duplicates=side != "in_turn")
             return {"tables": [sparse.RowSparse.from_rows(i, given, **options) for i in ids]}, None
         loss = lookup_loss if work.kind == "train" else recommender_loss
-        if side == "optax_loss":  # A Trainer's step returns the loss too.
-            return jax.value_and_grad(loss, has_aux=True)(params, ids, given)[::-1]
-        if on_optax:
-            return jax.grad(loss, has_aux=True)(params, ids, given)
         read = sparse.catch_up(tx, state) if side.startswith("exact") else None
-        return sparse.grad(loss, "tables", has_aux=True, read=read)(params, ids, given)
+        by_row = functools.partial(sparse.value_and_grad, tables="tables", read=read)
+        differentiate: Any = jax.value_and_grad if on_optax else by_row
+        (value, rows), grads = differentiate(loss, has_aux=True)(params, ids, given)
+        return grads, (value, rows) if side.endswith("loss") else rows
 
     def step(params: Any, state: Any, ids: Any, given: Any) -> Any:
         grads, output = gradient(params, state, ids, given)
