@@ -58,7 +58,7 @@ COUNTED = {
 }
 
 
-@pytest.mark.quick("lazy-5", "exact-5", "exact-1")
+@pytest.mark.quick("lazy-5", "exact-5")
 @pytest.mark.parametrize(("case", "count"), [("exact", 1), *((x, 5) for x in COUNTED)])
 def test_a_group_takes_one_sort_and_a_scatter_for_each_array(case, count):
     tx, exact, arrays, open_loops = COUNTED[case]

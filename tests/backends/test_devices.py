@@ -156,6 +156,7 @@ def test_a_replicated_table_is_summed_as_by_jax_grad():
     assert_close(with_gradient(sparse.grad(loss, "t")), with_gradient(jax.grad(loss)), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_plain_psum_of_a_packed_gradient_is_nan():
     def step(params, ids):
         packed = sparse.pack(sparse.grad(loss, "t")(params, ids))

@@ -50,6 +50,7 @@ def test_nnx_keeps_batch_norm_and_dropout_state(kind):
     assert_close(got, run(optax.adagrad(0.1), nnx.value_and_grad(loss)), 1e-4, 1e-5)
 
 
+@pytest.mark.slow
 def test_nnx_in_exact_mode():
     tx, models = sparse.exact(rules.sgd(0.1, 0.9), "embed"), (Net(), Net())
     ours, theirs = (
@@ -112,6 +113,7 @@ def test_linen_with_train_state():
     assert_close(got, run(optax.adagrad(0.1), jax.grad(Model().apply)))
 
 
+@pytest.mark.slow
 def test_equinox():
     class Model(eqx.Module):
         embed: eqx.nn.Embedding

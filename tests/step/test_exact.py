@@ -239,7 +239,7 @@ def test_a_dense_gradient_catches_up_a_table_that_stands_still():
     assert_close(got, run(optax.rmsprop(0.01), start(), ids)[0], 1e-4, 1e-5)
 
 
-@pytest.mark.quick("*-adamw", "kernels-adagrad")
+@pytest.mark.quick("kernels-ada[mg]*")
 @pytest.mark.parametrize("case", ["momentum", "rmsprop, all on", "adadelta", "adagrad", "adamw"])
 def test_costs_one_integer_a_row_and_no_scratch(case, cpu_backend):
     name, kwargs = AGAINST_OPTAX[case]

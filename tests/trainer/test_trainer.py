@@ -47,6 +47,7 @@ def test_parameters_average_and_evaluation_are_dense_trainings(tx, x64):
     assert_close(score, loss(midway, BATCHES[0]), 1e-10)
 
 
+@pytest.mark.slow
 def test_a_metric_may_use_a_table_in_any_way():
     def metric(params, ids):
         table = params["embed"]
@@ -79,7 +80,7 @@ def test_lazy_leaves_absent_rows_but_not_their_average(tx):
     )
 
 
-@pytest.mark.quick("options0", "options2")
+@pytest.mark.quick("options2")
 @pytest.mark.parametrize(
     "options", [{}, dict(average=0.999), dict(exact=False), dict(microbatches=2)]
 )
@@ -155,6 +156,7 @@ def test_rows_that_are_replaced_or_appended_start_afresh(tx, x64):
     assert_close(trainer.params(run), densely(tx, batches=BATCHES[20:], **now)[0], 1e-8, 1e-8)
 
 
+@pytest.mark.slow
 def test_nnx_with_batch_norm_and_dropout(tmp_path):
     trainer, model, batches = sparse.Trainer(Net.__call__, CHAIN, "embed"), Net(), BATCHES[:6] % 9
     run = advance(trainer, trainer.init(model), batches[:3])
