@@ -14,6 +14,7 @@ from optim_rules._trainer.donation import check_usable
 from optim_rules._trainer.optimizer import dense_state
 from optim_rules._trainer.programs import Programs
 from optim_rules._trainer.starting import run_of
+from optim_rules._tree.nodes import instances
 from optim_rules._tree.paths import Tree, by_path
 
 _CHANGE_CHAINS = (
@@ -61,7 +62,9 @@ class Guard:
         elif isinstance(state.now, jax.core.Tracer):
             pass  # Inside the user's own jit, a fresh run looks like a restored one.
         elif not is_flushed(state):
-            self._warn_of_restored_run()
+            # Traced weights beside a known clock were just stepped, as at a rate under `vmap`.
+            if not instances(jax.core.Tracer, run.stored):
+                self._warn_of_restored_run()
         elif not is_own:
             named = self._programs.named(run.stored)
             return run_of(

@@ -141,6 +141,16 @@ def test_a_restore_that_drops_a_tables_stamps_warns(library, tmp_path):
         one.restore(tmp_path / "run", params)
 
 
+@pytest.mark.slow
+def test_a_run_at_a_rate_under_vmap_is_not_taken_for_a_restored_one():
+    def train(rate):
+        trainer = sparse.Trainer(lambda p, row: p["t"][row], optax.sgd(rate, 0.5), "t")
+        run, _ = jax.lax.scan(trainer.step, trainer.init({"t": jnp.zeros(2)}), jnp.arange(2))
+        return trainer.params(run)["t"]
+
+    assert_close(jax.vmap(train)(jnp.array([1.0, 2.0])), np.array([[-1.5, -1], [-3, -2]]))
+
+
 def test_a_checkpoint_is_a_dense_loops_and_resumes_bit_for_bit(tmp_path):
     tx, folder = optax.lion(0.01), tmp_path / "runs/last"
     trainer = sparse.Trainer(loss, tx, average=0.9)
