@@ -75,7 +75,7 @@ def adadelta(
     weight_decay: Finite = 0.0,
     weight_decay_mask: Any = None,
 ) -> Optimizer:
-    """Adadelta: an L2 term, `scale_by_adadelta`, then the rate. The paper's rate is 1, or None.
+    """Adadelta: an L2 term, `scale_by_adadelta`, then the rate. The default is the paper's, 1.
 
     Examples:
         >>> tx = adadelta(rho=0.25, eps=1.0)
@@ -85,7 +85,7 @@ def adadelta(
     return chain(
         add_decayed_weights(weight_decay, weight_decay_mask),
         scale_by_adadelta(rho, eps),
-        scale_by_learning_rate(1.0 if learning_rate is None else learning_rate),
+        scale_by_learning_rate(learning_rate),
     )
 
 

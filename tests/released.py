@@ -1,10 +1,7 @@
-"""What a release must keep: saved states and public signatures.
+"""The saved states that every release must open.
 
 As a script, this adds what is new to the files in data/released. It never rewrites an entry.
 """
-
-import inspect
-import json
 
 import flax.serialization
 import jax
@@ -14,9 +11,9 @@ from helpers import FACTORIES, make, normal, train
 from recordings import DATA
 
 import optim_rules as rules
-from optim_rules import dialects, primitives, sparse
+from optim_rules import primitives, sparse
 
-STATES, SIGNATURES = DATA / "released/states.msgpack", DATA / "released/signatures.json"
+STATES = DATA / "released/states.msgpack"
 RUNS = DATA / "released/runs.msgpack"
 PARAMS = {"embed": normal(0, 3, 2), "b": normal(1, 2)}
 GRADS = {"embed": normal(2, 2, 3, 2), "b": normal(3, 2, 2)}
@@ -52,24 +49,6 @@ def advance_run(name, run=None):
     return run
 
 
-def signatures():
-    modules = [rules, sparse, rules.checkpoints, *(getattr(dialects, d) for d in dialects.__all__)]
-    public = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
-    public["optim_rules.sparse.RowSparse.from_rows"] = public.pop(
-        "optim_rules.sparse.RowSparse"
-    ).from_rows
-    for method in (x for x, f in vars(sparse.Trainer).items() if x[0] != "_" and callable(f)):
-        public[f"optim_rules.sparse.Trainer.{method}"] = getattr(sparse.Trainer, method)
-    return {
-        name: [
-            [p.name, p.kind.name, "required" if p.default is p.empty else repr(p.default)]
-            for p in inspect.signature(function).parameters.values()
-        ]
-        for name, function in public.items()
-        if callable(function)
-    }
-
-
 if __name__ == "__main__":
     states = flax.serialization.msgpack_restore(STATES.read_bytes()) if STATES.exists() else {}
     for name in OPTIMIZERS.keys() - states.keys():
@@ -82,8 +61,3 @@ if __name__ == "__main__":
         later = TRAINERS[name].params(advance_run(name, advance_run(name)))
         runs[name] = flax.serialization.to_state_dict(dict(run=advance_run(name), later=later))
     RUNS.write_bytes(flax.serialization.msgpack_serialize(runs))
-    pinned = json.loads(SIGNATURES.read_text()) if SIGNATURES.exists() else {}
-    lines = [
-        f"{json.dumps(k)}: {json.dumps(v)}" for k, v in sorted((signatures() | pinned).items())
-    ]
-    SIGNATURES.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -55,6 +55,12 @@ def test_a_stray_byte_is_reported_and_passed_over(tmp_path):
         assert _corpus.split_words(_corpus.read_text(tmp_path / "text")) == WORDS
 
 
+def test_a_word_in_another_encoding_is_refused(tmp_path):
+    (tmp_path / "text").write_bytes("a naïve reader".encode("cp1252"))
+    with pytest.raises(ValueError, match="name its --encoding"):
+        _corpus.read_text(tmp_path / "text")
+
+
 def test_an_unknown_encoding_gets_one_line():
     with pytest.raises(SystemExit, match="unknown encoding: utf-9"):
         demo.main(["--text", __file__, "--encoding", "utf-9"])

@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir
 
 from optim_rules._backends import accelerator, cpu, shards, xla
 from optim_rules._backends.operations import Entries, MapRows, Operation, Source, unchanged
-from optim_rules._jax import PyTreeDef
+from optim_rules._jax import PyTreeDef, is_empty
 
 SWITCH = "OPTIM_RULES_BACKEND"
 operation_p = Primitive("optim_rules")
@@ -48,7 +48,8 @@ def run_all(operations: Iterable[Operation]) -> list[Any]:
     alike: dict[Hashable, dict[int, Operation]] = collections.defaultdict(dict)
     for k, op in enumerate(operations):
         op = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.asarray(x), op)
-        rows = ((x.dtype, x.ndim, x.shape[1:]) for x in jax.tree.leaves(op))
+        # No kernel takes an empty array, and such an operation must not take the others with it.
+        rows = ((x.dtype, x.ndim, x.shape[1:], is_empty(x)) for x in jax.tree.leaves(op))
         alike[jax.tree.structure(op), shards.division_of(op), *rows][k] = op
     results: dict[int, Any] = {}
     for ops in alike.values():

@@ -65,6 +65,10 @@ class CatchUp:
             self.length, self.keeps_history, self.fades = None, True, {}
             is_series = form and RecordedSeries.fits(idle, form)
             self.head = RecordedSeries(idle, form) if form and is_series else Replay(idle)
+        if _rounds_coarsely(idle) and not isinstance(self.head, LastStep):
+            # Only the steps themselves round as dense training does. They need a ring only if the
+            # closed form did.
+            self.head, self.tail, self.length, self.fades = Replay(idle), None, None, {}
         changed = (i for i, (a, b) in enumerate(zip(idle.inputs, idle.outputs)) if a is not b)
         self.coupled = [i for i in changed if i and i not in self.fades]
 
@@ -166,6 +170,13 @@ class CatchUp:
         gap = clock.now - start
         middle = start + (gap if self.length is None else jnp.minimum(gap, self.length))
         return Span(clock, start, middle), Span(clock, middle, 0 * middle + clock.now)
+
+
+def _rounds_coarsely(idle: IdleStep) -> bool:
+    """Whether an idle step changes an array of 16 bits, which loses small changes altogether."""
+    changed = [a for a, b in zip(idle.inputs[1:], idle.outputs[1:]) if a is not b]
+    changed += idle.inputs[:1] if idle.moves else []
+    return any(x.aval.dtype.itemsize < 4 for x in changed)
 
 
 def _factors(rows: Forms) -> list[Factor]:

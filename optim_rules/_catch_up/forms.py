@@ -130,6 +130,8 @@ def _apply(node: Node, *operands: Any) -> Any:
         return {root: ONE} if op == "sqrt" else _Inverse(root)
     if op == "div" and (denominator := _as_root(y)):
         return _over_root(x, denominator)
+    if op == "eq" and not y and x.keys() == {None}:
+        return {None: _combine(lambda a: a == 0, x[None])}
     if op == "eq" and not y and (denominator := _as_root(x)):
         return _IsZero(denominator)
     return None

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -66,6 +66,9 @@ class IdleStep:
         # A scalar that is spread over the row counts as the scalar.
         while spread := set(filter(_is_spread, self._operands(nodes))):
             self.by_row |= spread
+        # So does a test of a scalar that the row uses anyway. A ring then need not keep it.
+        used = set(self._operands(nodes))
+        self.by_row |= {x for node in used for x in _test_of(node, used)}
         edge = dict.fromkeys(self._operands(nodes) + self.outputs)
         self.scalars = [x for x in edge if x not in self.by_row and x.op != "constant"]
 
@@ -178,6 +181,14 @@ def evaluate_varying(outputs: Sequence[Node], known: Values) -> list[jax.Array]:
 
 def _is_spread(node: Node) -> bool:
     return node.size > 1 and (node.op in ELEMENTWISE or node.op == "broadcast_in_dim")
+
+
+def _test_of(node: Node, scalars: Collection[Node]) -> list[Node]:
+    """The nodes that compare one of some scalars with 0, if that is what this one is."""
+    if node.op == "broadcast_in_dim" and (test := _test_of(node.operands[0], scalars)):
+        return [node, *test]
+    is_test = node.op == "eq" and node.operands[0] in scalars and number_of(node.operands[1]) == 0
+    return [node] if is_test else []
 
 
 @np.errstate(over="ignore")

@@ -156,10 +156,16 @@ def _step(shared: tuple[Lagging, jax.Array, RowFunction], rows: Tree) -> list[ja
     moved = fetched[0] if lagging.moves else param
     update, *slots = step(*gradients, moved, *slots)
     if lagging.moves:
-        drift = moved - param if param.dtype == lagging.catch_up.idle.dtype else fetched[1]
-        wide = update.reshape(drift.shape).astype(drift.dtype)
-        is_zeroed = moved.astype(drift.dtype) == -wide  # As by L1, and so it must be exactly.
-        update = jnp.where(is_zeroed, -param.astype(drift.dtype), drift + wide).astype(update.dtype)
+        if param.dtype.itemsize < 4:  # The sum must round as dense training's, and only once.
+            dtype = lagging.catch_up.idle.dtype
+            new = moved.astype(dtype) + update.reshape(moved.shape).astype(dtype)
+            update = new.astype(param.dtype).astype(dtype) - param.astype(dtype)
+        else:
+            drift = moved - param if param.dtype == lagging.catch_up.idle.dtype else fetched[1]
+            wide = update.reshape(drift.shape).astype(drift.dtype)
+            is_zeroed = moved.astype(drift.dtype) == -wide  # As by L1, and so it must be exactly.
+            whole = jnp.where(is_zeroed, -param.astype(drift.dtype), drift + wide)
+            update = whole.astype(update.dtype)
     return [update, *slots, stamped(stamp, later)]
 
 

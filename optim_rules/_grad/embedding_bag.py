@@ -15,7 +15,7 @@ from optim_rules._backends.movement import per_row, replicate
 from optim_rules._backends.operations import Bags, Source
 from optim_rules._grad.bags import even_bags, pool, with_winners
 from optim_rules._jax import is_empty
-from optim_rules._rows.ids import as_array, checked_ids
+from optim_rules._rows.ids import as_array, checked_ids, is_stray
 from optim_rules._rules.row import working_dtype
 
 # Bags, and for traced offsets whether they are valid.
@@ -38,7 +38,8 @@ def embedding_bag(
     Args:
         table: the rows.
         ids: of shape `(..., bag)`, or a vector if there are `offsets`. -1 is padding: it counts for
-            nothing and lists no row. Other ids follow the rules of `RowSparse.from_rows`.
+            nothing and lists no row. So is the table's length. Any other id outside the table
+            raises, or under `jit` makes its bag NaN.
         weights: like `ids`. Each scales its row before the pooling, and gets its gradient.
         offsets: where each bag starts in `ids`, from 0 and never decreasing, as in PyTorch. Under
             `jit`, where that cannot raise, offsets that break the rule give NaN.
@@ -98,9 +99,18 @@ def _in_one_pass(
     if mode == "mean":
         counts = pool(Source(listed.astype(pooled.dtype)), dataclasses.replace(bags, weights=None))
         pooled /= per_row(jnp.maximum(counts, 1), pooled)
+    pooled += per_row(_nan_if_any(is_stray(ids, len(table)), bags), pooled).astype(pooled.dtype)
     if valid is not None:
         pooled *= jnp.where(valid, 1, jnp.nan)
     return pooled.reshape(*shape, *table.shape[1:])
+
+
+def _nan_if_any(strays: jax.Array, bags: Bags) -> jax.Array:
+    """For each bag, 0 or NaN."""
+    marks = jnp.where(strays, np.float32("nan"), np.float32(0))
+    if bags.size is None:
+        return pool(Source(marks), Bags(bags.bounds, bags.owners))
+    return marks.reshape(len(bags.bounds) - 1, bags.size).sum(1)
 
 
 def _after_lookup(
@@ -109,8 +119,10 @@ def _after_lookup(
     """On a mesh, a plain lookup and plain arithmetic leave each device with its own bags."""
     rows = table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
     listed, axis = (ids >= 0) & (ids < len(table)), ids.ndim - 1
+    strays = is_stray(ids, len(table))
     if ragged or is_empty(ids):  # Such a bag may lie across devices.
-        places = jnp.where(listed, jnp.arange(ids.size, dtype=np.int32).reshape(ids.shape), -1)
+        places = jnp.arange(ids.size, dtype=np.int32).reshape(ids.shape)
+        places = jnp.where(listed, places, jnp.where(strays, -2, -1))
         return _in_one_pass(mode, lax.collapse(rows, 0, ids.ndim), places, weights, ragged)
     rows, listed = rows.astype(working_dtype(rows.dtype)), per_row(listed, rows)
     rows = rows if weights is None else rows * jnp.where(listed, per_row(weights, rows), 0)
@@ -118,6 +130,7 @@ def _after_lookup(
         candidates = jnp.where(listed, jnp.maximum(rows, jnp.finfo(rows.dtype).min), -jnp.inf)
         winners = jnp.argmax(lax.stop_gradient(candidates), axis, keepdims=True)
         rows = jnp.where(lax.broadcasted_iota(winners.dtype, rows.shape, axis) == winners, rows, 0)
+    rows += jnp.where(per_row(strays, rows), jnp.nan, 0)
     return rows.sum(axis) / (jnp.maximum(listed.sum(axis), 1) if mode == "mean" else 1)
 
 

@@ -1,7 +1,6 @@
 """Row-sparse gradients of an unmodified model."""
 
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -12,7 +11,7 @@ from optim_rules._catch_up.tables import Lagging, divisions_of
 from optim_rules._grad.survey import exchangeable
 from optim_rules._grad.traced import Leaves, Traced, as_loss
 from optim_rules._rows.row_sparse import RowSparse
-from optim_rules._tree.nodes import has_type, instances, map_instances, unboxed
+from optim_rules._tree.nodes import has_type, map_instances, unboxed
 from optim_rules._tree.paths import LeafPath, Tree, by_path, only, replace_by_path
 from optim_rules._tree.selection import Tables, select
 
@@ -60,7 +59,7 @@ def value_and_grad(
         return tuple(result) if has_aux else (result, None)
 
     def differentiate(fun: Callable[[Tree], Any], params: Tree) -> tuple[jax.Array, Any, Tree]:
-        leaves = {path: jnp.asarray(x) for path, x in trainable(params, warn=True).items()}
+        leaves = {path: jnp.asarray(x) for path, x in trainable(params).items()}
         chosen, lagging = select(tables, leaves), read(params) if read else ()
 
         def of_leaves(leaves: Leaves) -> tuple[jax.Array, Any]:
@@ -143,22 +142,14 @@ def _with_nnx_state(
     return loss, aux, grads
 
 
-def trainable(params: Tree, *, warn: bool) -> dict[LeafPath, jax.Array]:
-    """The leaves to train.
-
-    Python floats count, as for `jax.grad`, unless the tree is a module or looks like one. If
-    `warn`, it says so of those that are in no module.
-    """
-    leaves, module = by_path(params), getattr(sys.modules.get("equinox"), "Module", ())
-    arrays = {k for k, x in leaves.items() if has_type(x) and jnp.issubdtype(x.dtype, jnp.inexact)}
-    others = [k for k, x in leaves.items() if k not in arrays and not isinstance(x, float)]
-    if not others and not instances(module, params):
-        return leaves
+def trainable(params: Tree) -> dict[LeafPath, jax.Array]:
+    """The leaves to train. Python floats count, as for `jax.grad`, but not in an Equinox module."""
+    module = getattr(sys.modules.get("equinox"), "Module", ())
     bare = by_path(map_instances(module, lambda _: None, params))
-    if warn and (floats := [path for path, x in bare.items() if type(x) is float]):
-        warnings.warn(
-            f"The Python floats {floats} are not trained, since the parameters also hold "
-            f"{others or 'a module'}. To train one, make it an array.",
-            stacklevel=2,
-        )
-    return {path: x for path, x in leaves.items() if path in arrays}
+
+    def is_trained(path: LeafPath, x: Any) -> bool:
+        if has_type(x):
+            return jnp.issubdtype(x.dtype, jnp.inexact)
+        return isinstance(x, float) and path in bare
+
+    return {path: x for path, x in by_path(params).items() if is_trained(path, x)}

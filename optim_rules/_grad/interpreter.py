@@ -18,12 +18,12 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from optim_rules._backends.dispatch import operation_p
 from optim_rules._backends.movement import replicate
 from optim_rules._backends.operations import PoolRows
-from optim_rules._grad.blame import caller_of, use_of
 from optim_rules._grad.lookups import as_lookup, row_axes
 from optim_rules._grad.owners import from_owners
 from optim_rules._grad.pooling import Pending
 from optim_rules._grad.reading import Site, TableReader, TableRef, is_deferred, is_site
 from optim_rules._jax import bind, on_one_device, open_jaxpr, scan_parts
+from optim_rules._program.blame import caller_of, use_of
 from optim_rules._tree.paths import Tree
 
 # An array, a `TableRef`, or a `Pending` lookup.

@@ -14,11 +14,11 @@ from jax.extend.core import JaxprEqn, Literal
 from optim_rules._backends.dispatch import operation_p
 from optim_rules._backends.operations import PoolRows
 from optim_rules._catch_up.tables import Divisions, Lagging
-from optim_rules._grad.blame import caller_of, use_of
 from optim_rules._grad.lookups import row_axes
 from optim_rules._grad.reading import is_deferred
 from optim_rules._grad.traced import Leaves, Traced
 from optim_rules._jax import open_jaxpr, scan_parts
+from optim_rules._program.blame import caller_of, use_of
 from optim_rules._tree.paths import LeafPath, Tree
 
 

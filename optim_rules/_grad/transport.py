@@ -16,6 +16,7 @@ from optim_rules._rows import row_sparse
 from optim_rules._rows.ids import checked_ids, flatten_entries
 from optim_rules._rows.row_sparse import RowSparse, listed_like, listing_of, with_values
 from optim_rules._rows.scope import gather_entries
+from optim_rules._rules.row import working_dtype
 from optim_rules._tree.checks import check_shape, leaves_like
 from optim_rules._tree.nodes import map_instances, shape_of
 from optim_rules._tree.paths import Tree, by_path, flatten, replace_by_path
@@ -114,12 +115,20 @@ def accumulate_with_state(
 
     def body(carry: tuple[Tree, Tree], microbatch: Tree) -> tuple[tuple[Tree, Tree], Tree]:
         state, dense, stacked = split(carry[0], microbatch)
-        return (state, jax.tree.map(jnp.add, carry[1], dense)), stacked
+        total = jax.tree.map(lambda x, part: x + part.astype(x.dtype), carry[1], dense)
+        return (state, total), stacked
 
     _, shapes, _ = jax.eval_shape(split, state, jax.tree.map(lambda x: x[0], microbatches))
-    start = state, jax.tree.map(jnp.zeros_like, shapes)
+    start = state, jax.tree.map(_zero_total, shapes)
     (state, total), (rows, aux) = lax.scan(body, start, microbatches)
+    total = jax.tree.map(lambda x, like: x.astype(like.dtype), total, shapes)
     return state, replace_by_path(total, {path: _sum_of(*x) for path, x in rows.items()}), aux
+
+
+def _zero_total(like: jax.ShapeDtypeStruct) -> jax.Array:
+    """A 16-bit sum would stop growing after a few hundred terms."""
+    is_float = jnp.issubdtype(like.dtype, jnp.floating)
+    return jnp.zeros_like(like, working_dtype(like.dtype) if is_float else None)
 
 
 def _for_stacking(rows: RowSparse) -> tuple[Packed, Shares | None]:

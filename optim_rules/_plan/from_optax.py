@@ -120,6 +120,11 @@ def _counts(old: Node, new: Node | None, gate: Gate | None) -> bool:
         return False
     if (new := _when_open(gate, new, old) if gate else new) is None:
         return False
+    return counts_up(old, new)
+
+
+def counts_up(old: Node, new: Node) -> bool:
+    """Whether one integer is another plus one, perhaps to a ceiling."""
     (new,) = fold([new], {})
     if new.op == "select_n" and len(new.operands) == 3:
         test, ceiling, new = new.operands

@@ -79,6 +79,11 @@ class Plan:
     elementwise: tuple[LeafGroup, ...] = ()
     trace: Trace | None = None
 
+    @property
+    def takes_entries(self) -> bool:
+        """Whether it needs gradients whose duplicates have not been summed."""
+        return any(group.duplicates is not Duplicates.SUMMED for group in self.groups)
+
     def group_of(self, path: LeafPath) -> LeafGroup:
         return next(group for group in self.groups if path in group.leaves)
 

@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
+from typing import NoReturn
 
+import jax
 from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import PartitionSpec
 
 from optim_rules._plan.call import NotByRow
+from optim_rules._program.blame import is_library
 from optim_rules._program.folding import constant, fold, number_of
 from optim_rules._program.graph import ELEMENTWISE, REDUCTIONS, RESHAPES, Node, ordered
 from optim_rules._tree.paths import LeafPath
@@ -72,9 +75,29 @@ def on_one_row(nodes: Sequence[Node], owners: Collection[Node], axes: int) -> di
             params = dict(new_sizes=shape, dimensions=params["dimensions"])
             compute = functools.partial(lax.reshape, **params)
         copy = Node(node.op, _with_shape(node.aval, shape), tuple(operands), params, compute)
-        # A custom derivative has its shapes built in, so for others only its value is kept.
-        new[node] = operands[-1] if node.op == "custom" and shape != node.shape else copy
+        new[node] = _value_of(copy) if node.op == "custom" and shape != node.shape else copy
     return new
+
+
+def _value_of(custom: Node) -> Node:
+    """A custom derivative has its shapes built in, so on one row only its value can be kept."""
+    value = custom.operands[-1]
+    if is_library(custom.params["function"].partition(" at ")[2]):  # It only guards a corner.
+        return value
+    return Node("copy", value.aval, (value,), compute=_without_derivative)
+
+
+@jax.custom_jvp
+def _without_derivative(x: jax.Array) -> jax.Array:
+    return x
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(*_: object) -> NoReturn:
+    raise TypeError(
+        "A step by row cannot be differentiated through a transformation that has a custom "
+        "derivative. Give the transformation dense gradients there."
+    )
 
 
 def _with_shape(aval: ShapedArray, shape: tuple[int, ...]) -> ShapedArray:

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from optim_rules._backends.movement import take_rows, write_rows
-from optim_rules._rows.ids import checked_ids
+from optim_rules._backends.movement import per_row, replicate, take_rows, write_rows
+from optim_rules._rows.ids import checked_ids, is_stray
 from optim_rules._rows.row_sparse import RowSparse, listing_of
 
 
@@ -15,14 +15,21 @@ def gather_rows(
 ) -> jax.Array:
     """Returns `table[indices]`, with zeros for padding, which lists no row in a sparse gradient.
 
-    Ids follow the rules of `RowSparse.from_rows`, so -1 is padding. So is `padding_idx`, if given.
+    -1 and the table's length are padding. So is `padding_idx`, if given. Any other id outside the
+    table raises, or under `jit` gives NaN, as in `jnp.take`.
 
     Examples:
         >>> gather_rows(jnp.array([10.0, 11.0, 12.0]), jnp.array([2, -1, 0])).tolist()
         [12.0, 0.0, 10.0]
     """
     table = jnp.asarray(table)
-    return take_rows(table, checked_ids(indices, len(table), padding_idx=padding_idx))
+    ids = checked_ids(indices, len(table), padding_idx=padding_idx)
+    rows = take_rows(table, ids)
+    strays = per_row(is_stray(replicate(ids), len(table)), rows)
+    if jnp.issubdtype(table.dtype, jnp.inexact):  # As a product, it can still be pooled.
+        return rows * jnp.where(strays, jnp.nan, 1).astype(table.dtype)
+    nothing = jnp.take(jnp.zeros(1, table.dtype), 1)
+    return jnp.where(strays, nothing, rows)
 
 
 def scatter_rows(table: ArrayLike, indices: ArrayLike, rows: ArrayLike) -> jax.Array:

@@ -28,7 +28,7 @@ def check_indices(indices: ArrayLike, num_rows: int) -> None:
         'id 12 is outside a table of 10 rows (`check` failed)'
     """
     ids = widen_ids(jnp.asarray(indices), num_rows)
-    stray = jnp.where((ids > num_rows) | ((ids < 0) & (ids + 1 != 0)), ids, 0)
+    stray = jnp.where(is_stray(ids, num_rows), ids, 0)
     low, high = stray.min(initial=0), stray.max(initial=0)
     message = f"id {{}} is outside a table of {num_rows} rows"
     checkify.debug_check(low == high, message, jnp.where(low < 0, low, high))
@@ -71,7 +71,12 @@ def checked_ids(
     ids = widen_ids(jnp.asarray(indices), num_rows)
     if ids.dtype == dtype:
         return ids
-    return jnp.where((ids >= 0) & (ids < num_rows), ids, num_rows).astype(dtype)
+    return jnp.where(is_stray(ids, num_rows), -2, ids.astype(dtype))
+
+
+def is_stray(ids: jax.Array, num_rows: int) -> jax.Array:
+    """Whether each id is neither in the table nor padding."""
+    return (ids > num_rows) | ((ids < 0) & (ids + 1 != 0))
 
 
 def widen_ids(ids: jax.Array, num_rows: int) -> jax.Array:

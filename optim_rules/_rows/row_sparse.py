@@ -7,6 +7,7 @@ ids for numbers. The ids ride in the node's static data, compared by identity.
 import dataclasses
 import functools
 import math
+import traceback
 import warnings
 from collections.abc import Hashable
 from typing import Any
@@ -89,10 +90,6 @@ class RowSparse(metaclass=_NamesTheWayOut):
     def values(self) -> jax.Array:
         return self._values
 
-    @values.setter
-    def values(self, values: jax.Array) -> None:
-        self._values, self._recipe = values, None
-
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the table."""
@@ -136,6 +133,7 @@ class RowSparse(metaclass=_NamesTheWayOut):
     @classmethod
     def tree_unflatten(cls, listing: Listing, children: tuple[jax.Array]) -> "RowSparse":
         (values,) = children
+        _check_treats_rows_alone(values)
         if isinstance(values, jax.Array):
             scope.check_in_scope(listing.ids)
         if isinstance(values, jax.core.Tracer) and not isinstance(listing.ids, jax.core.Tracer):
@@ -240,6 +238,24 @@ def sealed(rows: RowSparse) -> RowSparse:
     """An update that notices if it is changed before it is applied."""
     listing = dataclasses.replace(rows._listing, seal=Seal(rows.values))
     return RowSparse(listing, named(rows.values), recipe_of(rows))
+
+
+def _check_treats_rows_alone(values: Any) -> None:
+    """Refuses the stock transformations that would take the listed rows for the whole table."""
+    dtype = getattr(values, "dtype", None)
+    is_key = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    if is_key or (dtype == np.uint32 and np.shape(values) == (2,)):
+        raise TypeError(
+            "A RowSparse was given a random key, as by optax.add_noise. Noise on only the listed "
+            "rows would show which were read. Call its todense() first, or use sparse.Trainer."
+        )
+    # Nothing in its arithmetic tells this one from clipping by a norm, which is right.
+    callers = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None))
+    if any(name.startswith("clip_by_block_rms.") for name in callers):
+        raise TypeError(
+            "optax.clip_by_block_rms would average over only the listed rows of a RowSparse. Call "
+            "its todense() first, or use sparse.Trainer."
+        )
 
 
 def _sum(listing: Listing, recipe: Recipe) -> RowSparse:

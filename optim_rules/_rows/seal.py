@@ -4,7 +4,6 @@ Such an update makes up missed steps, and those that other rows still owe would 
 change. Only choosing between the whole update and zero, to skip a step, is harmless.
 """
 
-import warnings
 from collections.abc import Iterator
 
 import jax
@@ -31,7 +30,7 @@ class Seal:
         self._known = None if isinstance(values, jax.core.Tracer) else values
 
     def check(self, values: jax.Array) -> None:
-        """Raises if these are not the values that were sealed, and warns if it cannot tell."""
+        """Raises unless these are seen to be the values that were sealed."""
         if self._known is None or isinstance(values, jax.core.Tracer):
             verdicts = set(_of_traced(values))
         else:
@@ -40,7 +39,7 @@ class Seal:
         if False in verdicts:
             raise ValueError(CHANGED)
         if None in verdicts:
-            warnings.warn(CHANGED.replace("was changed", "may have been changed"), stacklevel=2)
+            raise ValueError(CHANGED.replace("was changed", "may have been changed"))
 
 
 def _of_traced(values: jax.Array) -> Iterator[bool | None]:

@@ -1,6 +1,7 @@
 """Checking a factory's arguments against the ranges that their annotations give."""
 
 import dataclasses
+import functools
 import inspect
 import math
 import reprlib
@@ -100,6 +101,7 @@ def _checked_schedule(name: str, schedule: Callable[..., Any]) -> Hyperparameter
     except ValueError:  # Built-in callables have no signature.
         pass
 
+    @functools.wraps(schedule, updated=())
     def scalar_schedule(count: jax.Array) -> jax.Array:
         value = jnp.asarray(schedule(count))
         _check_scalar(f"The value of the schedule {name}", value)

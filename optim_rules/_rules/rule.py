@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.ad_checkpoint import checkpoint_name
 
 from optim_rules._rules.hyperparameters import value_at
 from optim_rules._rules.primitive import STEP, Primitive, Running, Slot
@@ -16,6 +17,8 @@ from optim_rules._rules.row import Row, working_dtype
 
 Slots = dict[str, jax.Array]
 Primitives = tuple[Primitive, ...]
+# What a jaxpr calls the gradient of a rule that takes duplicates in turn, which a wrapper hides.
+IN_TURN = "a gradient whose entries step in turn"
 
 
 class Duplicates(enum.Enum):
@@ -91,11 +94,6 @@ class Rule:
         """The slots that, if a parameter has them, are one number for all of it."""
         return STEP, *self.running
 
-    def at(self, count: jax.Array) -> "Rule":
-        """The rule of one step, with the values that its schedules have then."""
-        fixed = (dataclasses.replace(p, hyperparameters=_values(p, count)) for p in self.primitives)
-        return dataclasses.replace(self, primitives=tuple(fixed))
-
     def stored_name(self, name: str) -> str:
         return self.naming.slots.get(name, name)
 
@@ -136,6 +134,8 @@ class Rule:
         own = dtype if dtype.kind == "c" and own.kind != "c" else own
         as_pairs = self.reading.complex_as_pairs and dtype.kind == "c"
         row = Row(arrays, param, slots.get(STEP, count), dtype, as_pairs, squares)
+        if self.reading.duplicates is Duplicates.IN_TURN:
+            gradient = checkpoint_name(gradient, IN_TURN)
         x, real = row.load(gradient), jnp.finfo(dtype).dtype
         for primitive in primitives:
             values = _values(primitive, count) | {name: numbers[name] for name in primitive.running}

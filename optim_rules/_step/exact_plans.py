@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +15,15 @@ from optim_rules._catch_up.choice import CatchUp
 from optim_rules._catch_up.replay import recorded_scalars
 from optim_rules._plan.call import Call, NotByRow, Refusal, SparseType
 from optim_rules._plan.plan import LeafGroup, Plan
+from optim_rules._plan.trace import Trace
 from optim_rules._step.lazy import OptaxUpdate
 from optim_rules._step.ledger import Arrays, Ledger
 from optim_rules._step.update import FrontEnd
 from optim_rules._tree.checks import check_shape
 from optim_rules._tree.nodes import has_type, instances, unboxed
 from optim_rules._tree.paths import LeafPath, Static, Tree, by_path, flatten, replace_by_path
+
+T = TypeVar("T")
 
 
 class ExactPlanner:
@@ -86,7 +90,11 @@ class ExactPlanner:
 
 
 def plan_from_types(
-    front_end: FrontEnd, params: Tree, axes: Mapping[LeafPath, int], extra: Mapping[str, Tree]
+    front_end: FrontEnd,
+    params: Tree,
+    axes: Mapping[LeafPath, int],
+    extra: Mapping[str, Tree],
+    summed: bool = True,
 ) -> tuple[Plan, set[LeafPath]]:
     """The lazy plan for tables whose rows have these numbers of axes, and the state's paths."""
     if not axes:
@@ -94,17 +102,31 @@ def plan_from_types(
 
     def make(params: Tree, extra: Tree) -> Static:
         arrays, state = by_path(params), front_end.init(params)
-        tables = {k: SparseType(arrays[k].shape, arrays[k].dtype, n) for k, n in axes.items()}
+        tables = {
+            k: SparseType(arrays[k].shape, arrays[k].dtype, n, summed) for k, n in axes.items()
+        }
         call = Call(replace_by_path(params, tables), state, params, extra)
-        return Static((_with_extra_args(front_end, call), set(by_path(state))))
+        return Static((_with_extra_args(front_end.plan, call), set(by_path(state))))
 
     return jax.eval_shape(make, jax.tree.map(_type_if_trained, params), extra).value
 
 
-def _with_extra_args(front_end: FrontEnd, call: Call) -> Plan:
-    """Plans with a scalar for each required extra argument, such as `reduce_on_plateau`'s."""
+@jax.numpy_dtype_promotion("standard")
+def update_trace(tx: optax.GradientTransformation, params: Tree) -> Trace:
+    """A first dense `update`, from types alone."""
+    tx = optax.with_extra_args_support(tx)
+
+    def make(params: Tree) -> Static:
+        call = Call(params, tx.init(params), params)
+        return Static(_with_extra_args(lambda call: Trace(tx, call, {}, {}), call))
+
+    return jax.eval_shape(make, jax.tree.map(_type_if_trained, params)).value
+
+
+def _with_extra_args(function: Callable[[Call], T], call: Call) -> T:
+    """Adds a scalar for each required extra argument, such as `reduce_on_plateau`'s."""
     try:
-        return front_end.plan(call)
+        return function(call)
     except TypeError as error:
         # A chain hides its stages' signatures, so only Python's own error has their names.
         missing = re.search(r"missing \d+ required keyword-only arguments?: (.*)", str(error))
@@ -115,7 +137,7 @@ def _with_extra_args(front_end: FrontEnd, call: Call) -> Plan:
         raise NotByRow("it evaluates the loss again, on whole parameters")
     extra = {**call.extra, **dict.fromkeys(names, jnp.zeros(()))}
     try:
-        return _with_extra_args(front_end, dataclasses.replace(call, extra=extra))
+        return _with_extra_args(function, dataclasses.replace(call, extra=extra))
     except Refusal:
         raise
     except (IndexError, TypeError, ValueError) as error:

@@ -1,20 +1,24 @@
 """Running a stock Optax optimizer on the listed rows only."""
 
-import warnings
+import dataclasses
 from collections.abc import Hashable
 
+import jax
+import numpy as np
 import optax
 
 from optim_rules._plan.call import Call, Key, NotByRow, Refusal
 from optim_rules._plan.from_optax import from_optax
-from optim_rules._plan.plan import Plan
+from optim_rules._plan.plan import LeafGroup, Plan
 from optim_rules._plan.trace import BY_LENGTH, SlotPaths, Trace, at_other_lengths, find_slots
-from optim_rules._program.graph import Values
+from optim_rules._program.graph import Values, ordered
+from optim_rules._rows.row_sparse import RowSparse, with_values
+from optim_rules._rules.rule import IN_TURN, Duplicates
 from optim_rules._step.listed_rows import Results, step_elements
 from optim_rules._step.update import FrontEnd
 from optim_rules._tree.checks import check_shape, leaves_like
 from optim_rules._tree.nodes import instances, shape_of
-from optim_rules._tree.paths import Tree
+from optim_rules._tree.paths import LeafPath, Tree, by_path, replace_by_path
 
 _DEFERS = "it holds gradients back for a later step, which may not list the same rows"
 
@@ -71,13 +75,6 @@ class OptaxUpdate(FrontEnd):
 
     def finish(self, plan: Plan, call: Call, known: Values, results: Results) -> tuple[Tree, Tree]:
         assert plan.trace is not None
-        if plan.gate is None and any(x.may_overflow for x in call.tables.values()):
-            warnings.warn(
-                "This transformation sums a float16 gradient's duplicates in float16, and an "
-                "optax.apply_if_finite around it cannot see such a sum overflow. Put that inside "
-                "sparse.lazy or sparse.exact, or leave sum_duplicates=True.",
-                stacklevel=2,
-            )
         return plan.trace.finish(known, results | step_elements(plan, call, known))
 
 
@@ -87,7 +84,14 @@ class LazyUpdate(OptaxUpdate):
     def run(self, call: Call) -> tuple[Tree, Tree]:
         if not call.tables:
             return self.tx.update(call.gradients, call.state, call.params, **call.extra)
-        return super().run(call)
+        narrow = [path for path, table in call.tables.items() if table.may_overflow]
+        if not narrow or instances(optax.ApplyIfFiniteState, call.state):
+            return super().run(call)
+        # An `apply_if_finite` on the outside has seen only the entries, so their sum must be wide.
+        widened = _cast_rows(call.gradients, narrow, np.float32)
+        with jax.numpy_dtype_promotion("standard"):
+            updates, state = super().run(dataclasses.replace(call, gradients=widened))
+        return _cast_rows(updates, narrow, np.float16), optax.tree.cast_like(state, call.state)
 
     def plan(self, call: Call) -> Plan:
         try:
@@ -96,16 +100,23 @@ class LazyUpdate(OptaxUpdate):
             plan = super().plan(call)
         except NotByRow as reason:
             raise _refusal(str(reason)) from None
-        # A custom derivative has its shapes built in, so to keep it takes a trace on one row.
-        is_plain = not (plan.totals or call.current) and all(
-            x.axes == 1 for x in call.tables.values()
-        )
-        if plan.trace and is_plain and any(node.op == "custom" for node in plan.trace.nodes):
-            slots = {path: x for group in plan.groups for path, x in group.leaves.items()}
-            short = Trace(self.tx, call, slots, dict.fromkeys(slots, 1))
-            if short.arithmetic() == plan.trace.arithmetic():
-                return from_optax(short, call, slots)
-        return plan
+        groups = tuple(_with_duplicates(group, call) for group in plan.groups)
+        return dataclasses.replace(plan, groups=groups)
+
+
+def _with_duplicates(group: LeafGroup, call: Call) -> LeafGroup:
+    """A rule that takes duplicates in turn does so inside a wrapper too."""
+    names = (node.params.get("name") for node in ordered(group.step.outputs))
+    if all(call.tables[path].summed for path in group.leaves) or IN_TURN not in names:
+        return group
+    return dataclasses.replace(group, duplicates=Duplicates.IN_TURN)
+
+
+def _cast_rows(tree: Tree, paths: list[LeafPath], dtype: type) -> Tree:
+    leaves = by_path(tree)
+    sparse = (path for path in paths if isinstance(leaves[path], RowSparse))
+    cast = {k: with_values(leaves[k], leaves[k].values.astype(dtype)) for k in sparse}
+    return replace_by_path(tree, cast)
 
 
 def _refusal(reason: str) -> ValueError:

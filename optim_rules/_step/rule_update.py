@@ -27,8 +27,8 @@ from optim_rules._step.listed_rows import Results, step_elements
 from optim_rules._step.update import FrontEnd
 from optim_rules._tree.paths import LeafPath, Tree, is_leaf
 
-# The kinds of warning that each optimizer has given.
-_warned: weakref.WeakKeyDictionary[Naming, set[str]] = weakref.WeakKeyDictionary()
+# The optimizers that have warned of their cost.
+_warned: weakref.WeakSet[Naming] = weakref.WeakSet()
 
 
 class RuleUpdate(FrontEnd):
@@ -42,9 +42,7 @@ class RuleUpdate(FrontEnd):
 
     @jax.numpy_dtype_promotion("standard")
     def run(self, call: Call) -> tuple[Tree, Tree]:
-        # Outside jit a schedule may branch on its count, so it is evaluated before any tracing.
-        rule = self.rule.at(call.state.count) if isinstance(call.state, RuleState) else self.rule
-        return FrontEnd.run(RuleUpdate(rule), call)
+        return super().run(call)
 
     @jax.numpy_dtype_promotion("standard")
     def prepare(self, call: Call) -> Call:
@@ -68,7 +66,7 @@ class RuleUpdate(FrontEnd):
             keys, key = slot_keys(rule, call, path), Key("gradient", path)
             slots = {name: call.leaves[x] for name, x in keys.items()}
             if gradient is None:
-                self._warn_of_shared_count(path, primitives, slots)
+                self._check_own_count(path, primitives, slots)
                 continue
             new = rule.numbers_after(primitives, count, slots)
             if key not in results:
@@ -84,16 +82,17 @@ class RuleUpdate(FrontEnd):
 
     def _warn_of_cost(self, path: LeafPath, gradient: RowSparse) -> None:
         entries, rows = gradient.values.shape[0], listing_of(gradient).num_rows
-        if not is_static(entries) or entries < rows:
-            self._warn_once(
-                "cost",
+        if self.rule.naming not in _warned and (not is_static(entries) or entries < rows):
+            _warned.add(self.rule.naming)
+            warnings.warn(
                 f"A step of {self.rule.name} costs all {rows:,} rows of {path or 'the table'!r}: "
                 "as in its framework, absent rows keep moving. sparse.Trainer or sparse.exact "
                 "gives the same result at the cost of the rows read.",
+                stacklevel=2,
             )
 
-    def _warn_of_shared_count(self, path: LeafPath, primitives: Primitives, slots: Slots) -> None:
-        """For a leaf that has no gradient, if its own step count would enter its arithmetic."""
+    def _check_own_count(self, path: LeafPath, primitives: Primitives, slots: Slots) -> None:
+        """Refuses a leaf with no gradient, if its own step count would enter its arithmetic."""
         if not slots or STEP in slots or not self.rule.reading.none_is_no_step:
             return
         row = jax.ShapeDtypeStruct((1,), jnp.float32)
@@ -104,17 +103,11 @@ class RuleUpdate(FrontEnd):
 
         graph = Graph(jax.make_jaxpr(step)(jnp.int32(0), row))
         if graph.inputs[0] in ordered(graph.outputs):
-            self._warn_once(
-                "count",
+            raise ValueError(
                 f"The gradient at {path!r} is None. PyTorch would not advance its step count, but "
                 f"{self.rule.name} has one for all parameters, so its later steps would differ. "
-                "optim_rules.count_per_parameter(tx) counts as PyTorch does.",
+                "Wrap it in optim_rules.count_per_parameter, which counts as PyTorch does."
             )
-
-    def _warn_once(self, kind: str, message: str) -> None:
-        if kind not in (kinds := _warned.setdefault(self.rule.naming, set())):
-            kinds.add(kind)
-            warnings.warn(message, stacklevel=3)
 
 
 def _on_all_rows(

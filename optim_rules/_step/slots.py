@@ -1,8 +1,7 @@
 """Moving state in and out under a framework's slot names."""
 
 import collections
-import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,8 +10,12 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
+from optim_rules._plan.call import Key
+from optim_rules._plan.from_optax import counts_up
+from optim_rules._program.graph import Node
 from optim_rules._rules.primitive import ROW_MASK, STEP
 from optim_rules._state import AnyExactState, OurState, RuleState
+from optim_rules._step.exact_plans import update_trace
 from optim_rules._step.update import rule_of
 from optim_rules._tree.nodes import instances, map_instances, unboxed
 from optim_rules._tree.paths import LeafPath, Tree, by_path, replace_by_path
@@ -57,20 +60,26 @@ def export_slots(tx: optax.GradientTransformation, state: Tree) -> dict[str, Tre
 
 
 def import_slots(
-    tx: optax.GradientTransformation, params: Tree, slots: Mapping[str, Tree], step: int
+    tx: optax.GradientTransformation,
+    params: Tree,
+    slots: Mapping[str, Tree],
+    step: int,
+    *,
+    afresh: Sequence[str] = (),
 ) -> Tree:
     """Builds the state of `tx` after `step` updates from another framework's slots.
 
     Args:
         tx: an optimizer or dialect, alone or wrapped. Optax's own stages in it start afresh,
-            except that their counts, and so their schedules, are set to `step`.
+            except that their counts of steps, and so their schedules, are set to `step`.
         params: the parameters.
         slots: `{slot name: tree like the parameters}`. Leaves are matched by path, so a flat dict
             with keys such as `"dense/kernel"` or `"dense.kernel"` serves for a nested one. The slot
             `"step"` gives each parameter its own count, as `count_per_parameter` does; one whose
-            count is 0 needs no other slot. If the slots are from `from_pytorch`, one that is in
-            none of them has that count, with a warning.
+            count is 0 needs no other slot.
         step: the number of updates already made.
+        afresh: the names of parameters that have no slots and start without any, as one that was
+            frozen does. Under PyTorch's rules their own count starts at 0.
 
     Examples:
         >>> tx, p = dialects.pytorch.sgd(lr=1.0, momentum=0.5), jnp.zeros(1)
@@ -103,16 +112,14 @@ def import_slots(
         if strays := sorted(leaves.keys() - paths):
             raise ValueError(f"Slot {name!r} has {strays}, but the parameters are {[*paths]}.")
     export_slots(tx, fresh)  # Raises if one name would go to two stages.
-    if origins and (stateless := _without_state(fresh, given)):
-        warnings.warn(
-            f"No slot has {stateless}, so they start afresh. That is right for a frozen parameter, "
-            "and loses the state of one that another optimizer trained.",
-            stacklevel=2,
-        )
-        own = given.get(STEP) or dict.fromkeys(paths, int(step))
-        given[STEP] = own | dict.fromkeys(stateless, 0)
+    names = [afresh] if isinstance(afresh, str) else afresh
+    new = _under(paths, {LeafPath([name]): 0 for name in names})
+    if strays := sorted(new.keys() - paths):
+        raise ValueError(f"afresh has {strays}, but the parameters are {[*paths]}.")
+    if new and any(rule.startswith("pytorch.") for rule in rules):
+        given[STEP] = (given.get(STEP) or dict.fromkeys(paths, int(step))) | new
     counts = given.get(STEP, {}).items()
-    late = {path for path, n in counts if not isinstance(n, jax.core.Tracer) and n == 0}
+    late = {path for path, n in counts if not isinstance(n, jax.core.Tracer) and n == 0} | {*new}
 
     def fill(node: OurState) -> OurState:
         if isinstance(node, RuleState):
@@ -122,11 +129,12 @@ def import_slots(
             return RuleState(node.count + int(step), {rule_name: slots | filled})
         times = {k: getattr(node, k) for k in ("stamps", "clock") if k in node._fields}
         times = jax.tree.map(lambda x: x + int(step), times)
-        inner = _set_counts(map_instances(OurState, fill, node.inner), int(step))
-        return node._replace(inner=inner, **times)
+        return node._replace(inner=map_instances(OurState, fill, node.inner), **times)
 
+    counters = _step_counters(tx, params, fresh)
     fresh = with_step_counts(fresh) if STEP in given else fresh
-    return _set_counts(map_instances(OurState, fill, fresh), int(step))
+    state = map_instances(OurState, fill, fresh)
+    return replace_by_path(state, {k: jnp.full_like(x, int(step)) for k, x in counters.items()})
 
 
 def with_step_counts(state: Tree) -> Tree:
@@ -139,13 +147,6 @@ def with_step_counts(state: Tree) -> Tree:
         return RuleState(node.count, {name: counts | slots})
 
     return map_instances(RuleState, counted, state)
-
-
-def _without_state(fresh: Tree, given: Mapping[str, Given]) -> list[LeafPath]:
-    """The parameters of PyTorch's rules that are in no slot, as one never stepped is there."""
-    states = (x for x in _rule_states(fresh) if next(iter(x.slots)).startswith("pytorch."))
-    wanted = {path for x in states for tree in _named_slots(x).values() for path in by_path(tree)}
-    return sorted(wanted.difference(*given.values()))
 
 
 def _under(paths: Collection[LeafPath], leaves: Given) -> dict[LeafPath, ArrayLike]:
@@ -169,7 +170,10 @@ def _fill(name: str, tree: Tree, given: Mapping[str, Given], late: set[LeafPath]
         if path not in given.get(name, ()):
             if path in late:
                 continue
-            raise ValueError(f"Slot {name!r} is missing for {path!r}; got slots {sorted(given)}.")
+            raise ValueError(
+                f"Slot {name!r} is missing for {path!r}; got slots {sorted(given)}. If that "
+                f"parameter should start without any, as a frozen one does, pass afresh=[{path!r}]."
+            )
         value = given[name][path]
         value = value if isinstance(value, jax.Array) else np.asarray(value)
         if value.shape != slot.shape:
@@ -183,17 +187,28 @@ def _fill(name: str, tree: Tree, given: Mapping[str, Given], late: set[LeafPath]
     return replace_by_path(tree, new)
 
 
-def _set_counts(state: Tree, step: int) -> Tree:
-    def has_count(node: Tree) -> bool:
-        return isinstance(node, OurState) or "count" in getattr(node, "_fields", ())
+def _step_counters(
+    tx: optax.GradientTransformation, params: Tree, state: Tree
+) -> dict[LeafPath, jax.Array]:
+    """The counts of Optax's stages that go up with each update, unlike `reduce_on_plateau`'s."""
+    leaves = by_path(map_instances(RuleState, lambda _: None, state))
+    counts = {path: x for path, x in leaves.items() if path[-1:] == ("count",) and not np.ndim(x)}
+    if not counts:
+        return {}
+    trace = update_trace(tx, params)
+    keys = {path: Key("state", path) for path in counts}
+    return {
+        k: counts[k]
+        for k, key in keys.items()
+        if _only_rises(trace.inputs[key], trace.outputs[key])
+    }
 
-    def visit(node: Tree) -> Tree:
-        if isinstance(node, OurState) or not has_count(node):
-            return node
-        node = node._make(_set_counts(field, step) for field in node)
-        return node._replace(count=jnp.full_like(node.count, step))
 
-    return jax.tree.map(visit, state, is_leaf=has_count)
+def _only_rises(old: Node, new: Node) -> bool:
+    """Whether a count goes up by one, or stands still as while gradients accumulate."""
+    if new is old or counts_up(old, new):
+        return True
+    return new.op == "select_n" and all(_only_rises(old, case) for case in new.operands[1:])
 
 
 def _rule_states(state: Tree) -> list[RuleState]:

@@ -1,5 +1,7 @@
 """One safe way to train: it owns jit, donation, the catch-up of absent rows, and saving."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +25,8 @@ from optim_rules._trainer.run import merge
 from optim_rules._trainer.store import Folder, Store
 from optim_rules._tree.paths import LeafPath, Tree, by_path
 from optim_rules._tree.selection import Tables, select
+
+_CALLS_BETWEEN_LOOKS = 2**16  # Reading a run's counts waits for its step.
 
 
 class Trainer:
@@ -76,6 +80,7 @@ class Trainer:
         self._programs = programs = Programs(objective, Chains(tx, exact, average), tables)
         self._donor, self._guard = Donor(), Guard(programs)
         self._layouts = Layouts(programs, self._donor)
+        self._calls = itertools.count()
 
     @property
     def last_run(self) -> Run | None:
@@ -86,7 +91,13 @@ class Trainer:
         return self._donor.last
 
     def init(
-        self, params: Tree, *, batch: Tree = None, opt_state: Tree = None, model_state: Tree = None
+        self,
+        params: Tree,
+        *,
+        batch: Tree = None,
+        opt_state: Tree = None,
+        model_state: Tree = None,
+        average: Tree = None,
     ) -> Run:
         """Starts a run from copies of its arguments.
 
@@ -96,15 +107,23 @@ class Trainer:
             opt_state: a state of `tx` to go on from: a dense loop's, an `nnx.Optimizer`'s, or one
                 from `opt_state` or `import_slots`.
             model_state: the first, if `has_state`.
+            average: the moving average so far, like `params`. It is needed beside `opt_state`, if
+                the Trainer keeps one.
         """
-        return self._seen(starting.init(self._programs, params, batch, opt_state, model_state))
+        run = starting.init(self._programs, params, batch, opt_state, model_state, average)
+        return self._seen(run)
 
     def step(self, run: Run, batch: Tree, **extra_args: Any) -> tuple[Run, Any]:
         """The next run and the loss. `tx.update` gets `extra_args`, and the loss as `value`."""
         if run is None or run is not self._donor.last:
             run = self._guard.checked(run)
         self._guard.check_batch(run, batch)
-        return self._donor.call(self._layouts.of(run).step, run, batch, extra_args)
+        if next(self._calls) % _CALLS_BETWEEN_LOOKS == 0:
+            self._seen(run)
+        step = self._layouts.of(run).step
+        run, (result, changed) = self._donor.call(step, run, batch, extra_args)
+        batches.assign(batch, changed)
+        return run, result
 
     def apply(
         self, function: Callable[..., Any], run: Run, batch: Tree, *, averaged: bool = False
@@ -114,9 +133,12 @@ class Trainer:
         It sees the moving average if `averaged`. What it does to the model's state is dropped.
         """
         run = self._guard.checked(run, averaged=averaged)
-        batches.check_integers(batch)
         self._guard.note_function(function)
-        return self._layouts.of(run).apply(function, averaged, run, batch)
+        apply = self._layouts.of(run).apply
+        batches.check_integers(batch, lambda: apply.trace(function, averaged, run, batch).jaxpr)
+        result, changed = apply(function, averaged, run, batch)
+        batches.assign(batch, changed)
+        return result
 
     def params(self, run: Run, *, averaged: bool = False) -> Tree:
         """A copy of the up-to-date parameters, or of their moving average. It costs the tables."""
@@ -145,7 +167,8 @@ class Trainer:
     def save(self, folder: Folder, run: Run) -> Run:
         """Flushes the run, writes what a dense loop would hold with Orbax, and returns the run.
 
-        An earlier checkpoint in the folder is replaced once the new one is whole.
+        `folder` is a path or a URL. Each save writes a numbered subfolder, and removes the one
+        before once that is whole.
         """
         store, run = Store(folder), check_usable(run)
         store.check_writable(contents(run.stored, run.rest, dense_state(run.state)))
@@ -164,9 +187,8 @@ class Trainer:
             batch: as in `init`.
             model_state: gives the shapes, if `has_state`.
         """
-        return self._seen(
-            starting.restore(self._programs, Store(folder), params, batch, model_state)
-        )
+        restore = functools.partial(starting.restore, self._programs, params, batch, model_state)
+        return self._seen(Store(folder).with_newest(restore))
 
     def set_rows(self, run: Run, table: str, ids: ArrayLike, rows: ArrayLike) -> Run:
         """Replaces distinct rows of a table. They start afresh, owing nothing for earlier steps."""
@@ -195,6 +217,7 @@ class Trainer:
 
     def _seen(self, run: Run) -> Run:
         self._layouts.of(run)
+        self._layouts.look_at_counts(run)
         return run
 
     def _path(self, run: Run, table: str) -> LeafPath:

@@ -1,10 +1,8 @@
 """Checking a batch, and cutting it into microbatches."""
 
-import contextlib
 import sys
-import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,41 +13,62 @@ from optim_rules._backends.dispatch import operation_p
 from optim_rules._backends.movement import explicit_sharding
 from optim_rules._backends.operations import PoolRows
 from optim_rules._grad.traced import Traced
+from optim_rules._jax import raw_value
 from optim_rules._program.graph import Graph, ordered
 from optim_rules._tree.nodes import Shape, instances
 from optim_rules._tree.paths import Tree
 
-
-def check_integers(batch: Tree) -> None:
-    """Warns of 64-bit NumPy integers that `jit` would wrap around."""
-    for x in jax.tree.leaves(batch):
-        if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu" and x.size:
-            dtype = jax.dtypes.canonicalize_dtype(x.dtype)
-            if dtype != x.dtype and (x.astype(dtype) != x).any():
-                warnings.warn(
-                    f"The batch has {x.dtype} values beyond 32 bits, which JAX cuts off, so "
-                    "distinct ids may become one. Reduce them with NumPy first, or set "
-                    "jax_enable_x64.",
-                    stacklevel=3,
-                )
+T = TypeVar("T")
 
 
-@contextlib.contextmanager
-def unchanged(batch: Tree) -> Iterator[None]:
-    """Warns if the block assigns to an object in the batch, as drawing from `nnx.Rngs` does."""
-    before = jax.tree.leaves(batch)
-    yield
-    nnx = sys.modules.get("flax.nnx")
-    if (
-        nnx
-        and instances(nnx.Pytree, batch)
-        and [*map(id, jax.tree.leaves(batch))] != [*map(id, before)]
-    ):
-        warnings.warn(
-            "The loss changes an NNX object in the batch, such as nnx.Rngs, and the Trainer does "
-            "not hand that back. Pass a new one at each step, or keep it in the model.",
-            stacklevel=2,
-        )
+def check_integers(batch: Tree, trace: Callable[[], Any]) -> None:
+    """Refuses 64-bit NumPy integers that `jit` would wrap around, if they are used.
+
+    Args:
+        batch: the last argument of a function.
+        trace: returns that function's jaxpr.
+    """
+    leaves = jax.tree.leaves(batch)
+    wrapped = [i for i, x in enumerate(leaves) if _wraps_around(x)]
+    if not wrapped:
+        return
+    graph = Graph(trace())
+    used = set(ordered([*graph.outputs, *graph.effects]))
+    for i in wrapped:
+        if graph.inputs[i - len(leaves)] in used:
+            name = jax.tree_util.keystr(jax.tree.leaves_with_path(batch)[i][0])
+            raise ValueError(
+                f"batch{name} has {leaves[i].dtype} values beyond 32 bits, which JAX would cut "
+                "off, so distinct ids could become one. Reduce them with NumPy first, or set "
+                "jax_enable_x64."
+            )
+
+
+def _wraps_around(x: object) -> bool:
+    if not isinstance(x, np.ndarray | np.generic) or x.dtype.kind not in "iu":
+        return False
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    return dtype != x.dtype and bool((x.astype(dtype) != x).any())
+
+
+def with_changes(function: Callable[[], T], batch: Tree) -> tuple[T, dict[int, jax.Array]]:
+    """Its result, and what it assigns to the batch's NNX variables, as a draw from `Rngs` does."""
+    variables = _variables(batch)
+    before = [raw_value(x) for x in variables]
+    result = function()
+    after = [raw_value(x) for x in variables]
+    return result, {i: x for i, x in enumerate(after) if x is not before[i]}
+
+
+def assign(batch: Tree, changes: Mapping[int, jax.Array]) -> None:
+    """Carries out `with_changes`'s on the caller's own objects, as `nnx.jit` would."""
+    variables = _variables(batch) if changes else []
+    for i, value in changes.items():
+        variables[i][...] = value
+
+
+def _variables(batch: Tree) -> list[Any]:
+    return instances(getattr(sys.modules.get("flax.nnx"), "Variable", ()), batch)
 
 
 def is_raw_key(x: jax.Array) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Hashable
 
 import jax
+import numpy as np
 
 from optim_rules._backends.division import Division
 from optim_rules._catch_up.tables import Divisions, divisions_of
@@ -12,6 +13,8 @@ from optim_rules._state import Run
 from optim_rules._trainer.donation import Donor
 from optim_rules._trainer.programs import Programs
 from optim_rules._tree.paths import by_path
+
+_NEAR_CEILING = 2**31 - 2**24
 
 
 class Compiled:
@@ -50,6 +53,18 @@ class Layouts:
             found = self._by_shardings[key] = self._for_divisions(divisions_of(by_path(run.stored)))
         self._latest = found
         return found
+
+    def look_at_counts(self, run: Run) -> None:
+        """Turns to dense steps in good time before a count reaches its ceiling.
+
+        A count then stands still, and no longer tells at which counts a row missed its steps.
+        """
+        counts = [x for x in jax.tree.leaves(run.state) if np.ndim(x) == 0 and x.dtype == np.int32]
+        known = jax.device_get([x for x in counts if not isinstance(x, jax.core.Tracer)])
+        if max(known, default=0) >= _NEAR_CEILING and not self._programs.counts_may_stop:
+            self._programs = dataclasses.replace(self._programs, counts_may_stop=True)
+            self._by_divisions.clear()
+            self._by_shardings.clear()
 
     def _under_jit(self, leaves: Leaves) -> Divisions:
         def may_hold(x: jax.Array, division: Division) -> bool:

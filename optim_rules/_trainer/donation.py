@@ -49,7 +49,7 @@ class Donor:
     def call(self, jitted: "_Jitted", *args: Any) -> tuple[Run, Any]:
         results = itertools.starmap(jitted.function, [args])
         if jitted.runs_python:
-            with _uninterrupted():
+            with uninterrupted():
                 jitted.runs_python = bool(jitted.function.trace(*args).jaxpr.effects)
                 self._results.extend(results)
         else:
@@ -86,7 +86,7 @@ class _Jitted:
 
 
 @contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
+def uninterrupted() -> Iterator[None]:
     """Puts a signal's Python handler off until the block ends. A second signal gets through."""
     is_main = threading.current_thread() is threading.main_thread()
     handlers = {x: f for x in _SIGNALS if is_main and callable(f := signal.getsignal(x))}

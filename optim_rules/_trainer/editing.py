@@ -1,8 +1,8 @@
 """Replacing and appending rows in mid-run."""
 
+import copy
 import math
 import sys
-import warnings
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from optim_rules._state import AnyExactState, Run, Stateful
 from optim_rules._trainer.optimizer import Chain, dense_state
 from optim_rules._trainer.run import merge, nnx_structure, split
 from optim_rules._tree.checks import differences
-from optim_rules._tree.nodes import instances
+from optim_rules._tree.nodes import map_instances
 from optim_rules._tree.paths import LeafPath, Tree, by_path, replace_by_path
 
 # Rows are set about this many elements at a time, so that any number needs one compilation.
@@ -88,7 +88,9 @@ def grow(chain: Chain, path: LeafPath, run: Run, rows: ArrayLike) -> tuple[Tree,
     weights = replace_by_path(
         run.stored, {path: append(table, _checked_rows(rows, rows.shape[:1], table))}
     )
-    fresh, slots = by_path(chain.dense.init(weights)), by_path(state)
+    weights, rest = _resized(weights, run.rest, len(table))
+    new_state = chain.dense.init(weights)
+    fresh, slots = by_path(new_state), by_path(state)
     by_row = _slots_by_row(chain, run.stored, path)
     for name, old in slots.items():
         if name in by_row and name in fresh:
@@ -102,29 +104,28 @@ def grow(chain: Chain, path: LeafPath, run: Run, rows: ArrayLike) -> tuple[Tree,
         raise ValueError(
             f"The chain would treat a longer {path!r} otherwise. In its state, {problems}."
         )
-    return weights, _resized(weights, run.rest, len(table), path), replace_by_path(state, slots)
+    return weights, rest, replace_by_path(new_state, slots)
 
 
-def _resized(weights: Tree, rest: Tree, length: int, path: LeafPath) -> Tree:
-    """Corrects the number of rows that a module records, or warns that it cannot."""
+def _resized(weights: Tree, rest: Tree, length: int) -> tuple[Tree, Tree]:
+    """Corrects the number of rows that a module records, for a table that had so many."""
     model = merge(weights, rest)
     if nnx_structure(rest) is not None:
         nnx: Any = sys.modules["flax.nnx"]
         for _, module in nnx.iter_graph(model):
             if isinstance(module, nnx.Embed):
                 module.num_embeddings = module.embedding.shape[0]
-        return (
-            rest._replace(rest=split(model)[1]) if isinstance(rest, Stateful) else split(model)[1]
-        )
-    equinox: Any = sys.modules.get("equinox")
-    layers = instances(equinox.nn.Embedding, model) if equinox else ()
-    if any(layer.num_embeddings == length != len(layer.weight) for layer in layers):
-        warnings.warn(
-            f"The Embedding of {path!r} has grown, but its static num_embeddings is still "
-            f"{length}.",
-            stacklevel=2,
-        )
-    return rest
+    elif equinox := sys.modules.get("equinox"):
+
+        def resized(layer: Any) -> Any:
+            if layer.num_embeddings == length:
+                layer = copy.copy(layer)
+                object.__setattr__(layer, "num_embeddings", len(layer.weight))  # It is frozen.
+            return layer
+
+        model = map_instances(equinox.nn.Embedding, resized, model)
+    weights, own = split(model, by_path(weights))
+    return weights, rest._replace(rest=own) if isinstance(rest, Stateful) else own
 
 
 def _checked_rows(rows: Any, leading: tuple[int, ...], table: jax.Array) -> Any:

@@ -11,9 +11,9 @@ from optim_rules._state import AnyExactState, AveragedState, Run
 from optim_rules._step.ledger import is_flushed, stamps_of, tag_of
 from optim_rules._trainer import batches
 from optim_rules._trainer.donation import check_usable
-from optim_rules._trainer.optimizer import dense_state
+from optim_rules._trainer.optimizer import HELD_BACK, dense_state
 from optim_rules._trainer.programs import Programs
-from optim_rules._trainer.starting import run_of
+from optim_rules._trainer.starting import run_of, with_averaged_steps
 from optim_rules._tree.nodes import instances
 from optim_rules._tree.paths import Tree, by_path
 
@@ -27,6 +27,7 @@ _CHANGE_CHAINS = (
 class Guard:
     def __init__(self, programs: Programs) -> None:
         self._programs, self._offsets = programs, jax.jit(programs.offsets)
+        self._loss = jax.jit(programs.loss_jaxpr)
         self._has_warned = False
         self._functions: dict[Any, set[Hashable]] = collections.defaultdict(set)
 
@@ -53,6 +54,8 @@ class Guard:
                     f"This run is from a chain with other slots, such as {lone[0]!r}. "
                     f"{_CHANGE_CHAINS}"
                 )
+        if tag is None and instances(AveragedState, state) and instances(HELD_BACK, state):
+            run = with_averaged_steps(chain, run)
         if owes:
             if chain.update.owes_another(run.stored, state):
                 raise ValueError(
@@ -73,7 +76,7 @@ class Guard:
         return run
 
     def check_batch(self, run: Run, batch: Tree) -> None:
-        batches.check_integers(batch)
+        batches.check_integers(batch, lambda: self._loss.eval_shape(run, batch).value)
         if (count := self._programs.objective.microbatches) > 1:
             for i in self._offsets.eval_shape(run, batch).value:
                 batches.check_offsets(jax.tree.leaves(batch)[i], count)

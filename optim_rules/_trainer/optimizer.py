@@ -17,9 +17,11 @@ from optim_rules._step.exact import Exact
 from optim_rules._step.exact_plans import plan_from_types
 from optim_rules._step.lazy import LazyUpdate, OptaxUpdate, lazy
 from optim_rules._step.update import Paths, Update, rule_of
-from optim_rules._tree.paths import LeafPath, Tree
+from optim_rules._tree.nodes import instances
+from optim_rules._tree.paths import LeafPath, Tree, by_path, replace_by_path
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
+HELD_BACK = optax.MultiStepsState | optax.ApplyEvery  # The states of stages that accumulate.
 
 
 class Chain:
@@ -43,18 +45,30 @@ class Chain:
             is_lazy = (rule := rule_of(tx)) and rule.reading.absent_rows_move is False
             self.update = (tx if is_lazy else lazy(tx)).update
 
-    def plan(self, weights: Tree, tables: Paths, extra: Mapping[str, Tree]) -> Plan:
-        """What listed rows of these tables would go through. It may raise a `Refusal`."""
+    def plan(self, weights: Tree, axes: Mapping[LeafPath, int], extra: Mapping[str, Tree]) -> Plan:
+        """What listed rows of some tables would go through. It may raise a `Refusal`.
+
+        Args:
+            weights: the parameters.
+            axes: for each table, through how many leading axes its ids run.
+            extra: the extra arguments of `update`.
+        """
         if self.is_exact:
             assert isinstance(self.update, Exact)
-            return self.update.first_plan(weights, tables)
+            return self.update.first_plan(weights, axes)
         front_end: Any = self.update.front_end if isinstance(self.update, Exact) else self.update
-        return plan_from_types(front_end, weights, dict.fromkeys(tables, 1), extra)[0]
+        plan, _ = plan_from_types(front_end, weights, axes, extra, summed=False)
+        if plan.takes_entries and isinstance(self.update, Exact):
+            raise ValueError(
+                "This optimizer steps once for each of a row's entries, which a moving average "
+                "cannot follow. Leave average= out, or use exact=True, which sums the entries."
+            )
+        return plan
 
     def refusals(self, weights: Tree, tables: list[LeafPath]) -> dict[LeafPath, str]:
         """Those of some leaves whose rows it does not treat separately, each with the reason."""
         try:
-            self.plan(weights, tables, {})
+            self.plan(weights, dict.fromkeys(tables, 1), {})
             return {}
         except Refusal as refusal:
             reason, found = refusal.reason, dict[LeafPath, str]()
@@ -93,9 +107,21 @@ def _averaged(tx: Transformation, decay: float) -> Transformation:
         updates, inner = tx.update(grads, state.inner, params, **extra)
         new = jax.tree.map(widened, optax.apply_updates(params, updates))
         average = optax.incremental_update(new, state.average, 1 - decay)
-        return updates, AveragedState(inner, average)
+        old, new = by_path(state.average), by_path(average)
+        for paths, was_made in _held_back(state.inner, inner):
+            new |= {path: jnp.where(was_made, new[path], old[path]) for path in paths}
+        return updates, AveragedState(inner, replace_by_path(average, new))
 
     return Transformation(init, update)
+
+
+def _held_back(old: Tree, new: Tree) -> Iterator[tuple[Paths, jax.Array]]:
+    """For each stage that accumulates gradients: its leaves, and whether it has made an update."""
+    for before, after in zip(instances(HELD_BACK, old), instances(HELD_BACK, new)):
+        if isinstance(after, optax.ApplyEvery):
+            yield by_path(after.grad_acc), after.count == 0
+        else:
+            yield by_path(after.acc_grads), after.gradient_step != before.gradient_step
 
 
 def _frozen(tx: Transformation) -> Transformation:

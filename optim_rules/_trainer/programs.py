@@ -1,6 +1,7 @@
 """What a `Trainer` runs under `jit`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +11,11 @@ import optax
 from jax import lax
 
 from optim_rules._catch_up.tables import Divisions
-from optim_rules._grad.survey import exchangeable
+from optim_rules._grad.survey import exchangeable, survey
 from optim_rules._grad.traced import Leaves, Traced
 from optim_rules._jax import is_empty, never, on_one_device
 from optim_rules._plan.call import Call
+from optim_rules._program.graph import Graph, ordered
 from optim_rules._rows.row_sparse import RowSparse, recipe_of
 from optim_rules._state import AnyExactState, AveragedState, Run
 from optim_rules._step.apply import apply_updates
@@ -24,7 +26,7 @@ from optim_rules._trainer.chains import Chains
 from optim_rules._trainer.objective import Objective
 from optim_rules._trainer.optimizer import Chain, dense_state, with_own_remedies
 from optim_rules._trainer.run import arguments, rest_of_model, statistics
-from optim_rules._trainer.strategy import Strategy, choose, found_tables
+from optim_rules._trainer.strategy import Strategy, choose, found_tables, near_ceiling
 from optim_rules._tree.paths import LeafPath, Static, Tree, by_path, replace_by_path
 from optim_rules._tree.selection import Tables, select
 
@@ -35,12 +37,17 @@ class Programs:
 
     Attributes:
         tables: None if the Trainer finds them.
+        found: the tables that have been found so far, by the paths of a model's leaves. A lazy run
+            does not record them, and a batch need not read them all.
+        counts_may_stop: a count is near its ceiling.
     """
 
     objective: Objective
     chains: Chains
     tables: Tables | None
     divisions: Divisions = dataclasses.field(default_factory=dict)
+    found: dict[tuple[LeafPath, ...], set[LeafPath]] = dataclasses.field(default_factory=dict)
+    counts_may_stop: bool = False
 
     def chain(self, run: Run) -> Chain:
         return self.chains.for_model(run.stored, run.rest, by_path(run.state))
@@ -58,15 +65,17 @@ class Programs:
             plan = chain.update.plan(Call(None, run.state, run.stored))
         else:
             tables = stamps_of(run.state) if isinstance(run.state, AnyExactState) else named
-            tables = found_tables(chain, run.stored, traced) if tables is None else tables
+            tables = self._lazy_tables(chain, run.stored, traced) if tables is None else tables
+            axes = {k: max({1, *x.axes}) for k, x in survey(traced).items() if k in tables}
             with with_own_remedies():
-                plan = chain.plan(run.stored, tables, {"value": traced.types.loss} | extra)
-        divisions = self._exchangeable(traced, run)
-        return traced, choose(
-            plan, run, traced, named is not None, self.objective.microbatches, divisions
-        )
+                plan = chain.plan(run.stored, axes, {"value": traced.types.loss} | extra)
+        divisions = {} if plan.takes_entries else self._exchangeable(traced, run)
+        parts = self.objective.microbatches
+        strategy = choose(plan, run, traced, named is not None, parts, divisions)
+        return traced, near_ceiling(strategy) if self.counts_may_stop else strategy
 
     def step(self, run: Run, batch: Tree, extra: dict[str, Any]) -> tuple[Run, Any]:
+        _check_taken(self.chain(run), run.stored, extra)
         update, (traced, strategy) = self.chain(run).update, self.planned(run, batch, extra)
         current = {k: x.ndim for k, x in stamps_of(run.state).items() if k in strategy.dense}
         weights, state = run.stored, run.state
@@ -85,7 +94,8 @@ class Programs:
             updates, state = update.run(call)
         updates = replace_by_path(updates, dict.fromkeys(statistics(weights)))
         run = Run(apply_updates(weights, updates), outcome.rest, state)
-        return run, (outcome.loss, outcome.aux) if self.objective.has_aux else outcome.loss
+        result = (outcome.loss, outcome.aux) if self.objective.has_aux else outcome.loss
+        return run, (result, outcome.changes)
 
     def evaluate(self, function: Callable[..., Any], averaged: bool, run: Run, batch: Tree) -> Any:
         lagging = self.chain(run).update.lagging(run.stored, run.state)
@@ -93,7 +103,9 @@ class Programs:
 
         def of_leaves(leaves: Leaves) -> Any:
             weights = optax.tree.cast_like(replace_by_path(run.stored, leaves), run.stored)
-            return function(*arguments(weights, run.rest), batch)
+            own = jax.tree.map(lambda x: x, batch)  # NNX lets a trace change only its own objects.
+            call = functools.partial(function, *arguments(weights, run.rest), own)
+            return batches.with_changes(call, own)
 
         leaves = _weights(run, averaged)
         traced, stale = Traced(of_leaves, leaves), [x for x in lagging if x.is_stale]
@@ -119,11 +131,49 @@ class Programs:
         traced = self.objective.trace(run.stored, run.rest, batch)
         return Static(tuple(batches.offsets_in(traced, len(jax.tree.leaves(batch)))))
 
+    def loss_jaxpr(self, run: Run, batch: Tree) -> Static:
+        return Static(self.objective.trace(run.stored, run.rest, batch).jaxpr)
+
+    def _lazy_tables(self, chain: Chain, weights: Tree, traced: Traced) -> set[LeafPath]:
+        """Those that this batch reads by row, and known ones that it does not read at all."""
+        tables = set(found_tables(chain, weights, traced))
+        unread = {k for k, x in survey(traced).items() if not (x.elements or x.misuse)}
+        unread = {k for k in unread - set(statistics(weights)) if by_path(weights)[k].ndim}
+        if unread and tuple(traced.paths) not in self.found:
+            raise ValueError(
+                f"This batch does not read {sorted(unread)}, and a lazy run does not record which "
+                "leaves are tables. Call trainer.init with an example batch, or name `tables`."
+            )
+        known = self.found.setdefault(tuple(traced.paths), set())
+        known |= tables
+        return tables | (known & unread)
+
     def _exchangeable(self, traced: Traced, run: Run) -> Divisions:
         if not self.divisions:
             return {}
         lagging = self.chain(run).update.lagging(run.stored, run.state)
         return exchangeable(traced, by_path(run.stored), self.divisions, lagging)
+
+
+def _check_taken(chain: Chain, weights: Tree, extra: dict[str, Any]) -> None:
+    """Refuses a keyword of `step` that nothing in the chain reads."""
+    if not extra:
+        return
+
+    def update(extra: dict[str, Any], weights: Tree, state: Tree) -> Tree:
+        return chain.dense.update(weights, state, weights, **{"value": jnp.zeros(()), **extra})
+
+    state = jax.eval_shape(chain.dense.init, weights)
+    graph = Graph(jax.make_jaxpr(update)(extra, weights, state))
+    used = set(ordered([*graph.outputs, *graph.effects]))
+    inputs = iter(graph.inputs)
+    for name in sorted(extra):
+        nodes = [next(inputs) for _ in jax.tree.leaves(extra[name])]
+        if nodes and used.isdisjoint(nodes):
+            raise TypeError(
+                f"step got {name}=, which no stage of the optimizer takes. Leave it out; what the "
+                "loss needs goes in the batch."
+            )
 
 
 def _after(loss: jax.Array, grads: Tree) -> jax.Array:

@@ -1,7 +1,7 @@
 """Taking a model apart into a run's arrays, and putting it together again."""
 
 import sys
-import warnings
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -21,22 +21,37 @@ class _OtherState(NamedTuple):
     values: Tree
 
 
-def split(model: Tree, *, warn: bool = False) -> tuple[Tree, Tree]:
-    """The trained arrays, and the rest. In the rest, whatever is not an array is static."""
+def split(model: Tree, paths: Collection[LeafPath] | None = None) -> tuple[Tree, Tree]:
+    """The trained arrays, and the rest. In the rest, whatever is not an array is static.
+
+    Args:
+        model: the parameters or the module.
+        paths: those of the trained arrays, if the model comes from a run.
+    """
     nnx: Any = sys.modules.get("flax.nnx")
     if nnx and instances(nnx.Module, model):
-        graph, *states = nnx.split(model, nnx.Param, ...)
+        if paths is None:
+            model = jax.tree.map(_float_as_array, model, is_leaf=lambda x: _is_nnx(nnx, x))
+            paths = trainable(map_instances(nnx.Pytree | nnx.Variable, lambda _: None, model))
+
+        def is_trained(keys: tuple[object, ...], _: object) -> bool:
+            return LeafPath(map(str, keys)) in paths
+
+        graph, *states = nnx.split(model, nnx.Any(nnx.Param, is_trained), ...)
         weights, values = (nnx.to_pure_dict(state, unboxed) for state in states)
-        if warn and (
-            bare := by_path(map_instances(nnx.Module | nnx.Variable, lambda _: None, model))
-        ):
-            warnings.warn(
-                f"{[*bare]} are not trained: beside a module, only an nnx.Param is.", stacklevel=2
-            )
         return weights, _OtherState(Static((graph, jax.tree.structure(states))), values or None)
-    trained, leaves = trainable(model, warn=warn), by_path(model)
+    leaves = by_path(model)
+    trained = trainable(model) if paths is None else {path: leaves[path] for path in paths}
     rest = {k: x if has_type(x) else Static(x) for k, x in leaves.items() if k not in trained}
     return only(model, trained), only(model, rest) if rest else None
+
+
+def _is_nnx(nnx: Any, x: object) -> bool:
+    return isinstance(x, nnx.Pytree | nnx.Variable)
+
+
+def _float_as_array(x: object) -> object:
+    return jnp.asarray(x) if isinstance(x, float) else x
 
 
 def merge(weights: Tree, rest: Tree) -> Tree:

@@ -1,9 +1,10 @@
-"""A folder that holds one checkpoint, written with Orbax."""
+"""Writing a run's parts to a folder with Orbax, and reading them back."""
 
 import collections
+import contextlib
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,28 +12,81 @@ from jax.experimental.multihost_utils import sync_global_devices
 
 from optim_rules._grad.traced import Leaves
 from optim_rules._trainer.contents import shardings
+from optim_rules._trainer.donation import uninterrupted
 from optim_rules._tree.checks import differences
 from optim_rules._tree.paths import LeafPath, Tree, by_path, replace_by_path
 
 VERSION = 3
-_PARTS = {"version", "params", "opt_state", "average", "model_state", "nnx_state"}
 Folder = str | os.PathLike[str]
+T = TypeVar("T")
+
+
+class Saved:
+    """One checkpoint.
+
+    Attributes:
+        types: the shape and dtype of each array.
+    """
+
+    def __init__(self, checkpointer: Any, path: Any) -> None:
+        self._checkpointer, self._path = checkpointer, path
+        if (metadata := checkpointer.metadata(path).item_metadata) is None:
+            raise ValueError(f"The checkpoint at {path} is damaged: Orbax cannot read its arrays.")
+        self._tree = metadata.tree
+        self.types: dict[LeafPath, Any] = by_path(self._tree | {"version": None})
+
+    def read(self, parts: Mapping[str, Tree]) -> Leaves:
+        """The leaves of some parts, whose types say what is expected and where it goes."""
+        empty = {k: jnp.zeros(x.shape, x.dtype) for k, x in by_path(parts).items() if not x.size}
+        wanted = {k: x for k, x in by_path(parts).items() if x.size}
+        saved = dict(self.types)
+        for path in wanted.keys() & saved.keys():
+            if jnp.issubdtype(wanted[path].dtype, jax.dtypes.prng_key):  # Its bits are saved.
+                saved[path] = wanted[path]
+        self._check_fit(wanted, saved)
+        types = {
+            path: jax.ShapeDtypeStruct(saved[path].shape, saved[path].dtype, sharding=sharding)
+            for path, sharding in shardings(wanted).items()
+        }
+        target = replace_by_path(self._tree, types) | {"version": 0}
+        restored = self._checkpointer.restore(self._path, target)
+        if (version := restored["version"]) > VERSION:
+            raise ValueError(f"{self._path} has format version {version}, from a later release.")
+        return by_path(restored) | empty
+
+    def _check_fit(self, wanted: Leaves, saved: Leaves) -> None:
+        expected, given = (
+            {k: x for k, x in leaves.items() if k[0] not in ("opt_state", "average")}
+            for leaves in (wanted, saved)
+        )
+        if problems := differences(expected, given) or _other_dtypes(expected, given):
+            raise ValueError(
+                f"The checkpoint at {self._path} does not fit this model. In the checkpoint, "
+                f"{problems}. Restore it with the saved shapes and dtypes, and then change them."
+            )
+        if problems := differences(wanted, saved) or _other_dtypes(wanted, saved):
+            raise ValueError(
+                f"The checkpoint at {self._path} does not fit this Trainer. In the checkpoint, "
+                f"{problems}. To go on under a chain with other slots, restore with the old one, "
+                "and then call init(old_trainer.params(run))."
+            )
 
 
 class Store:
-    """A new checkpoint is written beside the old, and then takes its place. One is always whole."""
+    """A folder or URL. Its checkpoint is removed only once a newer one has been committed."""
 
     def __init__(self, folder: Folder) -> None:
         try:
             import orbax.checkpoint as ocp
-            from etils import epath
+
+            from optim_rules._trainer import folders
         except ImportError as error:
             raise ImportError(
                 "save and restore need Orbax, from the `checkpoint` extra."
             ) from error
-        self._checkpointer, self._path = ocp.StandardCheckpointer, epath.Path(folder).resolve()
-        self._new = self._path.with_name(f"{self._path.name}.optim-rules-new")
-        self._old = self._path.with_name(f"{self._path.name}.optim-rules-old")
+        self._checkpointer = ocp.StandardCheckpointer
+        self._folders = folders
+        self._path = folders.as_path(folder)
 
     def check_writable(self, parts: Mapping[str, Tree]) -> None:
         names = collections.Counter(".".join(path) for path in by_path(parts))
@@ -40,85 +94,62 @@ class Store:
             raise ValueError(
                 f"Orbax would save two leaves as {twice[0]!r}. Rename one of their keys."
             )
-        if os.fspath(self._path) == os.getcwd():
-            raise ValueError("save replaces its folder, so that cannot be the working directory.")
-        if self._path.exists() and any(self._path.iterdir()) and not self._tree(self._path):
+        if others := self._folders.foreign(self._path):
             raise FileExistsError(
-                f"{self._path} holds something other than a checkpoint from trainer.save, which "
-                "would replace it. Name a new or an empty folder."
+                f"{others[0]} holds something other than a checkpoint from trainer.save. Name "
+                "another folder."
             )
 
     def write(self, parts: Mapping[str, Tree]) -> None:
-        self._swap()  # Completes a save that was cut off.
-        with self._checkpointer() as checkpointer:
-            # Orbax refuses an array with no elements.
-            parts = jax.tree.map(lambda x: x if x.size else None, parts)
-            checkpointer.save(self._new, {**parts, "version": VERSION})
-        self._swap()
+        # Orbax refuses an array with no elements.
+        parts = jax.tree.map(lambda x: x if x.size else None, parts)
+        # Orbax's threads would go on after an interrupt, and read a run that the user then donates.
+        with uninterrupted():
+            place = self._folders.next_place(self._path)
+            sync_global_devices("optim_rules: all have chosen a checkpoint's number")
+            try:
+                with self._checkpointer() as checkpointer:
+                    checkpointer.save(place, {**parts, "version": VERSION})
+            except Exception as error:
+                with contextlib.suppress(OSError):
+                    self._folders.remove_unfinished(place)
+                raise OSError(
+                    f"The checkpoint could not be written to {self._path}: {error}. Any earlier "
+                    "one there is whole. Go on with `run = trainer.last_run`, and save again."
+                ) from error
+            if jax.process_index() == 0:
+                with contextlib.suppress(OSError):  # The next save removes what is left.
+                    self._folders.remove_older(place)
+            sync_global_devices("optim_rules: a checkpoint is written")
 
-    def saved(self) -> dict[LeafPath, Any]:
-        """The shape and dtype of each array."""
-        if not self._source().exists():
-            raise FileNotFoundError(f"There is no checkpoint at {self._path}.")
-        if not (tree := self._tree(self._source())):
+    def with_newest(self, function: Callable[[Saved], T]) -> T:
+        """Calls it on the newest checkpoint, and again if another process has replaced that."""
+        while True:
+            place = self._folders.next_place(self._path)
+            paths = self._folders.newest_first(self._path)
+            try:
+                with self._checkpointer() as checkpointer:
+                    return function(self._newest(checkpointer, paths))
+            except Exception:
+                is_same = self._folders.newest_first(self._path)[:1] == paths[:1]
+                if is_same and self._folders.next_place(self._path) == place:
+                    raise
+
+    def _newest(self, checkpointer: Any, paths: list[Any]) -> Saved:
+        if not paths and self._folders.foreign(self._path):
             raise ValueError(
                 f"{self._path} holds no checkpoint from trainer.save. If Orbax wrote a run's own "
                 "tree there, restore that with Orbax, with the result of trainer.init as the "
                 "target."
             )
-        return by_path(tree | {"version": None})
-
-    def read(self, parts: Mapping[str, Tree]) -> Leaves:
-        """The leaves of some parts, whose types say what is expected and where it goes."""
-        empty = {k: jnp.zeros(x.shape, x.dtype) for k, x in by_path(parts).items() if not x.size}
-        wanted, saved = {k: x for k, x in by_path(parts).items() if x.size}, self.saved()
-        for path in wanted.keys() & saved.keys():
-            if jnp.issubdtype(wanted[path].dtype, jax.dtypes.prng_key):  # Its bits are saved.
-                saved[path] = wanted[path]
-        if problems := differences(wanted, saved) or _other_dtypes(wanted, saved):
-            raise ValueError(
-                f"The checkpoint at {self._path} does not fit these parameters and this Trainer: "
-                f"{problems}. To go on under a chain with other slots, restore with the old one, "
-                "and then call init(old_trainer.params(run))."
-            )
-        types = {
-            path: jax.ShapeDtypeStruct(saved[path].shape, saved[path].dtype, sharding=sharding)
-            for path, sharding in shardings(wanted).items()
-        }
-        target = replace_by_path(self._tree(self._source()), types) | {"version": 0}
-        with self._checkpointer() as checkpointer:
-            restored = checkpointer.restore(self._source(), target)
-        if (version := restored["version"]) > VERSION:
-            raise ValueError(f"{self._path} has format version {version}, from a later release.")
-        return by_path(restored) | empty
-
-    def _source(self) -> Any:
-        """Orbax gives the new folder its name only once it is whole."""
-        return self._new if self._new.exists() else self._path
-
-    def _tree(self, path: Any) -> dict[str, Tree]:
-        """The saved tree with types for leaves. It is empty if `write` did not make it."""
-        if not (path / "_METADATA").exists():
-            return {}
-        with self._checkpointer() as checkpointer:
-            tree = checkpointer.metadata(path).item_metadata.tree
-        is_ours = isinstance(tree, dict) and {"version", "params"} <= tree.keys() <= _PARTS
-        return tree if is_ours else {}
-
-    def _swap(self) -> None:
-        sync_global_devices("optim_rules: before a checkpoint is replaced")
-        if jax.process_index() == 0 and self._new.exists():
-            if self._path.exists() and not any(self._path.iterdir()):
-                self._path.rmdir()
-            elif self._path.exists():
-                self._path.rename(self._old)
-            self._new.rename(self._path)
-        if jax.process_index() == 0 and self._old.exists():
-            for entry in self._old.iterdir():  # What the user has put beside the checkpoint.
-                if not (self._path / entry.name).exists():
-                    entry.rename(self._path / entry.name)
-            self._old.rmtree()
-        sync_global_devices("optim_rules: after a checkpoint is replaced")
+        if not paths:
+            raise FileNotFoundError(f"There is no checkpoint at {self._path}.")
+        # Format 3 could give this name to a folder that an interrupted writer had damaged.
+        if paths[0].name.endswith(".optim-rules-new") and len(paths) > 1:
+            with contextlib.suppress(OSError, ValueError):
+                return Saved(checkpointer, paths[0])
+            return Saved(checkpointer, paths[1])
+        return Saved(checkpointer, paths[0])
 
 
 def _other_dtypes(wanted: Leaves, saved: Leaves) -> str:

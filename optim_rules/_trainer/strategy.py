@@ -13,6 +13,7 @@ from optim_rules._grad.traced import Traced
 from optim_rules._jax import on_one_device
 from optim_rules._plan.costs import dense_is_faster, scatter_is_faster
 from optim_rules._plan.plan import Plan
+from optim_rules._rules.rule import Duplicates
 from optim_rules._state import Run
 from optim_rules._step.ledger import stamps_of
 from optim_rules._trainer.optimizer import Chain
@@ -69,9 +70,9 @@ def choose(
     for group in plan.groups:
         # A lazy step is the dense one only if absent rows would stand still anyway.
         is_same = group.catch_up or (group.idle.is_still and not stamps_of(run.state))
-        # A dense step would round a narrow table more often than the catch-up does.
+        # A dense gradient would sum a row's entries, and those of a narrow table in its own dtype.
         is_narrow = any(leaves[path].dtype.itemsize < 4 for path in group.leaves)
-        is_same = is_same and (group.idle.is_still or not is_narrow)
+        is_same = is_same and not is_narrow and group.duplicates is Duplicates.SUMMED
         for path in group.leaves:
             shape, (elements, whole, misuse, _) = (
                 leaves[path].shape,
@@ -88,9 +89,20 @@ def choose(
             elif is_same and not (misuse or is_divided) and dense_is_faster(group, shape, entries):
                 strategy.dense[path] = f"that is faster with {entries:,} listed"
                 has_kernels = expects_kernels() and on_one_device(leaves[path])
-                if has_kernels and not (is_narrow or scatter_is_faster(elements)):
+                if has_kernels and not scatter_is_faster(elements):
                     strategy.scattered.append(path)
             else:
                 strategy.entries[path] = entries
     listed = {path: x for path, x in divisions.items() if path in strategy.entries}
     return strategy._replace(exchanged=listed)
+
+
+def near_ceiling(strategy: Strategy) -> Strategy:
+    """With dense steps for the tables whose idle steps may still change with their counts."""
+    dense = dict(strategy.dense)
+    for group in strategy.plan.groups:
+        if group.catch_up and not group.idle.is_constant_from(group.idle.scalars, 2**30):
+            dense |= dict.fromkeys(group.leaves, "a count is about to stop, at 2**31 - 1")
+    entries = {path: x for path, x in strategy.entries.items() if path not in dense}
+    exchanged = {path: x for path, x in strategy.exchanged.items() if path not in dense}
+    return strategy._replace(entries=entries, dense=dense, exchanged=exchanged)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from optim_rules.checkpoints._common import Arrays, Checkpoint, of_rule, to_array
@@ -20,9 +20,12 @@ _RULES = {
 }
 _SLOTS = """accumulated_delta_var accumulated_grad accumulator average_gradient linear momentum
 velocity velocity_hat""".split()
+_ACCUMULATOR = "gradient_accumulator"  # It holds zeros after an update.
 
 
-def from_keras(model: Any, *, ignore_constraints: bool = False) -> Checkpoint:
+def from_keras(
+    model: Any, *, ignore_constraints: bool = False, ignore: Collection[str] = ()
+) -> Checkpoint:
     """Reads a compiled Keras 3 model, live or as `keras.saving.load_model` returns it.
 
     Parameters go by their path below the model, such as `"dense/kernel"`. A group holds the
@@ -32,6 +35,7 @@ def from_keras(model: Any, *, ignore_constraints: bool = False) -> Checkpoint:
     Args:
         model: the model.
         ignore_constraints: says that you apply the variables' constraints after each update.
+        ignore: names of the optimizer's variables to leave out, such as the averages of `use_ema`.
     """
     optimizer = _optimizer(model)
     names = _names(model)
@@ -43,25 +47,41 @@ def from_keras(model: Any, *, ignore_constraints: bool = False) -> Checkpoint:
     trained = {names[id(v)]: v for v in built_for if id(v) in names}
     _check_variables(trained, ignore_constraints)
 
-    # A slot is named after its variable's path. Those that share a name come in `built_for` order.
-    owners: dict[str, deque[tuple[str, str | None]]] = defaultdict(deque)
-    for variable in built_for:
-        for slot in _SLOTS:
-            key = f"{re.sub('[/:]', '_', variable.path)}_{slot}"
-            owners[key].append((slot, names.get(id(variable))))
-    slots: dict[str, Arrays] = defaultdict(dict)
-    for variable in optimizer.variables:
-        if owners.get(variable.name):
-            slot, name = owners[variable.name].popleft()
-            if name is not None:
-                slots[slot][name] = to_array(variable)
+    rules = _rules(type(optimizer))
+    slots, others = _slots(optimizer, names)
+    others = [name for name in others if name not in ignore]
+    if others and rules:  # Another rule's slots are refused by `import_slots`.
+        raise ValueError(
+            f"The optimizer keeps {others}, which are no slots of its rule, and cannot be carried "
+            f"over. To go on without them, pass ignore={others}."
+        )
 
     return Checkpoint(
         {names[id(v)]: to_array(v) for v in model.trainable_variables},
-        of_rule(slots, f"Keras's {type(optimizer).__name__}", _rules(type(optimizer))),
+        of_rule(slots, f"Keras's {type(optimizer).__name__}", rules),
         int(to_array(optimizer.iterations)),
         _groups(optimizer, trained),
     )
+
+
+def _slots(optimizer: Any, names: dict[int, str]) -> tuple[dict[str, Arrays], list[str]]:
+    """The slots, and the names of the optimizer's variables that hold other state."""
+    # A slot is named after its variable's path. Those that share a name come in the same order.
+    owners: dict[str, deque[tuple[str, str | None]]] = defaultdict(deque)
+    for variable in optimizer._trainable_variables:
+        for slot in [*_SLOTS, _ACCUMULATOR]:
+            key = f"{re.sub('[/:]', '_', variable.path)}_{slot}"
+            owners[key].append((slot, names.get(id(variable))))
+    slots: dict[str, Arrays] = defaultdict(dict)
+    others = []
+    for variable in optimizer.variables:
+        if owners.get(variable.name):
+            slot, name = owners[variable.name].popleft()
+            if name is not None and slot != _ACCUMULATOR:
+                slots[slot][name] = to_array(variable)
+        elif variable.name not in ("iteration", "learning_rate"):
+            others.append(variable.name)
+    return slots, others
 
 
 def _optimizer(model: Any) -> Any:

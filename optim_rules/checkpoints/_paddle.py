@@ -37,6 +37,7 @@ def from_paddle(
     *,
     beta1: float | None = None,
     beta2: float | None = None,
+    step: int | None = None,
 ) -> Checkpoint:
     """Reads what `paddle.load` returns for a `.pdparams` and a `.pdopt` file.
 
@@ -47,6 +48,7 @@ def from_paddle(
         optimizer: the optimizer's.
         beta1: Adam's.
         beta2: Adam's. Paddle keeps no step count, but it follows from the stored powers of beta.
+        step: the number of updates made. It is needed once those powers have underflowed.
     """
     for label, value, suffix in (("model", model, "pdparams"), ("optimizer", optimizer, "pdopt")):
         if not isinstance(value, Mapping):
@@ -76,8 +78,11 @@ def from_paddle(
             slots[slot][name] = slot_like(params[name], array, key)
 
     scheduler = optimizer.get("LR_Scheduler", {})
-    steps = _steps(powers, betas, scheduler.get("last_epoch", 0)) if rules else {}
-    step = max(steps.values(), default=None)
+    steps = _steps(powers, betas, step or scheduler.get("last_epoch", 0)) if rules else {}
+    shown = max(steps.values(), default=step)
+    if step not in (None, shown):
+        raise ValueError(f"step={step} is not the run's: Adam's powers of beta give {shown}.")
+    step = shown
     if len(set(steps.values())) > 1:  # A parameter's powers stand still while it has no gradient.
         slots["step"] = steps
     if scheduler and scheduler.get("last_epoch") != step:
@@ -156,10 +161,9 @@ def _steps(
         least = max(_powers.underflow_step(distinct[key], betas) for key in spent)
         found |= dict.fromkeys(spent, max(least, scheduled))
         if scheduled < least:
-            warnings.warn(
+            raise ValueError(
                 f"Adam's powers of beta have underflowed, so the step is only known to be {least} "
-                "or more. Adam resumes exactly with that; a schedule needs the true step.",
-                stacklevel=3,
+                f"or more. Pass step=, the updates made; without a schedule, {least} will do."
             )
     if None not in found.values():
         return {name: found[tuple(pair.items())] or 0 for name, pair in powers.items()}

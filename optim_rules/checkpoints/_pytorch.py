@@ -17,6 +17,7 @@ def from_pytorch(
     optimizer: Mapping[str, Any] | None = None,
     names: Sequence[str] | None = None,
     *,
+    in_order: bool = False,
     scheduler: Mapping[str, Any] | Callable[[float], Any] | None = None,
     steps_per_epoch: int | None = None,
     scheduler_steps: int | None = None,
@@ -30,8 +31,8 @@ def from_pytorch(
         optimizer: the optimizer's. SGD's holds no step count.
         names: the parameters in the order that the optimizer got them, group after group. PyTorch
             keys state by position, so this is needed unless the optimizer was built from
-            `named_parameters()`, or no two parameters have the same shape. Without it, a single
-            group is taken in the model's order, with a warning.
+            `named_parameters()`, or no two parameters have the same shape.
+        in_order: in place of `names`, says that the optimizer got `model.parameters()`.
         scheduler: the scheduler's state dict, or a function from a group's base rate to its
             schedule. The groups then hold schedules, which are checked against the saved rates.
         steps_per_epoch: the updates between calls of `scheduler.step()`. Not needed if the file
@@ -53,7 +54,7 @@ def from_pytorch(
     saved = [{k: v for k, v in g.items() if k not in ignore} for g in optimizer["param_groups"]]
     arguments = list(map(arguments_of, saved))
     rules = sorted({rule for group in saved for rule in _rules(group, states)})
-    name_of = owners(model, optimizer, names)
+    name_of = owners(model, optimizer, names, in_order)
     params = {name: to_array(model[name]) for name in name_of.values()}
 
     slots: dict[str, dict[str, Any]] = defaultdict(dict)

@@ -1,7 +1,6 @@
 """Which parameter each entry of a PyTorch optimizer's state belongs to."""
 
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -16,13 +15,16 @@ _PASS_NAMES = "Pass names=, in the order that the optimizer got them, group afte
 
 
 def owners(
-    model: Mapping[str, Any], optimizer: Mapping[str, Any], names: Sequence[str] | None
+    model: Mapping[str, Any],
+    optimizer: Mapping[str, Any],
+    names: Sequence[str] | None,
+    in_order: bool,
 ) -> dict[Any, str]:
     """The model's name for each key of the optimizer's state."""
     if strays := optimizer["state"].keys() - set(_keys(optimizer)):
         raise ValueError(f"The optimizer has state for {strays}, which no group lists.")
     stated = stated_names(optimizer, names)
-    found = respell(stated, model, "the model") if stated else _infer(model, optimizer)
+    found = respell(stated, model, "the model") if stated else _infer(model, optimizer, in_order)
     seen: dict[Any, Any] = {}
     for key, name in found.items():
         if (first := seen.setdefault(_storage(model[name]), key)) != key:
@@ -71,8 +73,10 @@ def respell(names: Mapping[Any, str], known: Collection[str], where: str) -> dic
     return {key: spellings[_bare(name)][0] for key, name in names.items()}
 
 
-def _infer(model: Mapping[str, Any], optimizer: Mapping[str, Any]) -> dict[Any, str]:
-    """Matches state to parameters by shape or, with a warning, by the model's order."""
+def _infer(
+    model: Mapping[str, Any], optimizer: Mapping[str, Any], in_order: bool
+) -> dict[Any, str]:
+    """Matches state to parameters by shape or, if the caller says so, by the model's order."""
     candidates = _trainable(model)
     by_shape = defaultdict(list)
     for name, shape in candidates.items():
@@ -100,11 +104,11 @@ def _infer(model: Mapping[str, Any], optimizer: Mapping[str, Any]) -> dict[Any, 
         raise ValueError(
             f"{problem} which parameter is which. {_PASS_NAMES}, from {list(candidates)}."
         )
-    warnings.warn(
-        f"{problem} {[earliest[key] for key in rest]} apart. They are taken in the model's order, "
-        f"which is right if the optimizer got model.parameters(). {_PASS_NAMES}, to be sure.",
-        stacklevel=4,
-    )
+    if not in_order:
+        raise ValueError(
+            f"{problem} {[earliest[key] for key in rest]} apart. If the optimizer got "
+            f"model.parameters(), pass in_order=True. Otherwise: {_PASS_NAMES}."
+        )
     return earliest
 
 

@@ -1,7 +1,6 @@
 """Which rule a PyTorch parameter group is from. The file does not name its class."""
 
 import inspect
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -36,7 +35,7 @@ _FOREIGN = frozenset(
 
 
 def arguments_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    """A group's entries that a dialect takes. Those that may change the arithmetic are reported."""
+    """A group's entries that a dialect takes. Those that may change the arithmetic are refused."""
     others = group.keys() - _ANY_ARGUMENT - SCHEDULER_KEYS - {"params", "param_names"}
     if foreign := {key: group[key] for key in sorted(others & _FOREIGN)}:
         raise ValueError(
@@ -45,10 +44,9 @@ def arguments_of(group: Mapping[str, Any]) -> dict[str, Any]:
             f"ignore={list(foreign)}."
         )
     if unknown := sorted(key for key in others if not isinstance(group[key], str | None)):
-        warnings.warn(
-            f"A parameter group has {unknown}, which torch.optim does not read; they are not "
-            f"carried over. If your own code does not use them either, pass ignore={unknown}.",
-            stacklevel=3,
+        raise ValueError(
+            f"A parameter group has {unknown}, which no rule here reads, so they cannot be carried "
+            f"over. Apply them to its arguments yourself, and pass ignore={unknown}."
         )
     return {key: _plain(value) for key, value in group.items() if key in _ANY_ARGUMENT}
 

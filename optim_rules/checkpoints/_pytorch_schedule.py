@@ -1,7 +1,6 @@
 """From a PyTorch scheduler's state to the schedules that carry on from it."""
 
 import math
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -40,10 +39,8 @@ class Pace(NamedTuple):
 def updates_made(scheduler: Mapping[str, Any], pace: Pace) -> int | None:
     """For an optimizer that keeps no count. The scheduler has it, if called after each update."""
     if pace.scheduler_steps is None and scheduler["last_epoch"]:
-        warnings.warn(
-            "SGD saves no count, so each of the scheduler's steps is taken for one call. "
-            + _SAY_STEPS,
-            stacklevel=3,
+        raise ValueError(
+            f"SGD saves no count, so the file cannot show the scheduler's pace. {_SAY_STEPS}"
         )
     calls = scheduler["last_epoch"] // (pace.scheduler_steps or 1)
     return calls if pace.steps_per_epoch == 1 else None
@@ -70,6 +67,8 @@ def scheduled(
         rate = _rebuild(scheduler, group)
         position = scheduler["last_epoch"]
         period, stride, lead = _fitted(pace, position, step)
+    if pace.scheduler_steps is None and not _shows_pace(scheduler, rate, position, group):
+        raise ValueError(f"Nothing in the file shows the scheduler's pace yet. {_SAY_STEPS}")
 
     def by_update(schedule: Schedule) -> Schedule:
         return schedulers.per_epoch(lambda count: schedule(count * stride + lead), period)
@@ -92,21 +91,38 @@ def scheduled(
     return changed
 
 
+def _shows_pace(
+    scheduler: Any, rate: Schedule, position: int | None, group: Mapping[str, Any]
+) -> bool:
+    """Whether the file would be another if each call of the scheduler had made two steps."""
+    if not position or not callable(scheduler):
+        return bool(position)
+    return not _is_saved_rate(float(rate(position)), group) or bool(
+        rate(2 * position) != rate(position)
+    )
+
+
+def _is_saved_rate(rate: float, group: Mapping[str, Any]) -> bool:
+    base = float(group.get("initial_lr", 0))
+    return math.isclose(rate, float(group["lr"]), rel_tol=1e-5, abs_tol=2e-7 * base)
+
+
 def _fitted(pace: Pace, position: int, step: int | None) -> tuple[int, int, int]:
     """The updates to a call of the scheduler, its steps in a call, and how many it is ahead."""
     period, stride = pace.steps_per_epoch or 1, pace.scheduler_steps or 1
     if period == 1 and pace.scheduler_steps is None and step and position % step == 0:
         stride = max(position // step, 1)
         if 0 < position - step <= _MOST_SKIPPED:
-            _warn_of_guess(position, step, f"{stride} for each")
+            raise _in_doubt(position, step)
     is_known = pace.steps_per_epoch or (position and step)
     if is_known and (step is None or step // period * stride == position):
         return period, stride, 0
     if pace.steps_per_epoch == 1 and step is not None and (lead := position - step * stride) > 0:
         # A gradient scaler skips updates, and the scheduler goes on.
         is_in_doubt = pace.scheduler_steps is None and lead > step > 0
-        if is_in_doubt or lead > (_MOST_SKIPPED + step // 100) * stride:
-            _warn_of_guess(position, step, "skipped updates")
+        is_far = lead > (_MOST_SKIPPED + step // 100) * stride
+        if is_in_doubt or (is_far and pace.scheduler_steps is None):
+            raise _in_doubt(position, step)
         return 1, stride, lead
     updates = "an unknown number of" if step is None else step
     raise ValueError(
@@ -117,17 +133,16 @@ def _fitted(pace: Pace, position: int, step: int | None) -> tuple[int, int, int]
     )
 
 
-def _warn_of_guess(position: int, step: int, guess: str) -> None:
-    warnings.warn(
-        f"The scheduler has made {position} steps in {step} updates. That is taken as {guess}, but "
-        f"the file cannot show it. {_SAY_STEPS}",
-        stacklevel=2,
+def _in_doubt(position: int, step: int) -> ValueError:
+    return ValueError(
+        f"The scheduler has made {position} steps in {step} updates. The file cannot show whether "
+        f"each call made several, or a gradient scaler skipped updates. {_SAY_STEPS}"
     )
 
 
 def _check_rate(rate: float, group: Mapping[str, Any], position: int) -> None:
-    saved, base = float(group["lr"]), float(group.get("initial_lr", 0))
-    if not math.isclose(rate, saved, rel_tol=1e-5, abs_tol=2e-7 * base):
+    saved = float(group["lr"])
+    if not _is_saved_rate(rate, group):
         raise ValueError(
             f"After {position} steps the schedule gives a rate of {rate:.7g}, but the file has "
             f"{saved:.7g}. Something else set the rate, or this is not the run's scheduler, or "

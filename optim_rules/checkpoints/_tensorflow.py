@@ -32,6 +32,7 @@ _LEGACY = {
     "SGD": ("momentum", "momentum"),
     "RMSprop": ("rms mg momentum", "rho momentum"),
 }
+_SCOPED = re.compile(rf"((?:.*?/)??({'|'.join(_LEGACY)}|Adamax|Ftrl|Nadam)(?:_\d+)?)/(.+)/([^/]+)")
 _GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _POWER = re.compile(r"(.*/)?(beta[12])_power(_\d+)?")
 _CHOOSE = "Leave out all but one with ignore=, a regular expression for keys."
@@ -85,7 +86,10 @@ def from_tensorflow(
         if not (ignore and re.search(ignore, name)):
             arrays[name] = np.asarray(reader.get_tensor(key))
     graph = arrays.pop(_GRAPH, None)
-    found = _by_name(arrays, _BERT | dict(renamed)) if graph is None else _by_object(arrays, graph)
+    if graph is None:
+        found = _by_scope(arrays) + _by_name(arrays, _BERT | dict(renamed))
+    else:
+        found = _by_object(arrays, graph)
     if not found:
         raise ValueError(
             f"Found no optimizer slots among {list(arrays)}. If the optimizer had its own name, "
@@ -183,6 +187,32 @@ def _is_unknown_slot(key: str, arrays: Arrays, trained: set[str]) -> bool:
         return False
     below_variable = stem in arrays and arrays[stem].shape == arrays[key].shape
     return below_variable and (stem not in trained or leaf[:1].isupper())
+
+
+def _by_scope(arrays: Arrays) -> list[_Found]:
+    """A legacy Keras optimizer in a `Saver`'s file, as an Estimator writes it.
+
+    Its slots are `[training/]<optimizer>/<variable>/<slot>`.
+    """
+    scopes: dict[tuple[str, str], dict[str, dict[str, str]]] = defaultdict(
+        lambda: defaultdict(dict)
+    )
+    for key, array in arrays.items():
+        if match := _SCOPED.fullmatch(key):
+            scope, kind, variable, slot = match.groups()
+            if variable in arrays and arrays[variable].shape == array.shape:
+                scopes[scope, kind][variable][slot] = key
+    found = []
+    for (scope, kind), slots in scopes.items():
+        known, saved = _LEGACY.get(kind, ("", ""))
+        names = {slot for keys in slots.values() for slot in keys}
+        rules = [f"keras_legacy.{kind.lower()}"] if names <= set(known.split()) else []
+        own = sorted(
+            x for x in ("learning_rate", "decay", *saved.split()) if f"{scope}/{x}" in arrays
+        )
+        values = {name: float(arrays[f"{scope}/{name}"]) for name in own}
+        found.append(_Found(f"legacy Keras's {kind}", rules, slots, scope, values))
+    return found
 
 
 def _by_object(arrays: Arrays, graph: np.ndarray) -> list[_Found]:

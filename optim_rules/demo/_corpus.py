@@ -35,6 +35,9 @@ def read_text(path: Path | None, encoding: str = "utf-8") -> str:
     text = data.decode(encoding, errors="replace")  # Corpora have stray bytes.
     if text.count("\0") > len(text) / 100:
         raise ValueError(f"it is not {encoding} text; name its --encoding, such as utf-16")
+    if word := re.search(r"\w\N{REPLACEMENT CHARACTER}|\N{REPLACEMENT CHARACTER}\w", text):
+        near = text[max(word.start() - 10, 0) : word.end() + 10]
+        raise ValueError(f"{near!r} is not {encoding} text; name its --encoding, such as cp1252")
     if lost := text.count("\N{REPLACEMENT CHARACTER}"):
         message = f"{path} has {lost:,} characters that are not {encoding}; check --encoding."
         warnings.warn(message, stacklevel=2)

@@ -6,12 +6,13 @@ Complex numbers are treated as two reals. Where PyTorch refuses a sparse gradien
 from typing import Any
 
 from optim_rules._rules.arguments import BelowOne, Fraction, NonNegative, Positive
-from optim_rules._rules.hyperparameters import derive, is_known, is_on
+from optim_rules._rules.hyperparameters import is_known, is_on
 from optim_rules._step.factories import Optimizer, chain, dialect
 from optim_rules.dialects.pytorch_schedulers import (
     constant_lr,
     cosine_annealing_lr,
     cosine_annealing_warm_restarts,
+    cycled,
     exponential_lr,
     linear_lr,
     multi_step_lr,
@@ -25,7 +26,7 @@ from optim_rules.primitives import scale_by_adadelta, scale_by_rms, scale_by_rss
 from optim_rules.primitives.adam import adam_moments
 from optim_rules.primitives.adam_kin import adamax_moments, nadam_moments, radam_moments
 from optim_rules.primitives.decay import add_decayed_weights
-from optim_rules.primitives.momentum import momentum_if_any
+from optim_rules.primitives.momentum import momentum_while_on
 from optim_rules.primitives.rate import negate, scale_by_learning_rate, slow_down
 
 __all__ = [
@@ -81,7 +82,7 @@ def rmsprop(
         maximize,
         add_decayed_weights(weight_decay),
         scale_by_rms(alpha, eps, eps_in_sqrt=False, centered=centered),
-        momentum_if_any(momentum),
+        momentum_while_on(cycled(lr, momentum)),
         scale_by_learning_rate(lr),
         slot_names=dict(nu="square_avg", mu="grad_avg", trace="momentum_buffer"),
     )
@@ -127,6 +128,7 @@ def sgd(
     With momentum, a sparse step is dense and costs the table; `sparse.exact` gives the same at
     the rows' cost. With weight decay PyTorch refuses sparse gradients, and ours is lazy.
     """
+    momentum = cycled(lr, momentum)
     if nesterov and (
         (is_known(momentum) and not is_on(momentum)) or (is_known(dampening) and is_on(dampening))
     ):
@@ -134,11 +136,10 @@ def sgd(
             "nesterov=True needs momentum above 0 and dampening 0, got "
             f"momentum={momentum} and dampening={dampening}."
         )
-    dampening = derive(lambda dampening: dampening * is_on(momentum), dampening)
     return _chain(
         maximize,
         add_decayed_weights(weight_decay),
-        momentum_if_any(momentum, nesterov, dampening=dampening),
+        momentum_while_on(momentum, nesterov, dampening),
         scale_by_learning_rate(lr),
         slot_names=dict(trace="momentum_buffer"),
         absent_rows_move=is_on(weight_decay) ^ True,
@@ -185,7 +186,7 @@ def adam(
     decoupled_weight_decay: bool = False,
 ) -> Optimizer:
     """`Adam`: epsilon is added after the bias correction."""
-    moments = adam_moments(*betas, eps, amsgrad=amsgrad)
+    moments = adam_moments(cycled(lr, betas[0]), betas[1], eps, amsgrad=amsgrad)
     return _like_adam(moments, lr, weight_decay, decoupled_weight_decay, maximize)
 
 
@@ -205,7 +206,7 @@ def adamw(
     decoupled_weight_decay: bool = True,
 ) -> Optimizer:
     """`AdamW`. Its saved groups hold `decoupled_weight_decay`, so that is accepted too."""
-    moments = adam_moments(*betas, eps, amsgrad=amsgrad)
+    moments = adam_moments(cycled(lr, betas[0]), betas[1], eps, amsgrad=amsgrad)
     return _like_adam(moments, lr, weight_decay, decoupled_weight_decay, maximize)
 
 
@@ -225,7 +226,7 @@ def adamax(
     return _chain(
         maximize,
         add_decayed_weights(weight_decay),
-        adamax_moments(*betas, eps),
+        adamax_moments(cycled(lr, betas[0]), betas[1], eps),
         scale_by_learning_rate(lr),
         slot_names=dict(mu="exp_avg", nu="exp_inf"),
     )
@@ -246,7 +247,7 @@ def nadam(
     differentiable: bool = False,
 ) -> Optimizer:
     """`NAdam`, whose momentum warms up, unlike that of `optax.nadam`."""
-    moments = nadam_moments(*betas, eps, momentum_decay)
+    moments = nadam_moments(cycled(lr, betas[0]), betas[1], eps, momentum_decay)
     return _like_adam(moments, lr, weight_decay, decoupled_weight_decay, maximize)
 
 
@@ -264,7 +265,7 @@ def radam(
     differentiable: bool = False,
 ) -> Optimizer:
     """`RAdam`: epsilon is added before the bias correction."""
-    moments = radam_moments(*betas, eps)
+    moments = radam_moments(cycled(lr, betas[0]), betas[1], eps)
     return _like_adam(moments, lr, weight_decay, decoupled_weight_decay, maximize)
 
 
@@ -281,7 +282,7 @@ def sparse_adam(
     """
     return _chain(
         maximize,
-        adam_moments(*betas, eps, eps_before_correction=True),
+        adam_moments(cycled(lr, betas[0]), betas[1], eps, eps_before_correction=True),
         scale_by_learning_rate(lr),
         slot_names=_ADAM_SLOTS,
     )

@@ -4,10 +4,10 @@ Each counts calls of `scheduler.step()`. Wrap one that was called once an epoch 
 """
 
 import dataclasses
+import inspect
 import itertools
 import math
 import numbers
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -137,11 +137,11 @@ class OneCycle:
     _momentum_taken: bool = False
 
     def __call__(self, count: ArrayLike) -> jax.Array:
-        if self._momentum and not self._momentum_taken:
-            warnings.warn(
+        is_from_optimizer = isinstance(count, jax.Array) and not count.ndim
+        if self._momentum and not self._momentum_taken and is_from_optimizer:
+            raise ValueError(
                 "OneCycleLR also overwrites the optimizer's momentum. Pass this schedule's "
-                "`.momentum` as momentum or betas[0], or set cycle_momentum=False.",
-                stacklevel=2,
+                "`.momentum` as momentum or betas[0], or set cycle_momentum=False."
             )
         return self._rate(count)
 
@@ -151,6 +151,14 @@ class OneCycle:
             raise AttributeError("With cycle_momentum=False the optimizer keeps its own momentum.")
         self._momentum_taken = True
         return self._momentum
+
+
+def cycled(lr: Any, momentum: Any) -> Any:
+    """The momentum of an optimizer at this rate: `OneCycleLR` overwrites a constant one."""
+    cycle = inspect.unwrap(lr) if callable(lr) else None
+    if not isinstance(cycle, OneCycle) or callable(momentum):
+        return momentum
+    return getattr(cycle, "momentum", momentum)
 
 
 def one_cycle_lr(
@@ -168,13 +176,15 @@ def one_cycle_lr(
     three_phase: bool = False,
     last_epoch: int = -1,
 ) -> OneCycle:
-    """`OneCycleLR`, which has no base rate. Give its `.momentum` to the optimizer too.
+    """`OneCycleLR`, which has no base rate.
 
+    As the rate of a PyTorch optimizer, it also sets the momentum or `betas[0]`. Anywhere else, as
+    inside another schedule, give its `.momentum` to the optimizer too.
     Past `total_steps`, where PyTorch raises, both keep their last values.
 
     Examples:
         >>> cycle = one_cycle_lr(0.1, total_steps=1000)
-        >>> tx = dialects.pytorch.adamw(lr=cycle, betas=(cycle.momentum, 0.999))
+        >>> tx = dialects.pytorch.adamw(lr=cycle)
     """
     if total_steps is None:
         if epochs is None or steps_per_epoch is None:

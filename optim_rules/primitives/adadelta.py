@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from optim_rules._rules.arguments import Fraction, NonNegative
 from optim_rules._rules.numerics import bounded_with_square, divide, root
@@ -32,7 +33,12 @@ def _step(g: jax.Array, row: Row, rho: Any, eps: Any) -> jax.Array:
     g, squares = bounded_with_square(g, row)
     fresh = (1 - rho) * squares
     scale = row.accumulate("e_g", rho, fresh) + eps
+    old = row.load(jnp.asarray(row.slots["e_x"]))
     e_x = row.update("e_x", lambda old: rho * old + (old + eps) * divide(fresh, scale, eps))
     # The same update, solved for the new e_x. With no old slot in it, XLA writes all three arrays
     # in place and needs no scratch.
-    return g * root(divide(e_x + rho * eps, rho * scale + fresh, rho * eps))
+    below = rho * scale + fresh
+    ratio = divide(e_x + rho * eps, below, rho * eps)
+    if not (isinstance(rho, float) and rho > 0):  # At 0, the new e_x may have lost the old one.
+        ratio = jnp.where(below == 0, divide(old + eps, scale, eps), ratio)
+    return g * root(ratio)

@@ -6,10 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from optim_rules._rules.arguments import Fraction
-from optim_rules._rules.hyperparameters import is_off
+from optim_rules._rules.hyperparameters import derive, is_known, is_off
 from optim_rules._rules.primitive import Primitive, Slot
 from optim_rules._rules.row import Row
 from optim_rules._step.factories import Optimizer, factory, single
+
+# The state has no flag for a buffer that PyTorch has not made yet, and whose first gradient will
+# not be dampened. Such a buffer holds this number, which adds nothing to any other.
+_NO_BUFFER = 2.0**-126
 
 
 @factory
@@ -43,14 +47,51 @@ def trace(
 
 
 def _step(g: jax.Array, row: Row, decay: Any, nesterov: Any, dampening: Any) -> jax.Array:
-    taken = g if is_off(dampening) else jnp.where(row.count == 0, g, (1 - dampening) * g)
-    buffer = row.accumulate("trace", decay, taken)
+    buffer = row.accumulate("trace", decay, _dampened(g, row, dampening))
     if isinstance(nesterov, bool):
         return g + decay * buffer if nesterov else buffer
     # Caffe2 spells the flag 0 or 1, which inject_hyperparams turns into an array.
     return jnp.where(nesterov, g + decay * buffer, buffer)
 
 
-def momentum_if_any(momentum: Any, nesterov: bool = False, **options: Any) -> Optimizer | None:
+def _dampened(g: jax.Array, row: Row, dampening: Any) -> jax.Array:
+    return g if is_off(dampening) else jnp.where(row.count == 0, g, (1 - dampening) * g)
+
+
+def momentum_if_any(momentum: Any, nesterov: bool = False) -> Optimizer | None:
     """`trace`, or no stage and no slot at zero momentum."""
-    return None if is_off(momentum) else trace(momentum, nesterov, **options)
+    return None if is_off(momentum) else trace(momentum, nesterov)
+
+
+def momentum_while_on(
+    momentum: Any, nesterov: bool = False, dampening: Any = 0.0
+) -> Optimizer | None:
+    """`trace` as in PyTorch, where a step at zero momentum neither reads nor writes the buffer."""
+    if isinstance(momentum, float):
+        return trace(momentum, nesterov, dampening=dampening) if momentum else None
+    starts_off = derive(lambda m, d: (m == 0) & (d != 0), momentum, dampening)
+    is_plain = is_off(dampening) or _starts_on(momentum)
+
+    def step(g: jax.Array, row: Row, decay: Any, dampening: Any) -> jax.Array:
+        old = row.load(jnp.asarray(row.slots["trace"]))
+        taken = _dampened(g, row, dampening)
+        if not is_plain:
+            taken = jnp.where(old == _NO_BUFFER, g, taken)
+        buffer = decay * old + taken
+        row.update("trace", lambda old: jnp.where(decay == 0, old, buffer))
+        return g + decay * buffer if nesterov else buffer
+
+    initial = 0.0 if is_plain else derive(lambda off: jnp.where(off, _NO_BUFFER, 0), starts_off)
+    if not is_off(dampening):
+        dampening = derive(lambda m, d: d * (m != 0), momentum, dampening)
+    values = dict(decay=momentum, dampening=dampening)
+    return single(Primitive(step, values, {"trace": Slot(initial)}))
+
+
+def _starts_on(momentum: Any) -> bool:
+    """Whether it is a schedule that is known not to start at 0."""
+    if not callable(momentum):
+        return False
+    with jax.ensure_compile_time_eval():
+        first = momentum(jnp.int32(0))
+        return is_known(first) and bool(first != 0)

@@ -106,12 +106,14 @@ def test_stock_optax_gets_a_kernel(name):
         assert_paths_agree(run, draw(0, (7,)), 1e-4, 1e-5)
 
 
-def test_a_custom_derivative_in_a_stock_transformation_is_kept():
+def test_a_custom_derivative_in_a_stock_transformation_is_never_dropped():
     rounded = jax.custom_jvp(lambda g: jnp.round(g))
     rounded.defjvp(lambda g, t: (jnp.round(*g), 3 * t[0]))
     run = two_steps(sparse.lazy(by_element(lambda g, p: rounded(g))))
     total = lambda values: run(jnp.zeros(3), jnp.array([[1]]), values)[0][0].sum()  # noqa: E731
-    assert jax.grad(total)(jnp.ones((1, 1))).tolist() == [[3]]
+    assert total(jnp.full((1, 1), 1.25)) == 1
+    with pytest.raises(TypeError, match="custom derivative"):
+        jax.grad(total)(jnp.ones((1, 1)))
 
 
 def test_an_operation_that_the_translator_lacks_takes_the_xla_path():

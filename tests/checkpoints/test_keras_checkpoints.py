@@ -54,6 +54,14 @@ def test_slots_follow_their_variables_when_names_collide():
     assert saved.slots["momentum"] == {"a/b_c": 2, "a_b/c": 3, "a_b/c_1": 1}
 
 
+def test_state_that_is_no_slot_is_never_dropped_in_silence():
+    model = stand_in([variable("w")])
+    model.optimizer.variables.append(variable("w_average"))
+    with pytest.raises(ValueError, match=r"ignore=\['w_average'\]"):
+        from_keras(model)
+    assert from_keras(model, ignore=["w_average"]).slots == {"momentum": {"w": 1}}
+
+
 def test_slots_carry_their_rule():
     assert resuming(from_keras(stand_in([variable("w")]))) == {"keras.sgd"}
     saved = from_keras(stand_in([variable("w")], "Lamb"))

@@ -54,11 +54,13 @@ def test_a_wrong_beta2_that_has_the_same_power_is_refused():
         from_paddle(model_of(w="p"), adam_state("p", 3, (0.9, 0.25)), beta2=0.5)
 
 
-def test_an_underflowed_power_gives_a_step_that_needs_no_correction():
+def test_an_underflowed_power_needs_the_step():
     model, state = model_of(w="p"), adam_state("p", 2_000, (0.9, 0.95))
-    with pytest.warns(UserWarning, match="underflowed"):
-        step = from_paddle(model, state, beta2=0.95).step
-    assert step <= 2_000 and 0.95**step < 1e-37
+    with pytest.raises(ValueError, match=r"underflowed.*step="):
+        from_paddle(model, state, beta2=0.95)
+    assert from_paddle(model, state, beta2=0.95, step=2_000).step == 2_000
+    with pytest.raises(ValueError, match="step=9 is not the run's"):
+        from_paddle(model, adam_state("p", 8, (0.9, 0.95)), beta2=0.95, step=9)
     scheduled = state | {"LR_Scheduler": {"last_epoch": 2_000}}
     assert from_paddle(model, scheduled, beta2=0.95).step == 2_000
 
@@ -171,8 +173,7 @@ def test_adamw_resumes_after_its_powers_underflow(paddle, tmp_path):
     advance(layer, optimizer, 1_000)
     assert from_paddle(layer.state_dict(), optimizer.state_dict(), beta2=0.95).step == 1_000
     advance(layer, optimizer, 1_000)
-    with pytest.warns(UserWarning, match="underflowed"):
-        saved = from_paddle(*reloaded(paddle, layer, optimizer, tmp_path), beta2=0.95)
+    saved = from_paddle(*reloaded(paddle, layer, optimizer, tmp_path), beta2=0.95, step=2_000)
     assert_resumes(saved, dialect.adamw(1e-4, beta2=0.95), layer, optimizer)
 
 

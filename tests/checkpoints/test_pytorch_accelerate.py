@@ -59,8 +59,9 @@ def test_the_rates_go_on_as_they_did_on_two_processes(tmp_path):
         np.testing.assert_allclose(rates, np.load(tmp_path / name / "rates.npy")[SAVED_AT:], 1e-5)
 
     for name in ("cosine", "accumulated", "cycle"):
-        with pytest.warns(UserWarning, match="2 for each"):
+        with pytest.raises(ValueError, match="scheduler_steps="):
             check(name, steps_per_epoch=1)
+        check(name, steps_per_epoch=1, scheduler_steps=2)
     check("by epoch", steps_per_epoch=2, scheduler_steps=2)
     check("sgd", steps_per_epoch=1, scheduler_steps=2)
     with pytest.raises(ValueError, match="pass scheduler_steps="):

@@ -51,9 +51,10 @@ def gradients_seen(model, optimizer, seen):
     optimizer.register_step_pre_hook(note)
 
 
-def assert_carries_on(saved, rule, gradients, model):
+def assert_carries_on(saved, rule, gradients, model, afresh=()):
     tx, params = optimizer_of(saved, rule), saved.params
-    state, update = rules.import_slots(tx, params, saved.slots, saved.step), jax.jit(tx.update)
+    state = rules.import_slots(tx, params, saved.slots, saved.step, afresh=afresh)
+    update = jax.jit(tx.update)
     for grads in gradients[saved.step :]:
         updates, state = update(grads, state, params)
         params = rules.apply_updates(params, updates)
@@ -69,7 +70,7 @@ def test_two_tables_in_the_other_order(torch):
     optimizer = torch.optim.Adam([model.b.weight, model.a.weight])
     take_step(model, optimizer)
     files = written(torch, [model.state_dict(), optimizer.state_dict()])
-    with pytest.warns(UserWarning, match="names="):
+    with pytest.raises(ValueError, match="names="):
         from_pytorch(*files)
     assert_owners(from_pytorch(*files, ["b.weight", "a.weight"]), model, optimizer)
     assert_owners(from_pytorch(*written(torch, get_state_dict(model, optimizer))), model, optimizer)
@@ -158,7 +159,8 @@ def test_a_frozen_parameter_that_the_optimizer_never_got(torch):
     saved = from_pytorch(*file)
     whole = {name: tensor.numpy() for name, tensor in file[0].items()}
     groups = [([*whole], saved.groups[0][1])]
-    assert_carries_on(dataclasses.replace(saved, params=whole, groups=groups), "Adam", seen, model)
+    saved = dataclasses.replace(saved, params=whole, groups=groups)
+    assert_carries_on(saved, "Adam", seen, model, afresh=["bias"])
 
 
 def test_slots_go_only_to_an_optimizer_that_keeps_them(torch):

@@ -35,8 +35,9 @@ def positions(saved):
 
 def test_equal_shapes_are_never_guessed_in_silence():
     model = {"a": A, "b": B}
-    with pytest.warns(UserWarning, match=r"\['a', 'b'\] apart.*names="):
-        assert positions(from_pytorch(model, sgd([2, 2]))) == {"a": 0, "b": 1}
+    with pytest.raises(ValueError, match=r"\['a', 'b'\] apart.*in_order=True.*names="):
+        from_pytorch(model, sgd([2, 2]))
+    assert positions(from_pytorch(model, sgd([2, 2]), in_order=True)) == {"a": 0, "b": 1}
     assert positions(from_pytorch(model, sgd([2], [2]), ["b", "a"])) == {"b": 0, "a": 1}
     for unclear in (sgd([2], [2]), sgd([2])):
         with pytest.raises(ValueError, match="Pass names="):
@@ -126,9 +127,11 @@ def test_a_group_with_only_the_arguments_of_any_adam_is_refused():
         from_pytorch(model, optimizer)
 
 
-def test_a_users_own_keys_are_reported_unless_they_are_labels():
-    with pytest.warns(UserWarning, match=r"has \['lr_scale'\]"):
-        saved = from_pytorch({"a": A}, sgd([2], lr_scale=0.5, name="head"))
+def test_a_users_own_keys_are_refused_unless_they_are_labels():
+    optimizer = sgd([2], lr_scale=0.5, name="head")
+    with pytest.raises(ValueError, match=r"ignore=\['lr_scale'\]"):
+        from_pytorch({"a": A}, optimizer)
+    saved = from_pytorch({"a": A}, optimizer, ignore=["lr_scale"])
     assert saved.groups == [(["a"], {"momentum": 0.9})]
 
 
@@ -205,33 +208,36 @@ def test_a_scheduler_that_makes_several_steps_a_call(position, step, options, la
     assert next_rates(saved) == pytest.approx(0.5**later, rel=1e-4, abs=0)
 
 
-@pytest.mark.parametrize(("position", "taken", "later"), [(8, "2 for each", 10), (9, "skip", 10)])
-def test_several_steps_and_skipped_updates_are_not_told_apart_in_silence(position, taken, later):
-    with pytest.warns(UserWarning, match=f"taken as {taken}.*scheduler_steps="):
-        saved = from_pytorch(halving(position, 4), steps_per_epoch=1)
-    assert next_rates(saved) == pytest.approx(0.5**later, rel=1e-4)
+@pytest.mark.parametrize(("position", "stride"), [(8, 2), (9, 1)])
+def test_several_steps_and_skipped_updates_are_not_told_apart_by_a_guess(position, stride):
+    with pytest.raises(ValueError, match=r"cannot show.*scheduler_steps="):
+        from_pytorch(halving(position, 4), steps_per_epoch=1)
+    saved = from_pytorch(halving(position, 4), steps_per_epoch=1, scheduler_steps=stride)
+    assert next_rates(saved) == pytest.approx(0.5**10, rel=1e-4)
 
 
-def test_a_lead_that_no_gradient_scaler_explains_warns():
-    with pytest.warns(UserWarning, match="400 steps in 100 updates"):
-        from_pytorch(halving(400, 100), steps_per_epoch=1, scheduler_steps=2)
+def test_a_lead_that_no_gradient_scaler_explains_is_refused():
+    with pytest.raises(ValueError, match="390 steps in 100 updates"):
+        from_pytorch(halving(390, 100), steps_per_epoch=1)
 
 
 def test_sgd_counts_its_updates_by_the_scheduler():
     file = recorded("SGD cycle")["file"]
-    with pytest.warns(UserWarning, match="SGD saves no count.*scheduler_steps="):
-        assert from_pytorch(file, steps_per_epoch=1).step == 7
+    with pytest.raises(ValueError, match=r"SGD saves no count.*scheduler_steps="):
+        from_pytorch(file, steps_per_epoch=1)
+    assert from_pytorch(file, steps_per_epoch=1, scheduler_steps=1).step == 7
     assert from_pytorch(file, steps_per_epoch=1, scheduler_steps=7).step == 1
-    with pytest.warns(UserWarning, match="SGD saves no count"):
-        assert from_pytorch(recorded("SGD by epoch")["file"], steps_per_epoch=2).step is None
+    file = recorded("SGD by epoch")["file"]
+    assert from_pytorch(file, steps_per_epoch=2, scheduler_steps=1).step is None
 
 
-def test_a_parameter_that_is_in_no_slot_starts_afresh():
+def test_a_parameter_that_is_in_no_slot_starts_afresh_only_if_the_caller_says_so():
     model, optimizer = parts("Adam")
     saved, tx = from_pytorch(model | {"frozen": C}, optimizer), rules.dialects.pytorch.adam(0.5)
     params = saved.params | {"frozen": C}
-    with pytest.warns(UserWarning, match=r"No slot has \['frozen'\].*another optimizer"):
-        state = rules.import_slots(tx, params, saved.slots, saved.step)
+    with pytest.raises(ValueError, match=r"afresh=\['frozen'\]"):
+        rules.import_slots(tx, params, saved.slots, saved.step)
+    state = rules.import_slots(tx, params, saved.slots, saved.step, afresh=["frozen"])
     assert rules.export_slots(tx, state)["step"] == dict.fromkeys(model, 7) | {"frozen": 0}
     updates, _ = tx.update(dict.fromkeys(params) | {"frozen": np.ones(3, "float32")}, state)
     np.testing.assert_allclose(updates["frozen"], -0.5, 1e-4)  # Adam's first step is its rate.

@@ -47,6 +47,14 @@ def test_a_scope_is_the_same_for_every_slot():
         read("w", "v/Momentum")
 
 
+def test_an_estimators_slots_stand_below_its_optimizer():
+    values = {"global_step": np.int64(4), "training/Adagrad/learning_rate": np.float32(0.5)}
+    saved = read("dnn/kernel", "training/Adagrad/dnn/kernel/accumulator", values=values)
+    assert (saved.params, saved.slots) == ({"dnn/kernel": 0}, {"accumulator": {"dnn/kernel": 1}})
+    assert (saved.step, saved.groups) == (4, [(["dnn/kernel"], {"learning_rate": 0.5})])
+    rules.import_slots(keras_legacy.adagrad(0.5), saved.params, saved.slots, saved.step)
+
+
 def test_averages_are_not_taken_for_slots():
     saved = read("w", "w/Momentum", "w/ExponentialMovingAverage")
     assert list(saved.params) == ["w", "w/ExponentialMovingAverage"]
@@ -212,3 +220,25 @@ def test_legacy_rules_with_adams_slots_are_refused(tf, kind, sign, tmp_path):
     saved, _ = object_run(tf, tmp_path, getattr(legacy, kind)())
     with pytest.raises(ValueError, match=sign):
         rules.import_slots(keras_legacy.adam(), saved.params, saved.slots, saved.step)
+
+
+@frameworks
+@pytest.mark.parametrize("kind", ["Adagrad", "Adam"])
+def test_legacy_keras_in_a_savers_file_resumes(tf, kind, tmp_path):
+    legacy = pytest.importorskip("tf_keras").optimizers.legacy
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        w = tf.compat.v1.get_variable("w", initializer=START)
+        with tf.name_scope("training"):
+            step = getattr(legacy, kind)(0.1).get_updates(tf.reduce_sum((w - TARGET) ** 2), [w])
+        session.run(tf.compat.v1.global_variables_initializer())
+        for _ in range(3):
+            session.run(step)
+        path = tf.compat.v1.train.Saver().save(session, str(tmp_path / "model"))
+        session.run(step)
+        expected = session.run(w)
+    saved = from_tensorflow(tf.train.load_checkpoint(path))
+    tx = getattr(keras_legacy, kind.lower())(**saved.groups[0][1])
+    state = rules.import_slots(tx, saved.params, saved.slots, saved.step)
+    gradient = {"w": 2 * (saved.params["w"] - TARGET)}
+    got, _ = rules.apply_gradients(tx, gradient, state, saved.params)
+    np.testing.assert_allclose(got["w"], expected, 1e-5)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import train
 from pytorch_schedules import CASES, CLASSES, STEPS, build_real
 from recordings import DATA
 
@@ -84,10 +85,19 @@ def test_a_schedule_that_has_not_begun_does_not_overflow():
         assert rate(0) == 0.5
 
 
-def test_forgetting_the_cycles_momentum_warns():
-    tx = pytorch.sgd(lr=ours.one_cycle_lr(0.1, 10), momentum=0.9)
-    with pytest.warns(UserWarning, match=r"`\.momentum`"):
-        tx.update(jnp.ones(1), tx.init(jnp.ones(1)))
+def test_a_cycle_overwrites_the_momentum_or_raises():
+    def cycle():
+        return ours.one_cycle_lr(1, total_steps=10, anneal_strategy="linear")
+
+    def two_steps(tx):
+        return train(tx, jnp.zeros(1), jnp.ones((2, 1)))[0].item()
+
+    # The rates are 0.04 and 0.52, and the second momentum is 0.9.
+    assert two_steps(pytorch.sgd(cycle(), momentum=0.5)) == pytest.approx(-1.028)
+    assert two_steps(pytorch.sgd(cycle())) == pytest.approx(-1.028)
+    assert cycle()(1) == pytest.approx(0.52)
+    with pytest.raises(ValueError, match=r"`\.momentum`"):
+        two_steps(pytorch.sgd(ours.per_epoch(cycle(), 2), momentum=0.5))
 
 
 @pytest.mark.parametrize(

@@ -163,10 +163,21 @@ def test_padding_lists_no_row(kind):
     assert params["t"][2] == pytest.approx(-1) and params["t"][0] < 0
 
 
+@pytest.mark.quick("kernels-*")
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_an_id_past_the_end_makes_only_its_bag_nan(backend, mode):
+    ids, expected = jnp.array([[0, 10], [1, -1], [3, 2], [-2, 0]]), [np.nan, 2, 3, np.nan]
+    bag = jax.jit(
+        lambda ids, **more: sparse.embedding_bag(jnp.arange(1.0, 4), ids, mode=mode, **more)
+    )
+    np.testing.assert_array_equal(bag(ids), expected)
+    np.testing.assert_array_equal(bag(ids.ravel(), offsets=jnp.arange(0, 8, 2)), expected)
+
+
 def test_stray_ids_and_offsets_under_jit(backend):
     bag = jax.jit(lambda ids, offsets: sparse.embedding_bag(jnp.ones(3), ids, offsets=offsets))
     ids = jnp.array([-(2**31), 1, 2**31 - 1, 4])
-    assert bag(ids, jnp.array([0, 2])).tolist() == [1, 0]
+    assert np.isnan(bag(ids, jnp.array([0, 2]))).all()
     for offsets in ([0, 2**30], [3, 1], [-(2**30), 1]):
         assert np.isnan(bag(ids, jnp.array(offsets))).all()
 

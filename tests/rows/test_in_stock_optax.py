@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -88,13 +87,23 @@ def optax_factories():
                 yield name, factory, {key: REQUIRED[key] for key in needed}
 
 
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.add_noise(1.0, 0.5, key=jax.random.key(0)),
+        optax.noisy_sgd(1.0, key=0),
+        optax.clip_by_block_rms(0.1),
+    ],
+    ids=["noise", "noisy_sgd", "block rms"],
+)
+def test_what_would_see_only_the_listed_rows_raises(tx):
+    with pytest.raises(TypeError, match="todense"):
+        tx.update(RowSparse.from_rows([3], jnp.ones((1, 4)), 100), tx.init(jnp.ones((100, 4))))
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-def test_each_optax_transformation_equals_dense_or_raises_or_is_listed_in_the_manual():
-    manual = (Path(__file__).parents[2] / "docs/sparse.md").read_text()
-    listed = set(
-        re.findall(r"`(\w+)`", manual.split("See only the listed rows |")[1].split("\n")[0])
-    )
+def test_each_optax_transformation_equals_dense_or_raises():
     table, values = PARAMS["embed"], normal(3, 2, 4, 3)
     outcomes = {"equal": set(), "raises": set(), "differs": set()}
     for name, factory, kwargs in optax_factories():
@@ -119,7 +128,7 @@ def test_each_optax_transformation_equals_dense_or_raises_or_is_listed_in_the_ma
         expected = jax.jit(lambda updates=updates: updates(densify))()
         same = np.shape(got) == np.shape(expected) and np.allclose(got, expected, 1e-4, 1e-6)
         outcomes["equal" if same else "differs"].add(name)
-    assert outcomes["differs"] <= listed
-    assert {"add_noise", "clip_by_block_rms"} <= outcomes["differs"]
+    assert not outcomes["differs"]
+    assert {"add_noise", "clip_by_block_rms"} <= outcomes["raises"]
     assert {"scale", "clip_by_global_norm"} <= outcomes["equal"] and "adam" in outcomes["raises"]
     assert sum(map(len, outcomes.values())) > 80

@@ -131,7 +131,7 @@ def test_sixteen_bit_duplicates_are_summed_in_float32(backend):
 
 @pytest.mark.quick("kernels-*", "xla-int32")
 @pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint8"])
-def test_ids_outside_the_table_are_dropped_under_jit(x64, dtype, backend):
+def test_ids_outside_the_table_write_nothing_and_read_nan_under_jit(x64, dtype, backend):
     stray = dict(int32=-2, uint32=2**32 - 1, int64=2**32 + 1, uint8=255)[dtype]
     ids, values = jnp.array([stray, 7, 2], dtype), jnp.array([1.0, 2.0, 3.0])
 
@@ -145,7 +145,9 @@ def test_ids_outside_the_table_are_dropped_under_jit(x64, dtype, backend):
             sparse.scatter_rows(table, ids, -values),
         )
 
-    assert [x.tolist() for x in use(ids)] == [[0, 0, 3, 0], [0, 0, 3], [1, 2, -3, 4]]
+    np.testing.assert_equal(
+        jax.device_get(use(ids)), ([0, 0, 3, 0], [np.nan, np.nan, 3], [1, 2, -3, 4])
+    )
     error, _ = checkify.checkify(jax.jit(lambda i: sparse.check_indices(i, 7)))(ids)
     assert f"id {stray} is outside a table of 7 rows" in error.get()
 

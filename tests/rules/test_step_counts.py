@@ -34,8 +34,8 @@ def test_a_late_parameter_starts_at_its_own_first_step(build):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         got, state = late_update(rules.count_per_parameter(build()), 3)
-    with pytest.warns(UserWarning, match="'late' is None.*step count"):
-        assert (late_update(build(), 3)[0] != expected).all()
+    with pytest.raises(ValueError, match=r"'late' is None.*count_per_parameter"):
+        late_update(build(), 3)
     assert_close(got, expected)
     slots = rules.export_slots(build(), state)
     assert slots["step"] == {"early": 3, "late": 0}

@@ -1,7 +1,9 @@
 """Small cases with worked values."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from helpers import every_kind, make, train, train_rows
 
@@ -103,3 +105,32 @@ def test_padding_gets_a_zero_update_so_that_later_norms_are_right(name):
     rows = RowSparse.from_rows([1, -1, 3], [1.0, 1.0, 1.0], 3, sum_duplicates=False)
     values = tx.update(rows, state, table)[0].values
     assert values[0] < 0 and values[1:].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("injected", [False, True])
+@pytest.mark.parametrize(
+    ("momenta", "dampening", "expected"),
+    [
+        ([0, 0.5, 0.5], 0.0, -1 - 1 - 1.5),
+        ([0.5, 0, 0.5], 0.0, -1 - 1 - 1.5),
+        ([0, 0.5, 0.5], 0.75, -1 - 1 - 0.75),
+        ([0.5, 0, 0.5], 0.75, -1 - 1 - 0.75),
+    ],
+)
+def test_pytorch_has_no_buffer_while_its_momentum_is_zero(momenta, dampening, expected, injected):
+    build = optax.inject_hyperparams(pytorch.sgd) if injected else pytorch.sgd
+    tx = build(1.0, lambda count: jnp.array(momenta)[count], dampening)
+    assert train(tx, jnp.zeros(1), jnp.ones((3, 1)))[0].tolist() == [expected]
+
+
+def test_adadelta_without_a_rate_has_optaxs_sign():
+    ours, theirs = (
+        train(x.adadelta(None), jnp.zeros(1), jnp.ones((1, 1)))[0] for x in (rules, optax)
+    )
+    assert ours > 0 and np.allclose(ours, theirs)
+
+
+@pytest.mark.parametrize("rho", [0.0, jnp.array(0.0)], ids=["number", "array"])
+def test_adadeltas_derivative_at_a_zero_gradient(rho):
+    tx = rules.adadelta(1.0, rho)
+    assert jax.grad(lambda g: tx.update(g, tx.init(g))[0])(jnp.array(0.0)) == pytest.approx(-1)

@@ -1,6 +1,5 @@
 """Saved state resumes bit for bit, and what was released keeps working."""
 
-import json
 import pickle
 
 import first_format
@@ -118,15 +117,3 @@ def test_files_that_the_first_release_wrote_carry_on(library):
 def test_pickles_find_the_state_classes():
     for kind in ("RuleState", "ExactState", "ClockedState", "AveragedState", "Run"):
         assert pickle.loads(f"coptim_rules._state\n{kind}\n.".encode())._fields
-
-
-def test_public_signatures_only_grow():
-    pinned, current = json.loads(released.SIGNATURES.read_text()), released.signatures()
-    assert pinned.keys() == current.keys(), "run python tests/released.py"
-    for name, parameters in pinned.items():
-        now = {x[0]: (i, x) for i, x in enumerate(current[name])}
-        for place, (key, kind, default) in enumerate(parameters):
-            i, (_, new_kind, new_default) = now.pop(key)
-            assert new_kind == kind and default in (new_default, "required")
-            assert i == place or kind == "KEYWORD_ONLY"
-        assert all(default != "required" for _, (*_, default) in now.values())

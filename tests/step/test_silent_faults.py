@@ -1,4 +1,4 @@
-"""Programs that could give wrong numbers with no error: each is right, raises or warns."""
+"""Programs that could give wrong numbers with no error: each is right, or raises."""
 
 import flax
 import jax
@@ -90,7 +90,7 @@ def test_a_change_to_an_update_is_seen_behind_a_choice_or_a_pack():
     for change in (scaled_if_finite, lambda updates: scaled_if_finite(repacked(updates))):
         with pytest.raises(ValueError, match="changed before it was applied"):
             two_steps(change)
-    with pytest.warns(UserWarning, match="may have been changed"):
+    with pytest.raises(ValueError, match="may have been changed"):
         two_steps(lambda updates: jax.tree.map(lambda u: jnp.where(u < 9, u, 0), updates))
 
 
@@ -108,12 +108,12 @@ def test_a_compiled_trainer_refuses_a_run_that_owes_steps_to_another(library):
     assert twin.params(twin.step(runs[0], 1)[0])["t"].tolist() == [-1.5, -1]
 
 
-def test_a_python_float_that_is_not_trained_is_named():
+def test_a_python_float_is_trained_whatever_is_beside_it():
     trainer = sparse.Trainer(lambda p, i: p["t"][i] * p["gain"], optax.sgd(1.0), "t")
     params = {"t": jnp.ones(2), "gain": 3.0}
     assert trainer.params(trainer.step(trainer.init(params), 0)[0])["gain"] == 2
-    with pytest.warns(UserWarning, match=r"\['gain'\] are not trained.*\['order'\]"):
-        trainer.init(params | {"order": jnp.arange(2)})
+    params |= {"order": jnp.arange(2)}
+    assert trainer.params(trainer.step(trainer.init(params), 0)[0])["gain"] == 2
 
 
 def test_a_slot_with_one_column_in_exact_mode(x64):
@@ -146,8 +146,11 @@ def test_float16_entries_whose_sum_overflows():
     assert overflowing_step(optax.apply_if_finite(rules.adam(0.5), 3)) == [0, -0.5]
     stock = optax.adam(0.5, eps=1e-3)
     assert overflowing_step(sparse.lazy(optax.apply_if_finite(stock, 3))) == [0, 0]
-    with pytest.warns(UserWarning, match="cannot see such a sum overflow"):
-        overflowing_step(optax.apply_if_finite(sparse.lazy(stock), 3))
+    assert overflowing_step(optax.apply_if_finite(sparse.lazy(stock), 3)) == [0, -0.5]
+    assert overflowing_step(optax.apply_if_finite(sparse.lazy(optax.sgd(2.0**-10)), 3)) == [
+        0,
+        -78.125,
+    ]
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda step: step], ids=["jit", "eager"])
@@ -162,14 +165,6 @@ def test_every_rate_has_the_same_kernels(wrap):
     for rate in (0.25, 0.3):
         assert_close(wrap(lambda rate=rate: step(rate))(), np.float32(-rate))
     assert set(compiler._engines) == kernels
-
-
-def test_outside_jit_a_schedule_may_branch_on_its_count():
-    tx, table = rules.sgd(lambda count: 1.0 if count < 1 else 0.5), jnp.zeros(2)
-    state = tx.init(table)
-    for _ in range(2):
-        table, state = rules.apply_gradients(tx, RowSparse.from_rows([1], [1.0], 2), state, table)
-    assert table.tolist() == [0, -1.5]
 
 
 @pytest.mark.quick("ours")

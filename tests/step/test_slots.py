@@ -122,3 +122,12 @@ def test_dotted_names_match_a_nested_tree_and_slots_know_their_rule():
             jax.tree.map(np.transpose, of_rule(slots, "LARS", [])),
             1,
         )
+
+
+def test_only_counts_of_the_optimizers_steps_are_set():
+    plateau = optax.contrib.reduce_on_plateau(accumulation_size=100)
+    rest = optax.apply_if_finite(optax.scale_by_schedule(lambda _: 1.0), 3), optax.apply_every(4)
+    tx = optax.chain(rules.sgd(1.0, 0.5), plateau, *rest)
+    state = rules.import_slots(tx, jnp.zeros(2), {"trace": jnp.ones(2)}, step=10)
+    counts = state[0].count, state[1].count, state[2].inner_state.count, state[3].count
+    assert counts == (10, 0, 10, 0)

@@ -45,8 +45,19 @@ def test_linens_batch_stats():
         return Normed().apply(variables, ids, mutable="batch_stats")[0]
 
     trainer = sparse.Trainer(of_variables, DECAYING, "*/table", average=0.5)
-    with pytest.warns(UserWarning, match="batch_stats.*has_state"):
-        run, _ = trainer.step(trainer.init(variables), IDS)
+    with pytest.raises(ValueError, match=r"batch_stats.*has_state"):
+        trainer.step(trainer.init(variables), IDS)
+
+    def frozen(variables, ids):
+        norm = {
+            "batch_stats": variables["batch_stats"]["norm"],
+            "params": variables["params"]["norm"],
+        }
+        rows = variables["params"]["table"][ids]
+        return nn.BatchNorm(use_running_average=True).apply(norm, rows).sum()
+
+    trainer = sparse.Trainer(frozen, DECAYING, "*/table", average=0.5)
+    run, _ = trainer.step(trainer.init(variables), IDS)
     assert "batch_stats" in run.stored and "batch_stats" in run.state.inner.inner[0].mu
     for averaged in (False, True):
         assert_close(trainer.params(run, averaged=averaged)["batch_stats"], state["batch_stats"])
@@ -72,9 +83,8 @@ def test_equinoxs_state_with_aux_and_microbatches():
     assert (value, aux.tolist(), trainer.model_state(run).get(model.total)) == (4, [2, 6], 9)
 
     trainer = sparse.Trainer(lambda both, ids: both[0](both[1], ids)[0], DECAYING)
-    with pytest.warns(UserWarning, match="has_state"):
-        run, _ = trainer.step(trainer.init((model, state), batch=IDS), IDS)
-    assert trainer.params(run)[1].get(model.total) == 1
+    with pytest.raises(ValueError, match="has_state"):
+        trainer.step(trainer.init((model, state), batch=IDS), IDS)
 
 
 def assert_equals_nnx_optimizer(model, objective, tx, batches):
@@ -162,14 +172,15 @@ def test_flags_stay_with_their_rows_through_every_edit(wrap):
         fixed.grow(fixed.init(jnp.ones(3)), "*", [1.0])
 
 
-def test_a_grown_embedding_knows_its_length_or_warns():
+def test_a_grown_embedding_knows_its_length():
     trainer = sparse.Trainer(lambda m, ids: m(ids).sum(), optax.sgd(1.0), "embedding")
     run = trainer.grow(trainer.init(nnx.Embed(3, 2, rngs=nnx.Rngs(0))), "*", np.ones((2, 2)))
     model = trainer.params(trainer.step(run, jnp.array([4]))[0])
     assert model.num_embeddings == 5 and model.embedding[3:].tolist() == [[1, 1], [0, 0]]
-    trainer = sparse.Trainer(lambda m, row: m(row).sum(), optax.sgd(1.0), "weight")
-    with pytest.warns(UserWarning, match="num_embeddings is still 3"):
-        trainer.grow(trainer.init(eqx.nn.Embedding(weight=jnp.ones((3, 2)))), "*", np.ones((1, 2)))
+    trainer = sparse.Trainer(lambda m, row: m(row).sum(), optax.sgd(1.0, 0.5), "weight")
+    run = trainer.init(eqx.nn.Embedding(weight=jnp.ones((3, 2))))
+    model = trainer.params(trainer.step(trainer.grow(run, "*", np.ones((1, 2))), 3)[0])
+    assert model.num_embeddings == 4 and model.weight[2:].tolist() == [[1, 1], [0, 0]]
 
 
 def test_rows_are_set_at_their_own_cost_with_one_compilation():
@@ -228,15 +239,9 @@ def test_microbatches_do_not_tear_bags_apart():
     assert trainer.params(run)["t"].tolist() == [-2, -1, -1, -1, -1, -2]
 
 
-def test_what_would_pass_in_silence_warns():
-    with pytest.warns(UserWarning, match="MultiSteps"):
-        sparse.Trainer(loss, optax.MultiSteps(optax.sgd(1.0), 2), [], average=0.5).init(start())
+def test_a_new_function_at_each_call_of_apply_warns():
     trainer = sparse.Trainer(lambda p, ids: p["t"][ids].sum(), optax.sgd(1.0), [])
-    with pytest.warns(UserWarning, match="beyond 32 bits"):
-        run, _ = trainer.step(trainer.init({"t": jnp.zeros(9)}), np.array([5, 2**32 + 5]))
+    run = trainer.init({"t": jnp.zeros(9)})
     with pytest.warns(UserWarning, match="compiles each time"):
         for _ in range(3):
             trainer.apply(lambda p, ids: p["t"][ids], run, 0)
-    drawing = sparse.Trainer(lambda p, rngs: p.sum() * rngs.normal(()), optax.sgd(1.0), [])
-    with pytest.warns(UserWarning, match="does not hand that back"):
-        drawing.step(drawing.init(jnp.ones(1)), nnx.Rngs(0))

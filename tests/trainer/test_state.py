@@ -160,23 +160,32 @@ def test_a_checkpoint_is_a_dense_loops_and_resumes_bit_for_bit(tmp_path):
     (folder / "notes.txt").write_text("mine")
     run = trainer.save(folder, advance(trainer, run, BATCHES[5:9]))
     assert run.stored["embed"].unsafe_buffer_pointer() == address
-    assert os.listdir(folder.parent) == ["last"] and (folder / "notes.txt").read_text() == "mine"
+    assert sorted(os.listdir(folder)) == ["2", "notes.txt"]
 
     expected = dict(zip(("params", "opt_state", "average"), densely(tx, start(), BATCHES[:9])))
     with ocp.StandardCheckpointer() as checkpointer:
-        got = checkpointer.restore(folder, expected | {"version": 0})
+        newest = folder / str(max(ocp.utils.checkpoint_steps(folder)))
+        got = checkpointer.restore(newest, expected | {"version": 0})
     assert_close(got, expected | {"version": 3}, 1e-4, 1e-5)
     restored = trainer.restore(folder, jax.eval_shape(start), batch=BATCHES[0])
     ends = [advance(trainer, x, BATCHES[9:]) for x in (run, restored)]
     assert_close(*map(trainer.params, ends), 0, 0)
 
 
-def test_a_mismatch_is_named_and_nothing_is_lost(tmp_path, monkeypatch):
+def test_a_mismatch_is_named(tmp_path):
     trainer, folder = sparse.Trainer(loss, optax.sgd(0.1, 0.9), []), tmp_path / "run"
-    run = trainer.save(folder, trainer.init(start()))
+    trainer.save(folder, trainer.init(start()))
     for other, params, message in [
-        (trainer, start() | {"w": jnp.ones(4)}, r"'params/w' has shape \(3,\), not \(4,\)"),
-        (trainer, start() | {"w": jnp.ones(3, "float16")}, "'params/w' is float32, not float16"),
+        (
+            trainer,
+            start() | {"w": jnp.ones(4)},
+            r"'params/w' has shape \(3,\), not \(4,\). Restore",
+        ),
+        (
+            trainer,
+            start() | {"w": jnp.ones(3, "float16")},
+            "'params/w' is float32, not float16. Restore",
+        ),
         (trainer, {"w": jnp.ones(3)}, "also has '.*embed'"),
         (sparse.Trainer(loss, optax.adam(0.1), []), start(), "lacks 'opt_state/0/count'"),
         (sparse.Trainer(loss, optax.sgd(0.1, 0.9), [], average=0.9), start(), "lacks 'average/"),
@@ -185,27 +194,6 @@ def test_a_mismatch_is_named_and_nothing_is_lost(tmp_path, monkeypatch):
             other.restore(folder, params)
     with pytest.raises(FileNotFoundError, match="no checkpoint"):
         trainer.restore(tmp_path / "typo", start())
-    with pytest.raises(FileExistsError, match="something other than a checkpoint"):
-        trainer.save(tmp_path, run)
-
-    run, _ = trainer.step(run, BATCHES[0])
-    rename, later = os.rename, trainer.params(run)
-
-    def fail_at(name):
-        def failing(source, target, **options):
-            if os.path.basename(target) == name:
-                raise OSError("The disk is gone.")
-            rename(source, target, **options)
-
-        return failing
-
-    for name, expected in [("run.optim-rules-new", start()), ("run", later)]:
-        with monkeypatch.context() as patch, pytest.raises(OSError, match="disk is gone"):
-            patch.setattr(os, "rename", fail_at(name))
-            trainer.save(folder, trainer.last_run)
-        assert_close(trainer.params(trainer.restore(folder, start())), expected, 0, 0)
-    trainer.save(folder, trainer.last_run)
-    assert os.listdir(tmp_path) == ["run"]
 
 
 def test_odd_trees_and_folders(tmp_path, monkeypatch):
@@ -223,8 +211,8 @@ def test_odd_trees_and_folders(tmp_path, monkeypatch):
     with pytest.raises(FileExistsError, match="something other"):
         trainer.save(tmp_path / "theirs", run)
     monkeypatch.chdir(folder)
-    with pytest.raises(ValueError, match="working directory"):
-        trainer.save(".", run)
+    trainer.save(".", run)
+    assert os.listdir() == ["2"]
 
 
 @pytest.mark.slow

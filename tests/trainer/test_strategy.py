@@ -176,7 +176,7 @@ def test_large_dense_leaves_of_a_stock_chain_are_stepped_by_a_kernel(name, x64):
 
 def test_a_16_bit_table_whose_absent_rows_move_takes_no_dense_step():
     trainer = sparse.Trainer(lambda p, row: p[row].astype(float), optax.sgd(0.1, 0.9), "*")
-    assert "exact (closed form)" in trainer.explain(trainer.init(jnp.ones(4, "bfloat16")), 0)
+    assert "exact (replay)" in trainer.explain(trainer.init(jnp.ones(4, "bfloat16")), 0)
 
 
 def test_an_extra_argument_that_is_a_tree():
