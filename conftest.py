@@ -80,7 +80,8 @@ def standard_promotion(standard_dtypes):
 
 @pytest.fixture
 def by_row(monkeypatch):
-    """The Trainer steps listed rows, even of a table so small that a dense step is faster."""
+    """Steps go by row, even on a table so small that a dense step is faster."""
+    monkeypatch.setattr("optim_rules._plan.costs.dense_is_faster", lambda *_: False)
     monkeypatch.setattr("optim_rules._trainer.strategy.dense_is_faster", lambda *_: False)
 
 

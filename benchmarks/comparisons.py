@@ -135,6 +135,23 @@ SECTIONS = {
             "Adam, 3M x 1, a step and a flush", "trainer_flushed", LONG_COLUMN, "optax_loss"
         ),
     ],
+    "jit": [
+        Comparison("RMSProp with momentum", "jit", Work(kind="train"), "trainer"),
+        Comparison("Adam at long gaps", "jit", LONG_GAPS, "trainer"),
+        Comparison("Adam at long gaps", "jit", LONG_GAPS, "optax_loss"),
+        Comparison(
+            "Scheduled AdamW at long gaps",
+            "jit_scheduled",
+            Work("adamw", "train", cycle=256),
+            "trainer_scheduled",
+        ),
+        *(
+            Comparison(
+                f"Adagrad, {label}", "jit", Work("adagrad", "train", **LOOKUPS[label]), "trainer"
+            )
+            for label in ("bags of 20", "26 tables, bags of 4")
+        ),
+    ],
     "gaps": [
         *(
             Comparison(f"{label}, against lazy", f"trainer{rate}", work, f"trainer_lazy{rate}", 1)

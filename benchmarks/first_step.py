@@ -33,7 +33,7 @@ def timed(function: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def first_calls(work: str, side: str) -> dict[str, float]:
-    """Seconds for the first call of each function. A side is "dense", "lazy" or "exact"."""
+    """Seconds for each function's first call. A side is "dense", "jit", "lazy" or "exact"."""
     tables, traces = WORK[work]
     tx = optax.chain(optax.adamw(1e-3), *[optax.trace(0.5)] * traces)
     params = {"tables": [jnp.ones((ROWS, WIDTH)) for _ in range(tables)]}
@@ -48,6 +48,11 @@ def first_calls(work: str, side: str) -> dict[str, float]:
         state, init = timed(lambda: tx.init(params))
         _, step = timed(lambda: jax.jit(dense_step, donate_argnums=(0, 1))(params, state, ids))
         return dict(init=init, step=step)
+    if side == "jit":
+        jitted, state = sparse.jit(dense_step), tx.init(params)
+        (params, state, _), step = timed(lambda: jitted(params, state, ids))
+        (params, state, _), second = timed(lambda: jitted(params, state, ids))
+        return dict(step=step, second=second, read=timed(lambda: params["tables"][0] + 0)[1])
     trainer = sparse.Trainer(loss, tx, "tables", exact=side == "exact")
     run, init = timed(lambda: trainer.init(params))
     (run, _), step = timed(lambda: trainer.step(run, ids))
@@ -57,7 +62,7 @@ def first_calls(work: str, side: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="processes for each side")
-    rounds, sides = parser.parse_args().rounds, ("dense", "lazy", "exact")
+    rounds, sides = parser.parse_args().rounds, ("dense", "jit", "lazy", "exact")
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:

@@ -8,6 +8,7 @@ TITLES = dict(
     train="Lookup, gradient and update",
     exact="Exact mode at long gaps, gradient included",
     trainer="The Trainer on small, crowded and narrow tables",
+    jit="A dense step under sparse.jit",
     gaps="The Trainer at long gaps",
     patterns="Against our own standard step",
     scaling="Scaling: RMSProp with momentum",
@@ -27,6 +28,8 @@ PEERS = dict(
     ours_fused="ours",
     exact_loss_fused="ours",
     in_turn="ours",
+    trainer="the Trainer",
+    trainer_scheduled="the Trainer",
     trainer_lazy="ours",
     trainer_lazy_scheduled="ours",
 )

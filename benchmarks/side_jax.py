@@ -82,6 +82,7 @@ def build(side: str, work: Work) -> Runner:
 
     The side "layers" is the recommender given its pooled rows, and returning their gradient.
     The side "trainer" is stock Optax in the Trainer, and may add _lazy, _flushed or _scheduled.
+    The side "jit" is a dense step of stock Optax under `sparse.jit`, and may add _scheduled.
     With _loss a step returns the loss, as the Trainer's does. With _fused it is `apply_gradients`.
     """
     side, fused = side.removesuffix("_fused"), side.endswith("_fused")
@@ -137,6 +138,8 @@ def build(side: str, work: Work) -> Runner:
 
     if side == "dispatch":  # A step that computes nothing.
         step = lambda params, state, *_: (params, state, None)  # noqa: E731
+    if side.startswith("jit"):
+        return build_jit(optimizer(optax, work.rule, rate), params, batches, given)
     if side.startswith("trainer"):
         return build_trainer(side, optimizer(optax, work.rule, rate), params, batches, given)
     live = [params, tx.init(params)]
@@ -187,6 +190,23 @@ def build_trainer(side: str, tx: Any, params: Any, batches: Any, given: Any) -> 
         live[0].stored["tables"][-1].block_until_ready()
 
     return Runner(advance, lambda ids: np.asarray(trainer.params(live[0])["tables"][0][ids]), facts)
+
+
+def build_jit(tx: Any, params: Any, batches: Any, given: Any) -> Runner:
+    @sparse.jit
+    def step(params: Any, state: Any, ids: Any, given: Any) -> Any:
+        result, grads = jax.value_and_grad(lookup_loss, has_aux=True)(params, ids, given)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, result
+
+    live, started = [params, tx.init(params)], time.perf_counter()
+    facts = facts_of(step.lower(*live, batches[0], given), started)[1]
+
+    def advance(i: int) -> None:
+        *live[:], (loss, _) = step(*live, batches[i % len(batches)], given)
+        loss.block_until_ready()
+
+    return Runner(advance, lambda ids: np.asarray(live[0]["tables"][0][ids]), facts)
 
 
 def describe() -> dict[str, Any]:

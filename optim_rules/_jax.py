@@ -1,7 +1,9 @@
 """All that depends on a version of JAX or Flax, an undocumented attribute, or a quirk of XLA."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -9,6 +11,7 @@ import jax.export  # JAX 0.7 does not import it by itself.
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
+from jax.interpreters import xla
 
 PyTreeDef = Any  # JAX ships no type for it.
 # For what only older versions have.
@@ -112,6 +115,26 @@ def manual_axes() -> frozenset[Hashable]:
     if not hasattr(lax, "pcast"):  # In JAX 0.7, a pmap has no mesh.
         return frozenset(_core.trace_ctx.axis_env.axis_names())
     return frozenset(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def register_array_class(cls: type, value: Callable[[Any], jax.Array]) -> None:
+    """Lets JAX take a class for an array. An instance has an `aval`, and `value` makes it real."""
+    # This is the only private name that the library uses: the public one is deprecated.
+    from jax._src.core import pytype_aval_mappings
+
+    pytype_aval_mappings[cls] = operator.attrgetter("aval")
+    xla.canonicalize_dtype_handlers[cls] = value
+
+
+def is_debugging() -> bool:
+    """Whether JAX runs a step operation by operation, or looks for NaN in all that it returns."""
+    config: Any = jax.config
+    return config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs
+
+
+def with_x64(is_on: bool) -> AbstractContextManager[Any]:
+    module: Any = jax if hasattr(jax, "enable_x64") else jax.experimental
+    return module.enable_x64(is_on)
 
 
 def raw_value(variable: Any) -> Any:

@@ -101,6 +101,11 @@ def _plain(*operands: Any, structure: _Layout, choice: _Choice) -> list[Any]:
     return (_all_through_xla if is_cpu else _on_accelerator)(structure.unflatten(operands))
 
 
+def in_plain_jax(params: Any, *avals: Any) -> Any:
+    """The jaxpr of an equation of `operation_p`, with no such equation in it."""
+    return jax.make_jaxpr(functools.partial(_plain, **params))(*avals)
+
+
 @operation_p.def_abstract_eval
 def _result_types(*avals: Any, structure: Any, choice: _Choice) -> Any:
     ops = structure.unflatten(avals)

@@ -87,6 +87,15 @@ class Division:
             flat = jnp.moveaxis(ids, self._batch_axis(ids.shape), 0).ravel()
             return self.placed(jnp.pad(flat, (0, -len(flat) % self.mesh.size), constant_values=-1))
 
+    def spread_rows(self, rows: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        """From a row for each id, of ids that have this shape, one for each of `spread`'s."""
+        with use_abstract_mesh(self.auto):
+            rows = to_mesh(rows, self.auto).reshape(*(shape or (1,)), *rows.shape[len(shape) :])
+            moved = jnp.moveaxis(rows, self._batch_axis(shape or (1,)), 0)
+            flat = lax.collapse(moved, 0, max(len(shape), 1))
+            padding = [(0, -len(flat) % self.mesh.size)] + [(0, 0)] * (flat.ndim - 1)
+            return self.placed(jnp.pad(flat, padding))
+
     def unspread(self, rows: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         """From a row for each of `spread`'s entries, one for each id. It is on the `auto` mesh."""
         axis, sizes = self._batch_axis(shape or (1,)), [*shape] or [1]

@@ -80,7 +80,7 @@ def _by_chunks(lagging: Lagging) -> _Tables:
     def chunk(k: jax.Array, tables: _Tables) -> _Tables:
         shares = {n: _share(n, k, count) for n in set(lengths.values())}
         listed = {path: shares[n] for path, n in lengths.items()}
-        new = dataclasses.replace(lagging, tables=tables).map_rows(_flush, listed, writes=True)
+        new = dataclasses.replace(lagging, tables=tables).map_rows(current_row, listed, writes=True)
         return {path: Table(x[0], x[1:-1], x[-1]) for path, x in new.items()}
 
     now, stamps = lagging.clock.now, (x.stamps for x in lagging.tables.values())
@@ -132,11 +132,12 @@ def _flush_within(shared: Tree, rows: Vectors) -> Vectors:
     own = structure.value.unflatten(
         take((place, np.int32(k)), (1, 1)).ravel() for k in range(count)
     )
-    new = _flush(lagging, (own, Table(param, slots, stamp)))
+    new = current_row(lagging, (own, Table(param, slots, stamp)))
     return [jnp.where(time <= last, x, old) for x, old in zip(new, rows)]
 
 
-def _flush(lagging: Lagging, rows: tuple[Numbers, Table]) -> list[jax.Array]:
+def current_row(lagging: Lagging, rows: tuple[Numbers, Table]) -> list[jax.Array]:
+    """One row brought up to date: its parameter, its slots and its stamp."""
     (numbers, row), clock = rows, lagging.clock
     param, drift, slots = lagging.catch_up.advance(clock, numbers, row)
     slots = lagging.catch_up.faded(clock, row.stamps, slots)

@@ -130,10 +130,13 @@ class Interpreter:
                 return bind(eqn, [self.reader.whole(table)]), None
             if name == "stop_gradient":
                 return [dataclasses.replace(table, frozen=True)], None
-            if selected.division and row_axes(eqn, selected.array.shape):
+            shape = selected.array.shape
+            axes = row_axes(name, options, shape)
+            if selected.division and axes:
                 rows, site = from_owners(selected, table, eqn, operands, taps)
                 return [rows], site
-            if lookup := as_lookup(eqn, selected.array.shape, [*map(replicate, operands)]):
+            if axes:
+                lookup = as_lookup(name, options, shape, axes, [*map(replicate, operands)])
                 settle = functools.partial(self.reader.rows, table, lookup, eqn, operands)
                 if self.pools and lookup.place is None and on_one_device(selected.array):
                     return [Pending(self.reader, table, lookup, settle)], None

@@ -2,17 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn
 
 from optim_rules._backends.movement import per_row
 from optim_rules._rows.ids import id_dtype, widen_ids
 from optim_rules._tree.nodes import Shape
+
+Options = Mapping[str, Any]  # An equation's parameters.
 
 
 class Lookup(NamedTuple):
@@ -39,11 +40,10 @@ class Lookup(NamedTuple):
         return jnp.where(inside, rows, jnp.asarray(self.fill, rows.dtype))
 
 
-def row_axes(eqn: JaxprEqn, shape: Shape) -> int:
-    """Along how many leading axes of its first input, a table, `eqn` picks rows. It may be 0."""
-    name, options = eqn.primitive.name, eqn.params
+def row_axes(name: str, options: Options, shape: Shape) -> int:
+    """Along how many leading axes of a table an operation picks rows. It may be 0."""
     if name == "slice":
-        return int(len(_sliced(eqn, shape)[0]) < shape[0])
+        return int(len(_sliced(options, shape)[0]) < shape[0])
     if name == "dynamic_slice":
         sizes = options["slice_sizes"]
         axes = 2 if len(shape) > 2 and sizes[1] == 1 < shape[1] else 1
@@ -58,26 +58,27 @@ def row_axes(eqn: JaxprEqn, shape: Shape) -> int:
     return axes if sizes[:axes] != shape[:axes] else 0
 
 
-def as_lookup(eqn: JaxprEqn, shape: Shape, operands: Sequence[jax.Array]) -> Lookup | None:
-    """Describes `eqn`, whose first input is a table, or returns None if it reads every row."""
-    if not (axes := row_axes(eqn, shape)):
-        return None
-    if eqn.primitive.name == "gather":
-        return _gather(eqn, shape, axes, jnp.asarray(operands[0]))
+def as_lookup(
+    name: str, options: Options, shape: Shape, axes: int, operands: Sequence[jax.Array]
+) -> Lookup:
+    """Describes a gather or a slice of a table, by ids that run through so many leading axes."""
+    if name == "gather":
+        return _gather(options, shape, axes, jnp.asarray(operands[0]))
     dtype = id_dtype(math.prod(shape[:axes]))
-    if eqn.primitive.name == "slice":
-        listed, columns = _sliced(eqn, shape)
-        ids = jnp.arange(listed.start, listed.stop, listed.step, dtype)
-        return Lookup(ids, ids, lambda rows: rows[:, *columns])
-    sizes, starts = eqn.params["slice_sizes"], [*map(jnp.asarray, operands)]
+    if name == "slice":
+        listed, columns = _sliced(options, shape)
+        rows = jnp.arange(listed.start, listed.stop, listed.step, dtype)
+        ids = _flat([rows, *(jnp.arange(size, dtype=dtype) for size in shape[1:axes])], shape)
+        return Lookup(ids, ids, lambda rows: rows[:, *columns], axes)
+    sizes, starts = options["slice_sizes"], [*map(jnp.asarray, operands)]
     ids = _flat([_window(starts[a], sizes[a], shape[a], dtype) for a in range(axes)], shape)
     starts[:axes] = map(jnp.zeros_like, starts[:axes])
-    return Lookup(ids, ids, lambda rows: eqn.primitive.bind(rows, *starts, **eqn.params), axes)
+    return Lookup(ids, ids, lambda rows: lax.dynamic_slice_p.bind(rows, *starts, **options), axes)
 
 
-def _sliced(eqn: JaxprEqn, shape: Shape) -> tuple[range, list[slice]]:
+def _sliced(options: Options, shape: Shape) -> tuple[range, list[slice]]:
     """The rows of a `slice`, and its other axes."""
-    starts, limits, strides = (eqn.params[x] for x in ("start_indices", "limit_indices", "strides"))
+    starts, limits, strides = (options[x] for x in ("start_indices", "limit_indices", "strides"))
     rows, *columns = map(slice, starts, limits, strides or (1,) * len(shape))
     return range(shape[0])[rows], columns
 
@@ -95,11 +96,11 @@ def _flat(windows: Sequence[jax.Array], shape: tuple[int, ...]) -> jax.Array:
     return windows[0][..., :, None] * shape[1] + windows[1][..., None, :]
 
 
-def _gather(eqn: JaxprEqn, shape: Shape, axes: int, indices: jax.Array) -> Lookup:
-    numbers, sizes, mode = (eqn.params[key] for key in ("dimension_numbers", "slice_sizes", "mode"))
+def _gather(options: Options, shape: Shape, axes: int, indices: jax.Array) -> Lookup:
+    numbers, sizes, mode = (options[key] for key in ("dimension_numbers", "slice_sizes", "mode"))
     batch, paired = indices.shape[:-1], numbers.operand_batching_dims
     read_ids, ids, starts = _gathered_ids(indices, numbers, sizes, mode, shape, axes)
-    fill = eqn.params["fill_value"] if mode == lax.GatherScatterMode.FILL_OR_DROP else 0
+    fill = options.get("fill_value", 0) if mode == lax.GatherScatterMode.FILL_OR_DROP else 0
     dropped = {*numbers.collapsed_slice_dims, *paired}
 
     def arrange(slices: jax.Array, rank: int) -> jax.Array:
@@ -109,7 +110,7 @@ def _gather(eqn: JaxprEqn, shape: Shape, axes: int, indices: jax.Array) -> Looku
         targets = numbers.offset_dims[: len(kept)]
         return jnp.moveaxis(slices.reshape(*batch, *kept), sources, targets)
 
-    rank, row_rank = eqn.outvars[0].aval.ndim, len(shape) - axes  # type: ignore[attr-defined]
+    rank, row_rank = len(batch) + len(numbers.offset_dims), len(shape) - axes
     rows_last = set(range(rank - row_rank, rank)) <= set(numbers.offset_dims)
     if sizes[axes:] == shape[axes:] and rows_last and max(dropped, default=0) < axes:
         return Lookup(arrange(read_ids, axes), arrange(ids, axes), None, axes, fill)

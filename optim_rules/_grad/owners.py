@@ -16,7 +16,7 @@ from optim_rules._backends.exchange import Arrival, Shares, exchange
 from optim_rules._backends.movement import to_mesh
 from optim_rules._backends.operations import Source
 from optim_rules._catch_up.tables import Lagging
-from optim_rules._grad.lookups import as_lookup
+from optim_rules._grad.lookups import as_lookup, row_axes
 from optim_rules._grad.reading import Selected, Site, TableRef, Tap, Tapped
 from optim_rules._jax import is_empty, never
 from optim_rules._program.row_function import one_row
@@ -33,9 +33,9 @@ def from_owners(
     """A lookup in a table that has a `division`. No device sees another's ids or rows."""
     path, array, lagging, division, is_dry = selected
     assert division is not None
+    kind = eqn.primitive.name, eqn.params, array.shape
     with use_abstract_mesh(division.auto):
-        lookup = as_lookup(eqn, array.shape, [to_mesh(x, division.auto) for x in operands])
-    assert lookup is not None
+        lookup = as_lookup(*kind, row_axes(*kind), [to_mesh(x, division.auto) for x in operands])
     read_ids, ids, axes = division.spread(lookup.read_ids), division.spread(lookup.ids), lookup.axes
     with use_abstract_mesh(division.mesh):
         if is_dry:  # It is enough that the rows depend on the table.

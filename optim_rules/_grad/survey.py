@@ -136,7 +136,7 @@ def _equation(eqn: JaxprEqn, leaves: _Leaves, times: int, caller: JaxprEqn | Non
         return [first._replace(frozen=True)]
     elif first and is_deferred(eqn):
         return [first._replace(is_cast=first.is_cast or name == "convert_element_type")]
-    elif first and (axes := row_axes(eqn, _type_of(eqn.invars[0]).shape)):
+    elif first and (axes := row_axes(name, options, _type_of(eqn.invars[0]).shape)):
         first.reads.axes.add(axes)
         first.reads.elements += times * _type_of(eqn.outvars[0]).size
         first = None

@@ -7,6 +7,9 @@ is timed, so that a run repeats.
 import math
 from typing import NamedTuple
 
+from optim_rules._backends.dispatch import expects_kernels
+from optim_rules._catch_up.choice import CatchUp
+from optim_rules._catch_up.motion import LANES
 from optim_rules._catch_up.recorded import RecordedSeries
 from optim_rules._catch_up.series import Series
 from optim_rules._plan.plan import LeafGroup
@@ -16,6 +19,8 @@ _CACHE = 2**24  # In elements.
 _SCATTERED, _SUMMED = 0.4, 0.25  # To add an element to a dense gradient: by XLA, and by a kernel.
 _KERNEL = 3000  # To call those of a lookup and of its gradient.
 _REPLAYED_ROW, _REPLAYED_ELEMENT = 3, 0.5
+_SERIES_TERM = 5  # For one stamp and one step of a ring.
+_LONGEST_RING = 256  # Over more steps, Adam's quotient is no longer interpolated well.
 
 
 class _Listed(NamedTuple):
@@ -38,7 +43,29 @@ def scatter_is_faster(elements: int) -> bool:
     return elements * _SCATTERED < _KERNEL
 
 
-def dense_is_faster(group: LeafGroup, shape: tuple[int, ...], entries: int) -> bool:
+def best_ring(catch_up: CatchUp, rows: int, entries: int) -> int | None:
+    """The length of a ring that no file holds, or None if there is none.
+
+    A longer ring leaves fewer rows overdue at each step, and makes each stamp's series longer.
+    """
+    shortest = catch_up.longest_gap(rows)
+    if not catch_up.keeps_history or shortest is None:
+        return None
+    if not (isinstance(catch_up.head, RecordedSeries) and expects_kernels()):
+        return shortest
+
+    def cost(length: int) -> float:
+        overdue = rows / length * _BY_HEAD[RecordedSeries].entry
+        return overdue + max(min(entries, length), LANES) * length * _SERIES_TERM
+
+    return min(
+        (shortest << k for k in range(7) if shortest << k <= max(shortest, _LONGEST_RING)), key=cost
+    )
+
+
+def dense_is_faster(
+    group: LeafGroup, shape: tuple[int, ...], entries: int, ring: int | None = None
+) -> bool:
     """For a table of this shape, whose gradient would list so many entries."""
     rows, width = math.prod(shape[: group.axes]), math.prod(shape[group.axes :])
     row = width * (2 + len(group.step.stored))  # A dense gradient is written, and then read.
@@ -47,7 +74,7 @@ def dense_is_faster(group: LeafGroup, shape: tuple[int, ...], entries: int) -> b
 
     catch_up = None if group.idle.is_still else group.catch_up
     cost = _BY_HEAD.get(type(catch_up.head), _CATCH_UP) if catch_up else _PLAIN
-    if period := catch_up and catch_up.longest_gap(rows):
+    if period := catch_up and (ring or catch_up.longest_gap(rows)):
         entries += rows // period  # Those that are overdue.
     listed = cost.step + entries * cost.entry + min(rows, entries) * row * cost.element
     if catch_up and catch_up.description == "replay":

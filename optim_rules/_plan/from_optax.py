@@ -65,7 +65,7 @@ def from_optax(trace: Trace, call: Call, slots: SlotPaths) -> Plan:
         if path in call.current:  # The trace has its reduction over every row.
             continue
         rows = on_one_row([gradients[path], *node.operands], owners, axes[path])
-        total = Total({}, rows[gradients[path]], _within_row(node.op, rows[node.operands[0]]))
+        total = Total({}, rows[gradients[path]], within_row(node.op, rows[node.operands[0]]))
         alike.setdefault(kind_of([total.gradient], [total.term]), total).nodes[node] = path
 
     listed = slots.keys() - call.current.keys()
@@ -86,7 +86,7 @@ def _is_elementwise(rows: Mapping[Node, Node], shape: tuple[int, ...]) -> bool:
     return all(node.shape[1:] == shape for node in rows) and all(x.size == 1 for x in shared)
 
 
-def _within_row(op: str, term: Node) -> Node:
+def within_row(op: str, term: Node) -> Node:
     """A total's reduction on one row. A sum is made in at least float32."""
     wide = working_dtype(term.aval.dtype) if op == "reduce_sum" else term.aval.dtype
     cast = functools.partial(lax.convert_element_type, new_dtype=wide)

@@ -1,5 +1,6 @@
 """Following the rows of tables through a graph, and cutting their part of it down to one row."""
 
+import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import NoReturn
@@ -38,7 +39,7 @@ def follow_rows(
         path = owners[rows[0]]
         if _is_total(node, gradients[path], owners):
             totals[node] = path
-        elif all(owners[x] == path and _keeps_rows(node, x) for x in rows):
+        elif all(owners[x] == path and keeps_rows(node, x) for x in rows):
             owners[node] = path
         else:
             raise _refusal(node)
@@ -58,7 +59,7 @@ def on_one_row(nodes: Sequence[Node], owners: Collection[Node], axes: int) -> di
         if node not in owners and node.op not in ("broadcast_in_dim", "input") and not operands:
             if node.shape[0] > 1:
                 raise _refusal(node)
-        elif not all(_keeps_rows(node, x) for x in operands):
+        elif not all(keeps_rows(node, x) for x in operands):
             raise _refusal(node)
         stack += [x for x in operands if x not in along]
         along.update(operands)
@@ -66,17 +67,22 @@ def on_one_row(nodes: Sequence[Node], owners: Collection[Node], axes: int) -> di
     new: dict[Node, Node] = {}
     for node in filter(along.__contains__, ordered(nodes, along.__contains__)):
         shape = (1,) * axes + node.shape[axes:]
-        operands = [new[x] if x in new and _keeps_rows(node, x) else x for x in node.operands]
-        params, compute = node.params, node.compute
-        if node.op == "broadcast_in_dim":
-            params = dict(shape=shape, broadcast_dimensions=params["broadcast_dimensions"])
-            compute = functools.partial(lax.broadcast_in_dim, **params)
-        elif node.op == "reshape":
-            params = dict(new_sizes=shape, dimensions=params["dimensions"])
-            compute = functools.partial(lax.reshape, **params)
-        copy = Node(node.op, _with_shape(node.aval, shape), tuple(operands), params, compute)
+        operands = [new[x] if x in new and keeps_rows(node, x) else x for x in node.operands]
+        copy = resized(node, shape, operands)
         new[node] = _value_of(copy) if node.op == "custom" and shape != node.shape else copy
     return new
+
+
+def resized(node: Node, shape: tuple[int, ...], operands: Sequence[Node]) -> Node:
+    """The same operation on other operands, which have fewer rows."""
+    params, compute = node.params, node.compute
+    if node.op == "broadcast_in_dim":
+        params = dict(shape=shape, broadcast_dimensions=params["broadcast_dimensions"])
+        compute = functools.partial(lax.broadcast_in_dim, **params)
+    elif node.op == "reshape":
+        params = dict(new_sizes=shape, dimensions=params["dimensions"])
+        compute = functools.partial(lax.reshape, **params)
+    return Node(node.op, _with_shape(node.aval, shape), tuple(operands), params, compute)
 
 
 def _value_of(custom: Node) -> Node:
@@ -84,12 +90,12 @@ def _value_of(custom: Node) -> Node:
     value = custom.operands[-1]
     if is_library(custom.params["function"].partition(" at ")[2]):  # It only guards a corner.
         return value
-    return Node("copy", value.aval, (value,), compute=_without_derivative)
+    return dataclasses.replace(custom, compute=_without_derivative)
 
 
 @jax.custom_jvp
-def _without_derivative(x: jax.Array) -> jax.Array:
-    return x
+def _without_derivative(*operands: jax.Array) -> jax.Array:
+    return operands[-1]
 
 
 @_without_derivative.defjvp
@@ -104,23 +110,23 @@ def _with_shape(aval: ShapedArray, shape: tuple[int, ...]) -> ShapedArray:
     return aval.update(shape=shape, sharding=aval.sharding.update(spec=PartitionSpec()))
 
 
-def _keeps_rows(node: Node, operand: Node) -> bool:
+def keeps_rows(node: Node, operand: Node, axes: int = 1) -> bool:
     """Whether each row of `node` comes from the same row of `operand`, and from no other."""
-    if not node.shape or node.shape[:1] != operand.shape[:1]:
+    if len(node.shape) < axes or node.shape[:axes] != operand.shape[:axes]:
         return False
     if node.op == "broadcast_in_dim":
-        return node.params["broadcast_dimensions"][0] == 0
+        return tuple(node.params["broadcast_dimensions"][:axes]) == tuple(range(axes))
     if node.op == "reshape":
         return node.params["dimensions"] is None
     if node.op in REDUCTIONS | {"squeeze"}:
-        return 0 not in node.params.get("axes", node.params.get("dimensions"))
+        return all(axis >= axes for axis in node.params.get("axes", node.params.get("dimensions")))
     return node.op in ELEMENTWISE
 
 
 def _spans_rows(node: Node, operand: Node) -> bool:
     """Whether an operand that does not come from the table has its rows, as a spread scalar has."""
     is_spread = operand.op in ELEMENTWISE | RESHAPES
-    return _keeps_rows(node, operand) and operand.size > 1 and (node.shape[0] > 1 or is_spread)
+    return keeps_rows(node, operand) and operand.size > 1 and (node.shape[0] > 1 or is_spread)
 
 
 def _is_total(node: Node, gradient: Node, owners: Owners) -> bool:

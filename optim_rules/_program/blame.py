@@ -16,7 +16,7 @@ def caller_of(call: JaxprEqn, outer: JaxprEqn | None) -> JaxprEqn | None:
 
 
 def use_of(eqn: JaxprEqn, caller: JaxprEqn | None) -> str:
-    where = _user_line(caller or eqn)
+    where = user_line(caller or eqn)
     return f"used by `{eqn.primitive.name}` at {where}, which is not a lookup of rows"
 
 
@@ -25,7 +25,7 @@ def is_library(file: str) -> bool:
     return file.startswith(tuple(module.__path__[0] + os.sep for module in modules if module))
 
 
-def _user_line(eqn: JaxprEqn) -> str:
+def user_line(eqn: JaxprEqn) -> str:
     frames: Any = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
     for frame in frames:
         if not is_library(frame.file_name) and not frame.file_name.endswith("contextlib.py"):

@@ -102,20 +102,27 @@ class Graph:
         if name in ("custom_jvp_call", "custom_vjp_call"):
             label = {"function": open_jaxpr(params["call_jaxpr"])[0].debug_info.func_src_info}
             bodies = enumerate(self._inline(params["call_jaxpr"], operands))
-            calls = ((body, lambda *x, k=k: _run(eqn, *x[:-1])[k]) for k, body in bodies)
+            calls = ((body, lambda *x, k=k: run_equation(eqn, *x[:-1])[k]) for k, body in bodies)
             return [Node("custom", x.aval, (*operands, x), label, call) for x, call in calls]
         return self._whole(eqn, operands)
 
     def _whole(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
         name, params, avals = eqn.primitive.name, eqn.params, [v.aval for v in eqn.outvars]
-        run = functools.partial(_run, eqn)
+        run = functools.partial(run_equation, eqn)
         if len(avals) == 1 and not eqn.effects:
             return [Node(name, avals[0], tuple(operands), params, lambda *x: run(*x)[0])]
         whole = Node(name, None, tuple(operands), params, run)
         if eqn.effects:
             self.effects.append(whole)
-        picks = (({"index": k}, operator.itemgetter(k)) for k in range(len(avals)))
-        return [Node("pick", aval, (whole,), *pick) for aval, pick in zip(avals, picks)]
+        return picks(whole, avals)
+
+
+def picks(whole: Node, avals: Sequence[Any]) -> list[Node]:
+    """A node for each of several results."""
+    return [
+        Node("pick", aval, (whole,), {"index": k}, operator.itemgetter(k))
+        for k, aval in enumerate(avals)
+    ]
 
 
 def ordered(outputs: Iterable[Node], enter: Callable[[Node], bool] = lambda _: True) -> list[Node]:
@@ -160,6 +167,13 @@ def number_alike(nodes: Sequence[Node], numbers: dict[Hashable, int]) -> tuple[i
     return tuple(numbers[node] for node in nodes)
 
 
+def applied(function: Callable[..., jax.Array], *operands: Node) -> Node:
+    """The node of a function's result, on these operands."""
+    types = (jax.ShapeDtypeStruct(x.shape, x.aval.dtype) for x in operands)
+    jaxpr = jax.make_jaxpr(function)(*types)
+    return Graph(jaxpr)._inline(jaxpr, operands)[0]
+
+
 def last_equation(x: jax.Array) -> tuple[Node, Values] | None:
     """How a traced value was made, and the traced values behind the inputs. None if unknown."""
     if (found := producer(x)) is None:
@@ -175,7 +189,7 @@ def _constant(op: str, aval: Any, value: Any) -> Node:
     return Node(op, aval, params={"value": value}, compute=lambda: value)
 
 
-def _run(eqn: JaxprEqn, *operands: Any) -> list[Any]:
+def run_equation(eqn: JaxprEqn, *operands: Any) -> list[Any]:
     here = jax.sharding.get_abstract_mesh()
     with eqn.ctx.manager:
         if not here.are_all_axes_manual or jax.sharding.get_abstract_mesh() == here:

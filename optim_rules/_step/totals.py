@@ -23,7 +23,7 @@ def totals(op: str, term: RowFunction, gradients: Sequence[RowSparse]) -> list[j
     found: dict[int, jax.Array] = {}
     for positions in alike(shares):
         if shares[positions[0]]:
-            results = _over_owners(op, term, [shares[k] for k in positions])
+            results = over_owners(op, term, [shares[k] for k in positions])
         else:
             results = _over_entries(op, term, [gradients[k] for k in positions])
         found |= zip(positions, results)
@@ -38,7 +38,7 @@ def _over_entries(op: str, term: RowFunction, gradients: Sequence[RowSparse]) ->
     return [getattr(lax, op)(x, (0,)) for x in terms]
 
 
-def _over_owners(op: str, term: RowFunction, shares: Sequence[Shares]) -> list[jax.Array]:
+def over_owners(op: str, term: RowFunction, shares: Sequence[Shares]) -> list[jax.Array]:
     """A row's term needs all its entries, so this takes an exchange of its own."""
     division, reduce = shares[0].division, getattr(lax, op)
 

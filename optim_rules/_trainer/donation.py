@@ -1,21 +1,15 @@
 """Handing a run's memory to a jitted function, without losing the run to an interrupt."""
 
-import contextlib
 import dataclasses
 import itertools
-import signal
-import threading
-from collections.abc import Callable, Iterator
-from types import FrameType
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from optim_rules._interrupts import uninterrupted
 from optim_rules._jax import PyTreeDef
 from optim_rules._state import Run
-
-# Ctrl-C and a notebook's stop button; a scheduler's notice; a timer.
-_SIGNALS = [getattr(signal, x) for x in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, x)]
 
 
 class Donor:
@@ -83,33 +77,6 @@ class _Jitted:
 
     function: Any
     runs_python: bool = True
-
-
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Puts a signal's Python handler off until the block ends. A second signal gets through."""
-    is_main = threading.current_thread() is threading.main_thread()
-    handlers = {x: f for x in _SIGNALS if is_main and callable(f := signal.getsignal(x))}
-    held: list[tuple[int, FrameType | None]] = []
-
-    def hold(number: int, frame: FrameType | None) -> None:
-        held.append((number, frame))
-        if len(held) > 1:
-            deliver()
-
-    def deliver() -> None:
-        while held:
-            number, frame = held.pop(0)
-            handlers[number](number, frame)
-
-    try:
-        for number in handlers:
-            signal.signal(number, hold)
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        deliver()
 
 
 def check_usable(run: object) -> Run:

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax.experimental.multihost_utils import sync_global_devices
 
 from optim_rules._grad.traced import Leaves
+from optim_rules._interrupts import uninterrupted
 from optim_rules._trainer.contents import shardings
-from optim_rules._trainer.donation import uninterrupted
 from optim_rules._tree.checks import differences
 from optim_rules._tree.paths import LeafPath, Tree, by_path, replace_by_path
 

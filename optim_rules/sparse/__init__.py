@@ -3,6 +3,8 @@
 from optim_rules._grad.embedding_bag import embedding_bag
 from optim_rules._grad.gradients import grad, value_and_grad
 from optim_rules._grad.transport import accumulate, add, pack, pmean, psum, unpack
+from optim_rules._jit import jit
+from optim_rules._jit.keras_fit import jit_keras
 from optim_rules._rows.helpers import gather_rows, scatter_rows, segment_sum_rows
 from optim_rules._rows.ids import check_indices
 from optim_rules._rows.row_sparse import RowSparse
@@ -26,6 +28,8 @@ __all__ = [
     "flush",
     "gather_rows",
     "grad",
+    "jit",
+    "jit_keras",
     "labels",
     "lazy",
     "pack",

@@ -13,7 +13,7 @@ from optim_rules.sparse import RowSparse
 @pytest.mark.quick("*-adamw", "kernels-caffe2.rowwise_adagrad", "kernels-keras.adam")
 @every_kind
 def test_apply_gradients_is_update_then_apply(name, backend):
-    tx = make(name)
+    tx = rules.count_per_parameter(make(name)) if name == "pytorch.adam" else make(name)
     params = {
         "a": normal(0, 70_001),
         "b": normal(1, 3, 5, dtype="bfloat16"),

@@ -1,0 +1,1 @@
+"""Running a whole dense step, traced as it was written, at the cost of the rows that it reads."""

@@ -1,0 +1,214 @@
+"""Families: a table and its slots, as the arguments of a step that are read and changed by row."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optim_rules._engine.accesses import Access
+from optim_rules._engine.cutting import Accumulation, Cut, Expression, Scalars, row_of
+from optim_rules._engine.find import Component
+from optim_rules._engine.opening import Loop, StepGraph
+from optim_rules._plan.call import NotByRow
+from optim_rules._plan.row_axis import NEUTRAL
+from optim_rules._program.folding import number_of
+from optim_rules._program.graph import Node, ordered
+from optim_rules._rules.row import working_dtype
+from optim_rules._tree.nodes import Shape
+
+Names = Sequence[tuple[str, ...]]
+
+
+class Read(NamedTuple):
+    """A lookup.
+
+    Attributes:
+        node: the gather or slice.
+        rows: what it reads.
+    """
+
+    node: Node
+    access: Access
+    rows: Expression
+
+
+class Summary(NamedTuple):
+    """A reduction over all rows, to which absent ones add nothing."""
+
+    op: str
+    term: Expression
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Family:
+    """Its members are the arrays. The first is the parameter, though it need not be told apart.
+
+    Attributes:
+        arguments: each member's position among the step's arguments.
+        results: for each position among the step's results, the member that is returned there.
+        extent: the leading axes, which number the rows.
+        step: from the members to their new values. None if they are not all returned.
+        changes: whether any of those differs from the old one.
+        nodes: the arrays of the graph that are never computed whole.
+        loop: the `scan` of which each turn is a step, if there is one.
+        entries: how many rows a step lists.
+    """
+
+    arguments: tuple[int, ...]
+    results: Mapping[int, int]
+    extent: Shape
+    step: Expression | None
+    changes: bool
+    reads: Sequence[Read]
+    totals: Mapping[Node, Summary]
+    accumulations: Sequence[Accumulation]
+    nodes: frozenset[Node]
+    loop: Loop | None
+    entries: int
+
+    @property
+    def axes(self) -> int:
+        return len(self.extent)
+
+    @property
+    def num_rows(self) -> int:
+        return math.prod(self.extent)
+
+
+def family_of(
+    graph: StepGraph, component: Component, names: tuple[Names, Names], scalars: Scalars
+) -> Family:
+    """Raises `NotByRow`. `names` has the dict keys and attributes of each argument and result."""
+    if component.misuse:
+        raise NotByRow(component.misuse)
+    inputs = _members(graph, component)
+    shape = inputs[0].shape
+    accesses = [*component.lookups.values(), *(x.access for x in component.writes.values())]
+    is_stacked = len(shape) > 2 and shape[0] < shape[1] and any(x.axes == 2 for x in accesses)
+    axes = 2 if is_stacked else 1
+
+    outputs = {i: x for i, x in enumerate(graph.outputs) if x in component.nodes}
+    loop = _loop_of_steps(graph, component, inputs)
+    if loop:
+        positions = [loop.starts.index(x) for x in inputs]
+        members = [[x for x, at in component.carried.items() if at == (loop, k)] for k in positions]
+        new = [loop.ends[k] for k in positions]
+        results = {i: k for i, x in outputs.items() for k, own in enumerate(members) if x in own}
+    else:
+        members = [[x] for x in inputs]
+        paired = _paired(graph, component, inputs, outputs, names)
+        new = [paired.get(x, x) for x in inputs]
+        results = {i: new.index(x) for i, x in outputs.items() if x in new}
+    cut = Cut(graph, component, members, axes, scalars)
+    rows = [cut.row(x) for x in new]
+    reads = [
+        Read(x, y, cut.expression(cut.row(x.operands[0]))) for x, y in component.lookups.items()
+    ]
+    totals = {node: _as_sum(graph, cut, node) for node in component.totals}
+
+    changes = rows != cut.stored
+    is_returned = len({*results.values()}) == len(inputs)
+    if len(results) < len(outputs):
+        extra = outputs[min(outputs.keys() - results.keys())]
+        raise NotByRow(f"the step returns all the rows of {graph.blame(extra)}")
+    if (changes or loop) and not is_returned:
+        raise NotByRow("it is stepped with an argument that has its rows, and is not returned")
+    step = cut.expression(*rows)
+    step = dataclasses.replace(step, members={x: k for k, x in enumerate(cut.stored)})
+    counts = (
+        sum(component.times[x] * access.count(axes) for x, access in own)
+        for own in (component.lookups.items(), ((x, y.access) for x, y in component.writes.items()))
+    )
+    return Family(
+        arguments=tuple(map(graph.inputs.index, inputs)),
+        results=results,
+        extent=shape[:axes],
+        step=step if is_returned else None,
+        changes=changes or loop is not None,
+        reads=reads,
+        totals=totals,
+        accumulations=cut.accumulations,
+        nodes=frozenset(component.nodes),
+        loop=loop,
+        entries=max(counts) // (loop.length if loop else 1),
+    )
+
+
+def _members(graph: StepGraph, component: Component) -> list[Node]:
+    """The component's arguments. The first is a float array that is looked up, if any is."""
+    inputs = [x for x in graph.inputs if x in component.nodes]
+    kinds = (jnp.floating, jnp.integer, jnp.bool_)
+    if not all(any(jnp.issubdtype(x.aval.dtype, kind) for kind in kinds) for x in inputs):
+        raise NotByRow("it is not real")
+    arrays = (x.operands[0] for x in component.lookups)
+    read = set(ordered(arrays, component.nodes.__contains__))
+    read |= {loop.starts[k] for x, (loop, k) in component.carried.items() if x in read}
+    first = max(
+        inputs, key=lambda x: (jnp.issubdtype(x.aval.dtype, jnp.floating), x in read, x.size)
+    )
+    return [first, *(x for x in inputs if x is not first)]
+
+
+def _loop_of_steps(graph: StepGraph, component: Component, inputs: list[Node]) -> Loop | None:
+    """The loop that carries the members, which must then carry them all."""
+    loops = {loop for loop, k in component.carried.values() if loop.starts[k] in inputs}
+    for loop in loops:
+        is_outermost = loop.node in ordered([*graph.outputs, *graph.effects])
+        carries_all = all(loop.starts.count(x) == 1 for x in inputs)
+        if len(loops) > 1 or not (is_outermost and carries_all and loop.length):
+            raise NotByRow(f"{graph.blame(loop.node)} changes it, but not as whole steps do")
+    return next(iter(loops), None)
+
+
+def _paired(
+    graph: StepGraph,
+    component: Component,
+    inputs: list[Node],
+    outputs: Mapping[int, Node],
+    names: tuple[Names, Names],
+) -> dict[Node, Node]:
+    """For each argument, the result that the user will most likely pass in its place.
+
+    A wrong guess costs time and changes no number, since each call checks what it is given.
+    """
+    candidates = []
+    for old in inputs:
+        distances = {old: 0}
+        for node in component.nodes:
+            if steps := [distances[x] for x in node.operands if x in distances]:
+                distances[node] = min(steps) + 1
+        for i, new in outputs.items():
+            if (new.shape, new.aval.dtype) == (old.shape, old.aval.dtype):
+                ends = zip(names[0][graph.inputs.index(old)][::-1], names[1][i][::-1])
+                shared = sum(1 for _ in itertools.takewhile(lambda x: x[0] == x[1], ends))
+                candidates.append(((-shared, distances.get(new, math.inf)), old, new))
+    paired: dict[Node, Node] = {}
+    for _, old, new in sorted(candidates, key=lambda x: x[0]):
+        if old not in paired and new not in paired.values():
+            paired[old] = new
+    return paired
+
+
+def _as_sum(graph: StepGraph, cut: Cut, node: Node) -> Summary:
+    op = "reduce_sum" if node.op == "dot_general" else node.op
+    rows = [cut.row(x) for x in node.operands]
+    is_float = jnp.issubdtype(node.aval.dtype, jnp.floating)
+    dtype = working_dtype(node.aval.dtype) if is_float else node.aval.dtype
+
+    def within_row(*factors: jax.Array) -> jax.Array:
+        product = functools.reduce(lax.mul, (x.astype(dtype) for x in factors))
+        return getattr(lax, op)(product, range(1, product.ndim))
+
+    # The maximum of no rows is taken for 0, which only sizes allow.
+    is_size = op != "reduce_max" or rows[0].op in ("abs", "square")
+    if is_size and len({x.shape for x in rows}) == 1:
+        term = cut.expression(row_of(within_row, *rows))
+        if term.inflows and number_of(*cut.when_absent(term)) == NEUTRAL[op]:
+            return Summary(op, term)
+    raise NotByRow(f"{graph.blame(node)} needs all its rows")

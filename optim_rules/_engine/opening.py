@@ -1,0 +1,207 @@
+"""A step's jaxpr as a graph, with the calls that may hold a table opened."""
+
+import dataclasses
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+from jax.sharding import NamedSharding
+
+from optim_rules._backends.dispatch import in_plain_jax, operation_p
+from optim_rules._backends.operations import PoolRows
+from optim_rules._jax import bind, open_jaxpr, scan_parts
+from optim_rules._program.blame import caller_of, user_line
+from optim_rules._program.graph import Graph, Node, picks, run_equation
+
+_CALLS = {
+    **dict.fromkeys(["jit", "remat2", "checkpoint"], "jaxpr"),
+    **dict.fromkeys(["custom_jvp_call", "custom_vjp_call", "closed_call"], "call_jaxpr"),
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Loop:
+    """A `scan`. Its body uses the nodes of its constants directly.
+
+    Attributes:
+        node: the whole scan, whose results are picked from it.
+        constants, starts, scanned: its operands.
+        carried, sliced: the body's inputs.
+        ends, stacked: the body's results.
+    """
+
+    node: Node
+    constants: Sequence[Node]
+    starts: Sequence[Node]
+    scanned: Sequence[Node]
+    carried: Sequence[Node]
+    sliced: Sequence[Node]
+    ends: Sequence[Node]
+    stacked: Sequence[Node]
+    effects: Sequence[Node]
+
+    @property
+    def length(self) -> int:
+        return self.node.params["length"]
+
+
+class StepGraph(Graph):
+    """Equal computations of scalars and of ids are one node, and each effect follows the last.
+
+    Args:
+        closed: the jaxpr.
+        lengths: a call is opened if it takes or returns an array with one of these lengths.
+
+    Attributes:
+        loops: the scans that do, by their nodes.
+    """
+
+    def __init__(self, closed: Any, lengths: Collection[int]) -> None:
+        self.lengths = lengths
+        self._flat = {(x.size,) for x in closed.in_avals if self.is_tall(x)}  # As a norm ravels it.
+        self.loops: dict[Node, Loop] = {}
+        self._origins: dict[Node, tuple[JaxprEqn, JaxprEqn | None]] = {}
+        self._made: dict[Hashable, list[Node]] = {}
+        self._caller: JaxprEqn | None = None
+        super().__init__(closed)
+
+    def is_tall(self, aval: Any) -> bool:
+        """Whether an array is as long as one that may be a table."""
+        return bool(getattr(aval, "shape", ())) and aval.shape[0] in self.lengths
+
+    def blame(self, node: Node) -> str:
+        """The operation that made a node, and the user's line."""
+        node = node.operands[0] if node.op == "pick" else node
+        if node not in self._origins:
+            return "a constant array"
+        eqn, caller = self._origins[node]
+        return f"`{eqn.primitive.name}` at {user_line(caller or eqn)}"
+
+    def on_no_mesh(self, node: Node) -> Node:
+        """The same operation, for operands that are not sharded as its own were."""
+        eqn = self._origins[node][0] if node in self._origins else None
+        if eqn is None or eqn.primitive.name != node.op:
+            return node
+        params = {k: None if isinstance(x, NamedSharding) else x for k, x in eqn.params.items()}
+        plain = eqn.replace(params=params)
+        return dataclasses.replace(node, params=params, compute=lambda *x: bind(plain, x)[0])
+
+    def _opened(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
+        operands = [self._once(x) if x.op == "literal" else x for x in operands]
+        avals: list[Any] = [v.aval for v in (*eqn.invars, *eqn.outvars)]
+        name = eqn.primitive.name
+        if any(self.is_tall(x) or getattr(x, "shape", ()) in self._flat for x in avals):
+            return self._with_tall(eqn, operands)
+        if name in _CALLS and all(getattr(x, "size", 0) == 1 for x in avals):  # As a schedule is.
+            return self._call(eqn, operands)
+        if eqn.effects or not all(_is_scalar_or_ids(v.aval) for v in eqn.outvars):
+            return self._whole(eqn, operands)
+        key = eqn.primitive, tuple(eqn.params.items()), *operands
+        if key not in self._made:
+            self._made[key] = self._whole(eqn, operands)
+        return self._made[key]
+
+    def _with_tall(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
+        name = eqn.primitive.name
+        if name in _CALLS:
+            if eqn.params.get("prevent_cse") and eqn.params.get("differentiated"):
+                operands = self._behind_barrier(operands)
+            return self._call(eqn, operands)
+        if name == "optimization_barrier":
+            return self._behind_barrier(operands)
+        if name == "cond" and _can_run_untaken(eqn):
+            results = super()._opened(eqn, operands)
+            for node in results:
+                self._origins.setdefault(node, (eqn, self._caller))
+            return results
+        if eqn.primitive is operation_p:
+            first, *_ = eqn.params["structure"].unflatten(operands)
+            if isinstance(first, PoolRows):
+                return self._inline(in_plain_jax(eqn.params, *(x.aval for x in operands)), operands)
+        results = self._whole(eqn, operands)
+        if name == "scan" and (results or eqn.effects):
+            node = results[0].operands[0] if results else self.effects[-1]
+            self.loops[node] = self._loop(eqn, node, operands)
+        return results
+
+    def _call(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
+        outer = self._caller
+        if eqn.primitive.name == "jit":
+            self._caller = caller_of(eqn, outer)
+        results = self._inline(eqn.params[_CALLS[eqn.primitive.name]], operands)
+        self._caller = outer
+        return results
+
+    def _whole(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
+        if eqn.effects or eqn.primitive.name == "scan":
+            results = self._after_last_effect(eqn, operands)
+        else:
+            results = super()._whole(eqn, operands)
+        for node in results:
+            self._origins[node.operands[0] if node.op == "pick" else node] = eqn, self._caller
+        return results
+
+    def _after_last_effect(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
+        """Picks from a node whose last operand, if it has effects, is the effect before."""
+        earlier = self.effects[-1:] if eqn.effects else []
+
+        def run(*values: Any) -> list[Any]:
+            return run_equation(eqn, *values[: len(operands)])
+
+        node = Node(eqn.primitive.name, None, (*operands, *earlier), eqn.params, run)
+        self._origins[node] = eqn, self._caller
+        if eqn.effects:
+            self.effects.append(node)
+        return picks(node, [v.aval for v in eqn.outvars])
+
+    def _loop(self, eqn: JaxprEqn, node: Node, operands: list[Node]) -> Loop:
+        fixed, count = scan_parts(eqn)
+        body = eqn.params["jaxpr"]
+        inputs = [Node("input", v.aval) for v in open_jaxpr(body)[0].invars[fixed:]]
+        outer, self.effects = self.effects, []
+        results = self._inline(body, [*operands[:fixed], *inputs])
+        effects, self.effects = self.effects, outer
+        return Loop(
+            node,
+            constants=operands[:fixed],
+            starts=operands[fixed : fixed + count],
+            scanned=operands[fixed + count :],
+            carried=inputs[:count],
+            sliced=inputs[count:],
+            ends=results[:count],
+            stacked=results[count:],
+            effects=effects,
+        )
+
+    def _behind_barrier(self, operands: list[Node]) -> list[Node]:
+        """Keeps XLA from merging what `remat` computes again. Tables and ids go around it."""
+        held = [x for x in operands if not (self.is_tall(x.aval) or _is_scalar_or_ids(x.aval))]
+        barrier = Node("barrier", None, tuple(held), compute=lambda *x: lax.optimization_barrier(x))
+        behind = dict(zip(held, picks(barrier, [x.aval for x in held])))
+        return [behind.get(x, x) for x in operands]
+
+    def _once(self, literal: Node) -> Node:
+        return self._made.setdefault((literal.aval, literal.settings), [literal])[0]
+
+
+def _is_scalar_or_ids(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and (
+        aval.size == 1 or not jnp.issubdtype(aval.dtype, jnp.inexact)
+    )
+
+
+def _can_run_untaken(cond: JaxprEqn) -> bool:
+    """Whether all branches can be computed, and one result chosen."""
+    names = {eqn.primitive.name for eqn in _equations_in(cond)}
+    may_not_return = "while" in names or any("callback" in name for name in names)
+    return not (may_not_return or cond.effects or cond.params.get("branches_platforms"))
+
+
+def _equations_in(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    for value in eqn.params.values():
+        for part in value if isinstance(value, tuple) else [value]:
+            for inner in getattr(open_jaxpr(part)[0], "eqns", ()):
+                yield inner
+                yield from _equations_in(inner)

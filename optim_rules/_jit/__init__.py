@@ -1,0 +1,265 @@
+"""`sparse.jit`: a dense training step as it was written, at the cost of the rows that it reads."""
+
+import contextlib
+import contextvars
+import functools
+import inspect
+import itertools
+import traceback
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optim_rules._jax import is_debugging
+from optim_rules._jit.calls import call_by_row, keep_apart
+from optim_rules._jit.deferred import DeferredArray, stand_in_for, value_of
+from optim_rules._jit.packing import (
+    Arguments,
+    call_unpacked,
+    parameter_names,
+    result_of,
+    static_places,
+)
+from optim_rules._jit.signature import Signature
+from optim_rules._jit.traced_step import TracedStep
+from optim_rules._program.blame import is_library
+from optim_rules._tree.paths import Static
+
+_is_examined = contextvars.ContextVar("is_examined", default=False)
+
+
+class _NewTypes(Exception):
+    """A function that had no table so far was called with arguments that it has not seen."""
+
+
+class _Slot:
+    """Where the step for one type of arguments is kept, for as long as JAX caches that type."""
+
+    step: TracedStep | None = None
+
+
+class _Traces:
+    """All that is cached for one function and its options. It does not keep the function alive.
+
+    Attributes:
+        is_plain: no call so far has needed more than `jax.jit`, unless it had deferred arrays.
+        reads_rows: a call would gain if it were given any.
+    """
+
+    def __init__(self, function: Callable[[], Any], options: dict[str, Any]) -> None:
+        self.options = options
+        self.parameters = parameter_names(function())
+        self.static = static_places(function(), options)
+        self.is_plain = True
+        self.reads_rows = False
+        self._warned: set[str] = set()
+        self.jitted = {x: self._jit(function, x) for x in (False, True)}
+        # Only `jax.jit` knows all that a trace depends on, such as the configuration.
+        self.identify: Any = jax.jit(
+            lambda key, leaves: (Static(_Slot()), jnp.zeros(())), static_argnums=0
+        )
+
+    def warn(self, message: str) -> None:
+        """Once for each message, at the user's call."""
+        if message not in self._warned:
+            self._warned.add(message)
+            frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+            own = itertools.takewhile(lambda x: is_library(x.f_code.co_filename), frames)
+            warnings.warn(message, stacklevel=len([*own]) + 1)
+
+    def options_for(self, has_objects: bool) -> dict[str, Any]:
+        if has_objects and "out_shardings" in self.options:
+            return self.options | {"out_shardings": (None, self.options["out_shardings"])}
+        return self.options
+
+    def _jit(self, function: Callable[[], Any], has_objects: bool) -> Any:
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            if not _is_examined.get():
+                raise _NewTypes
+            token = _is_examined.set(False)
+            try:
+                return call_unpacked(function(), args, kwargs, has_objects)
+            finally:
+                _is_examined.reset(token)
+
+        traced.__name__ = traced.__qualname__ = getattr(function(), "__name__", "step")
+        # JAX follows this for the arguments' names, and for the file and line in its errors.
+        is_weak = isinstance(function, weakref.ref)
+        vars(traced)["__wrapped__"] = weakref.proxy(function()) if is_weak else function()
+        return jax.jit(traced, **self.options_for(has_objects))
+
+
+_traces: weakref.WeakKeyDictionary[Any, dict[Hashable, _Traces]] = weakref.WeakKeyDictionary()
+
+
+def _traces_of(function: Callable[..., Any], options: dict[str, Any]) -> _Traces:
+    """A function that is wrapped anew at each call is still traced once, as by `jax.jit`."""
+    leaves, structure = jax.tree.flatten(options)
+    key = structure, *leaves
+    if not isinstance(function, types.FunctionType | functools.partial):
+        return _Traces(lambda: function, options)
+    known = _traces.setdefault(function, {})
+    if key not in known:
+        known[key] = _Traces(weakref.ref(function), options)
+    return known[key]
+
+
+class Jitted:
+    """What `sparse.jit` returns."""
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        if not callable(function):
+            raise TypeError(f"Expected a callable value, got {function!r}.")
+        functools.update_wrapper(self, function, updated=())
+        self._traces = _traces_of(function, options)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        traces = self._traces
+        if traces.is_plain and not (traces.reads_rows and _has_deferred((args, kwargs))):
+            try:
+                return traces.jitted[False](*args, **kwargs)
+            except (_NewTypes, TypeError):  # Nothing has run, and a true error comes again below.
+                pass
+        arguments = Arguments(args, kwargs, traces.static)
+        with _examining(arguments):
+            return self._call(arguments)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    def explain(self, *args: Any, **kwargs: Any) -> str:
+        """A line for each large array: whether a call with these arguments goes by row, and why."""
+        arguments = Arguments(args, kwargs, self._traces.static)
+        with _examining(arguments):
+            return self._traced(arguments).explain(arguments.leaves)
+
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """The program of a steady step, for inspection. The arguments may be only their types."""
+        arguments = Arguments(args, kwargs, self._traces.static)
+        with _examining(arguments):
+            if compiled := self._traced(arguments).compiled(arguments.leaves):
+                return compiled.lower(arguments.leaves)
+            return arguments.call(
+                self._traces.jitted[arguments.has_objects].lower, _stand_ins(arguments.leaves)
+            )
+
+    def clear_cache(self) -> None:
+        """Forgets the function's traces and compiled programs."""
+        for jitted in (*self._traces.jitted.values(), self._traces.identify):
+            jitted.clear_cache()
+
+    def _call(self, arguments: Arguments) -> Any:
+        traces, leaves = self._traces, arguments.leaves
+        jitted = traces.jitted[arguments.has_objects]
+        if is_debugging():
+            return result_of(
+                arguments.call(jitted, [*map(value_of, leaves)]), arguments.has_objects
+            )
+        static = tuple((place, type(x), x) for place, x in arguments.static.items())
+        slot, probe = traces.identify((arguments.structure, static), _stand_ins(leaves))
+        if (step := slot.value.step) is None:
+            step = slot.value.step = self._traced(arguments)
+            step.warn_of_dense_tables()
+
+        results = None
+        if any(isinstance(x, jax.core.Tracer) for x in (probe, *leaves)):
+            if step.analysis.plan({}, {}).groups:
+                traces.warn(
+                    "sparse.jit is inside another jit, scan or transformation, where a step costs "
+                    "the table. Move it outward, around the whole function."
+                )
+        else:
+            keep_apart(leaves)
+            compiled = step.compiled(leaves)
+            traces.is_plain &= not (compiled and compiled.groups)
+            results = call_by_row(compiled, leaves) if compiled else None
+        if results is None:
+            result = arguments.call(jitted, [*map(value_of, leaves)])
+        else:
+            result = step.signature.structure.unflatten(results)
+        return result_of(result, arguments.has_objects) if step.signature.is_packed else result
+
+    def _traced(self, arguments: Arguments) -> TracedStep:
+        traces = self._traces
+        traced = arguments.call(
+            traces.jitted[arguments.has_objects].trace, _stand_ins(arguments.leaves)
+        )
+        options = traces.options_for(arguments.has_objects)
+        step = TracedStep(Signature.of(traced, arguments, options, traces.parameters), traces.warn)
+        traces.reads_rows |= bool(step.analysis.families)
+        traces.is_plain &= arguments.is_plain and not step.signature.is_packed
+        traces.is_plain &= not step.analysis.plan({}, {}).groups
+        return step
+
+
+class _Method:
+    """A jitted function of one object."""
+
+    def __init__(self, jitted: Jitted, instance: object) -> None:
+        self.__func__, self.__self__ = jitted, instance
+        self.clear_cache = jitted.clear_cache
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    def explain(self, *args: Any, **kwargs: Any) -> str:
+        return self.__func__.explain(*self._with_self(args), **kwargs)
+
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        return self.__func__.lower(*self._with_self(args), **kwargs)
+
+    def _with_self(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Under `jax.jit` a method's `lower` must be given the object, so here it may be."""
+        return args if args and args[0] is self.__self__ else (self.__self__, *args)
+
+
+@contextlib.contextmanager
+def _examining(arguments: Arguments) -> Iterator[None]:
+    token = _is_examined.set(True)
+    try:
+        with arguments.context():
+            arguments.flatten()
+            yield
+    finally:
+        _is_examined.reset(token)
+
+
+def _has_deferred(tree: Any) -> bool:
+    return DeferredArray in map(type, jax.tree.leaves(tree))
+
+
+def _stand_ins(leaves: Sequence[Any]) -> list[Any]:
+    return [*map(stand_in_for, leaves)]
+
+
+def jit(fun: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """`jax.jit`, for a step whose tables should cost only the rows that it reads.
+
+    For any function it gives what `jax.jit` gives, to rounding. A table or slot may come back as an
+    array that brings its absent rows up to date when anything reads it. Like `nnx.jit`, it changes
+    NNX objects in place. A leaf that `jax.jit` refuses is static, as is a Python number inside an
+    Equinox module.
+
+    The result also has `explain(*args)`, `lower(*args)` and `clear_cache()`.
+
+    Args:
+        fun: the whole step, with its gradient and its optimizer. Without it, this is a decorator.
+        **options: those of `jax.jit`, such as `static_argnums`. Tables need no donation.
+
+    Examples:
+        >>> @sparse.jit
+        ... def step(table, momentum, ids):
+        ...     momentum = 0.5 * momentum + jax.grad(lambda t: t[ids].sum())(table)
+        ...     return table - momentum, momentum
+        >>> state = jnp.zeros((100_000, 8)), jnp.zeros((100_000, 8))
+        >>> for row in (0, 1):
+        ...     state = step(*state, row)
+        >>> state[0][:2, 0].tolist()
+        [-1.5, -1.0]
+    """
+    return functools.partial(jit, **options) if fun is None else Jitted(fun, options)
