@@ -3,6 +3,7 @@ theme: readthedocs
 nav:
   - index.md
   - Training:
+      - jit.md
       - trainer.md
       - tables.md
       - models.md

@@ -1,4 +1,4 @@
-"""Fine-tunes a multilingual MiniLM with one loss and one AdamW chain, densely and by the Trainer.
+"""Fine-tunes a multilingual MiniLM with one training step, under `jax.jit` and `sparse.jit`.
 
 It downloads the model, about 480 MB, and needs `pip install ".[minilm]"`. The task is to tell which
 sentence of Python's manual follows which.
@@ -92,8 +92,7 @@ def main() -> None:
     rate = optax.warmup_cosine_decay_schedule(0, 2e-5, args.steps // 10 + 1, args.steps + 1)
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, weight_decay=0.01))
 
-    @functools.partial(jax.jit, donate_argnums=0)
-    def dense_step(run: tuple[Params, Any], batch: Any) -> tuple[Any, jax.Array]:
+    def train_step(run: tuple[Params, Any], batch: Any) -> tuple[Any, jax.Array]:
         loss, grads = jax.value_and_grad(loss_fn)(run[0], batch)
         updates, state = tx.update(grads, run[1], run[0])
         return (optax.apply_updates(run[0], updates), state), loss
@@ -101,18 +100,22 @@ def main() -> None:
     def score(params: Params) -> float:
         return statistics.mean(float(evaluate(params, batch)) for batch in held_out)
 
-    trainer, evaluate = sparse.Trainer(loss_fn, tx), jax.jit(loss_fn)
-    runs: dict[str, Any] = {"Trainer": trainer.init(params, batch=data[0])}
+    steps: dict[str, Any] = {
+        "sparse.jit": sparse.jit(train_step, donate_argnums=0),
+        "jax.jit": jax.jit(train_step, donate_argnums=0),
+    }
+    evaluate = jax.jit(loss_fn)
     print(f"Held-out loss before: {score(params):.4f}")
-    runs["dense"], times = (params, tx.init(params)), dict[str, list[float]](Trainer=[], dense=[])
+    runs = {side: (jax.tree.map(jnp.copy, params), tx.init(params)) for side in steps}
+    times: dict[str, list[float]] = {side: [] for side in steps}
     for batch in data:  # The sides take turns, so that a busy machine slows both.
-        for side, step in dict[str, Any](Trainer=trainer.step, dense=dense_step).items():
+        for side, step in steps.items():
             started = time.perf_counter()
             runs[side], _ = jax.block_until_ready(step(runs[side], batch))
             times[side].append(time.perf_counter() - started)
 
-    print(trainer.explain(runs["Trainer"], data[0]))
-    results = dict(Trainer=trainer.params(runs["Trainer"]), dense=runs["dense"][0])
+    print(steps["sparse.jit"].explain(runs["sparse.jit"], data[0]))
+    results = {side: run[0] for side, run in runs.items()}
     for side, (first, *later) in times.items():
         print(
             f"{side}: first step {first:.1f} s, then {1e3 * statistics.median(later):.0f} ms; "

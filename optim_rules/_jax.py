@@ -1,6 +1,7 @@
 """All that depends on a version of JAX or Flax, an undocumented attribute, or a quirk of XLA."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
@@ -8,15 +9,17 @@ from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import jax.export  # JAX 0.7 does not import it by itself.
+import jax.extend.core
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
-from jax.interpreters import xla
+from jax.interpreters import mlir, xla
 
 PyTreeDef = Any  # JAX ships no type for it.
 # For what only older versions have.
 _lax: Any = lax
 _core: Any = jax.core
+_extended: Any = jax.extend.core
 
 
 T = TypeVar("T")
@@ -124,6 +127,29 @@ def register_array_class(cls: type, value: Callable[[Any], jax.Array]) -> None:
 
     pytype_aval_mappings[cls] = operator.attrgetter("aval")
     xla.canonicalize_dtype_handlers[cls] = value
+    mlir.register_constant_handler(cls, lambda x, aval: mlir.ir_constant(value(x), aval=aval))
+
+
+def as_array(x: Any) -> jax.Array:
+    """JAX 0.7 refuses even `jnp.asarray` on a tracer whose mesh is not the one in force."""
+    return x if isinstance(x, jax.Array) else jnp.asarray(x)
+
+
+def is_tracing() -> bool:
+    """Whether operations are staged or transformed here, as under `jit`, and not simply run."""
+    return _trace_state() != _eager_state()
+
+
+def _trace_state() -> object:
+    if hasattr(jax.extend.core, "get_opaque_trace_state"):
+        return _extended.get_opaque_trace_state()
+    return _core.get_opaque_trace_state(convention="nnx")
+
+
+@functools.cache
+def _eager_state() -> object:
+    with jax.core.eval_context():
+        return _trace_state()
 
 
 def is_debugging() -> bool:

@@ -18,6 +18,7 @@ from optim_rules._backends.operations import Entries, Source, unchanged
 from optim_rules._engine.accesses import Access, Write
 from optim_rules._engine.cutting import Accumulation, Expression
 from optim_rules._grad.lookups import Lookup
+from optim_rules._jax import as_array
 from optim_rules._program.graph import Node, Values, evaluate
 from optim_rules._rows.ids import group
 
@@ -33,7 +34,7 @@ class Added(NamedTuple):
 
 def lookup_of(access: Access, axes: int, known: Values, division: Division | None = None) -> Lookup:
     """With a division, it is on the `auto` mesh, and no device sees another's ids."""
-    indices = [jnp.asarray(x) for x in evaluate(access.indices, known)]
+    indices = [as_array(x) for x in evaluate(access.indices, known)]
     if division is None:
         here = jax.sharding.get_abstract_mesh()
         return access.lookup(axes, [replicate(to_mesh(x, here)) for x in indices])
@@ -63,7 +64,7 @@ def spread_by(write: Write, lookup: Lookup, known: Values, division: Division) -
     """`added_by`, with each device keeping its own entries."""
     (rows,) = evaluate([write.rows], known)
     with use_abstract_mesh(division.auto):
-        rows = to_mesh(jnp.asarray(rows), division.auto)
+        rows = to_mesh(as_array(rows), division.auto)
         rows = _a_row_an_id(rows, lookup, write.access.shape[lookup.axes :])
     return Added(division.spread(lookup.ids), Source(division.spread_rows(rows, lookup.ids.shape)))
 
@@ -129,4 +130,4 @@ def _a_row_an_id(updates: jax.Array, lookup: Lookup, row: tuple[int, ...]) -> ja
 
 def _whole(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     here = jax.sharding.get_abstract_mesh()
-    return [replicate(to_mesh(jnp.asarray(x), here)) for x in arrays]
+    return [replicate(to_mesh(as_array(x), here)) for x in arrays]

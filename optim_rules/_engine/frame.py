@@ -14,6 +14,7 @@ from optim_rules._catch_up.idle import Clock
 from optim_rules._catch_up.replay import recorded_scalars
 from optim_rules._engine.absence import Absence
 from optim_rules._engine.accesses import Access, Write
+from optim_rules._engine.commits import Commit, ListedRows, Undo
 from optim_rules._engine.cutting import Expression, Scalars
 from optim_rules._engine.entries import (
     Added,
@@ -26,9 +27,7 @@ from optim_rules._engine.entries import (
 )
 from optim_rules._engine.families import Family
 from optim_rules._engine.owing import (
-    Commit,
     Current,
-    ListedRows,
     Owing,
     fetch_members,
     needed_by_step,
@@ -62,6 +61,8 @@ class Frame:
         ledgers: the arrays that owe steps.
         held: for each argument that is among them, where.
         divisions: for the families whose rows go between devices and their owners.
+        lookups, added, listed: what has been worked out so far, to be shared.
+        undos: for the groups whose loop of steps has run.
     """
 
     known: Values
@@ -72,6 +73,7 @@ class Frame:
     lookups: dict[tuple[Access, Family], Lookup] = dataclasses.field(default_factory=dict)
     added: dict[Part, Added] = dataclasses.field(default_factory=dict)
     listed: dict[Family, Listed] = dataclasses.field(default_factory=dict)
+    undos: dict[Group, Undo] = dataclasses.field(default_factory=dict)
 
     def copy(self) -> "Frame":
         names = "known", "ledgers", "lookups", "added", "listed"

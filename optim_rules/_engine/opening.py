@@ -192,6 +192,12 @@ def _is_scalar_or_ids(aval: Any) -> bool:
     )
 
 
+def may_raise(closed: Any) -> bool:
+    """Whether a jaxpr calls Python or other foreign code as it runs."""
+    names = {x.primitive.name for eqn in closed.eqns for x in (eqn, *_equations_in(eqn))}
+    return bool(closed.effects) or any("callback" in x or x == "ffi_call" for x in names)
+
+
 def _can_run_untaken(cond: JaxprEqn) -> bool:
     """Whether all branches can be computed, and one result chosen."""
     names = {eqn.primitive.name for eqn in _equations_in(cond)}

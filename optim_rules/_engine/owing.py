@@ -1,26 +1,20 @@
-"""A group's arrays with the steps that they owe: reading their current rows, and writing."""
+"""A group's arrays with the steps that they owe: reading their rows as they are now."""
 
 import dataclasses
-import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from optim_rules._backends.dispatch import run_all
 from optim_rules._backends.division import Division
-from optim_rules._backends.exchange import Arrival, Shares, alike, exchange
-from optim_rules._backends.movement import write_rows
-from optim_rules._backends.operations import Entries, IdGroups, Source, StepRows, Take
+from optim_rules._backends.exchange import Arrival, Shares, exchange
+from optim_rules._backends.operations import IdGroups, Source
 from optim_rules._catch_up.choice import CatchUp, Numbers, Table
 from optim_rules._catch_up.flush import current_row, flushed
 from optim_rules._catch_up.idle import Clock
-from optim_rules._catch_up.tables import Lagging, stamped
+from optim_rules._catch_up.tables import Lagging
 from optim_rules._engine.planning import Kind
-from optim_rules._jax import pytree
-from optim_rules._program.row_function import RowFunction, RowType, one_row, trace_rows
 from optim_rules._rows.ids import group
 from optim_rules._tree.paths import LeafPath
 
@@ -110,117 +104,6 @@ def rows_from_owners(
     array = members_of(tables[0])[member]
     row = jax.ShapeDtypeStruct(array.shape[lagging.axes :], array.dtype)
     return exchange(visit, shares, lagging.among([]), tables, answer=row)[1]
-
-
-class ListedRows(NamedTuple):
-    """What a step on one device needs for one table."""
-
-    groups: IdGroups
-    entries: Entries | None
-    fetched: Current
-
-
-@pytree
-class Commit:
-    """The writes of one step, worked out but not yet made.
-
-    Attributes:
-        lagging: the group before the step, without its tables.
-        later: the time after it.
-        step: from a row's inflows and current members to its new members.
-        work: for each table, what to step. None if the step lists no row of it.
-    """
-
-    lagging: Lagging
-    later: jax.Array
-    step: RowFunction
-    work: list[ListedRows | Shares | None]
-
-    def apply(self, tables: list[Table]) -> list[Table]:
-        new = list(tables)
-        local = {k: x for k, x in enumerate(self.work) if isinstance(x, ListedRows)}
-        shares = [x if isinstance(x, Shares) else None for x in self.work]
-        shared = dataclasses.replace(self, work=[])
-        stepped = dict(
-            zip(local, shared._on_one_device([tables[k] for k in local], [*local.values()]))
-        )
-        for positions in alike(shares):
-            if own := [x for k in positions if (x := shares[k])]:
-                written, _ = exchange(_visit, own, shared, None, [tables[k] for k in positions])
-                stepped |= zip(positions, written)
-        return [stepped.get(k, table) for k, table in enumerate(new)]
-
-    def _on_one_device(self, tables: list[Table], work: list[ListedRows]) -> list[Table]:
-        if not work:
-            return []
-        axes, first = self.lagging.axes, work[0]
-        taken = (
-            [RowType(x.shape, x.dtype) for x in first.entries.function.results]
-            if first.entries
-            else []
-        )
-        stored = jax.tree.map(lambda x: one_row(x, axes), tables[0])
-        function = trace_rows(_step, self, (taken, jax.tree.map(one_row, first.fetched), stored))
-        operations = (
-            StepRows(
-                function,
-                own.groups,
-                own.entries,
-                sources=tuple(map(Source, jax.tree.leaves(own.fetched))),
-                tables=tuple(jax.tree.leaves(table)),
-                take=Take.SUM if own.entries else Take.FIRST,
-                axes=axes,
-            )
-            for table, own in zip(tables, work)
-        )
-        return [Table(new[0], new[1:-1], new[-1]) for _, new in run_all(operations)]
-
-
-def _visit(
-    commit: Commit, _: None, tables: list[Table], arrivals: list[Arrival]
-) -> tuple[list[Table], list[Source]]:
-    """An owner fetches its rows again, which costs less than keeping them."""
-    lagging = with_tables(commit.lagging, tables)
-    groups = [x.groups for x in arrivals]
-    fetched = fetch_members(lagging, groups, needed_by_step(lagging.catch_up))
-    entries = (Entries.stored(x.rows) for x in arrivals if x.rows is not None)
-    return commit._on_one_device(tables, [*map(ListedRows, groups, entries, fetched)]), []
-
-
-def _step(commit: Commit, rows: tuple[list[jax.Array], Current, Table]) -> list[jax.Array]:
-    inflows, fetched, row = rows
-    lagging = commit.lagging
-    members = [row.param, *lagging.catch_up.faded(lagging.clock, row.stamps, row.slots)]
-    new = commit.step(*inflows, *(fetched.get(k, x) for k, x in enumerate(members)))
-    return [
-        *(x.reshape(old.shape) for x, old in zip(new, members)),
-        stamped(row.stamps, commit.later),
-    ]
-
-
-class Overwritten(NamedTuple):
-    """One table's rows as they were before each turn of a loop. Repeated ids are -1."""
-
-    ids: jax.Array
-    rows: Table
-
-
-@pytree
-class Undo:
-    """Takes tables back to before a loop of steps."""
-
-    logs: list[Overwritten | None]
-
-    def apply(self, tables: list[Table]) -> list[Table]:
-        return [_undone(table, log) if log else table for table, log in zip(tables, self.logs)]
-
-
-def _undone(table: Table, log: Overwritten) -> Table:
-    def turn(table: Table, log: Overwritten) -> tuple[Table, None]:
-        write = functools.partial(write_rows, ids=log.ids, axes=table.stamps.ndim)
-        return jax.tree.map(lambda x, rows: write(x, rows=rows), table, log.rows), None
-
-    return lax.scan(turn, table, log, reverse=True)[0]
 
 
 def caught_up(owing: Owing, kind: Kind, divisions: Mapping[int, Division]) -> list[Table]:

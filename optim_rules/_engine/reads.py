@@ -15,7 +15,6 @@ from optim_rules._backends.division import Division
 from optim_rules._backends.exchange import alike
 from optim_rules._backends.movement import per_row
 from optim_rules._backends.operations import Entries, IdGroups, MapRows, Operation, Source, StepRows
-from optim_rules._engine.accesses import Write
 from optim_rules._engine.cutting import Expression
 from optim_rules._engine.entries import Added, Part, entries_of, joined
 from optim_rules._engine.families import Family, Read, Summary
@@ -56,17 +55,19 @@ def look_up(frame: Frame, reads: Mapping[Node, tuple[Family, Read]]) -> Values:
     joining = {node: x for node, x in reads.items() if x[1].rows.inflows}
     plain = {node: x for node, x in reads.items() if node not in spread and node not in joining}
 
-    sources = {node: _among_listed(frame, *x) for node, x in plain.items()}
+    sources = {
+        node: _from_listed(frame, *x) for node, x in plain.items() if is_among_listed(frame, *x)
+    }
     requests = {
         (node, k): (family, k, lookups[node].read_ids.ravel())
         for node, (family, read) in plain.items()
-        if sources[node] is None
+        if node not in sources
         for k in read.rows.members.values()
     }
     found = dict(zip(requests, _members_at(frame, [*requests.values()])))
     operations: list[Operation] = []
     for node, (_, read) in plain.items():
-        own = sources[node] or [found[node, k] for k in read.rows.members.values()]
+        own = sources.get(node) or [found[node, k] for k in read.rows.members.values()]
         if node is read.node:
             operations.append(MapRows(Entries(read.rows.function(frame.known), tuple(own))))
         else:
@@ -78,17 +79,21 @@ def look_up(frame: Frame, reads: Mapping[Node, tuple[Family, Read]]) -> Values:
     return results | _from_owners(frame, spread)
 
 
-def _among_listed(frame: Frame, family: Family, read: Read) -> list[Source] | None:
-    """The rows that were fetched for the step, if this is the lookup that listed them."""
-    listed, start = frame.listed.get(family), 0
-    if listed is None or not listed.fetched.keys() >= {*read.rows.members.values()}:
-        return None
-    for part, ids in listed.ids.items():
-        if isinstance(part, Write) and part.access == read.access:
-            holders = listed.groups.holder[start : start + len(ids)]
-            return [Source(listed.fetched[k], holders) for k in read.rows.members.values()]
-        start += len(ids)
-    return None
+def is_among_listed(frame: Frame, family: Family, read: Read) -> bool:
+    """Whether a lookup reads rows that were fetched for the step, as one that lists them does."""
+    listed = frame.listed.get(family)
+    if listed is None or read.rows.inflows:
+        return False
+    is_fetched = listed.fetched.keys() >= {*read.rows.members.values()}
+    return is_fetched and read.access in (getattr(x, "access", None) for x in listed.ids)
+
+
+def _from_listed(frame: Frame, family: Family, read: Read) -> list[Source]:
+    ids, groups, fetched = frame.listed[family]
+    place = [getattr(x, "access", None) for x in ids].index(read.access)
+    sizes = [len(x) for x in ids.values()]
+    holders = lax.split(groups.holder, sizes)[place]
+    return [Source(fetched[k], holders) for k in read.rows.members.values()]
 
 
 def _members_at(frame: Frame, requests: Sequence[_Request]) -> list[Source]:

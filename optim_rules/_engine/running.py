@@ -1,11 +1,12 @@
 """Carrying out a plan: the step's graph is evaluated, with its families read and stepped by row."""
 
 import collections
-from collections.abc import Collection, Mapping, Sequence
+import dataclasses
+import enum
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from optim_rules._backends.dispatch import gather
@@ -14,23 +15,31 @@ from optim_rules._backends.movement import to_mesh
 from optim_rules._backends.operations import Source
 from optim_rules._catch_up.choice import Table
 from optim_rules._engine.accesses import Write
+from optim_rules._engine.commits import Commit, ListedRows, Overwritten, Undo
 from optim_rules._engine.entries import Added
 from optim_rules._engine.families import Family, Read
 from optim_rules._engine.frame import Frame, finished
 from optim_rules._engine.opening import Loop
-from optim_rules._engine.owing import Commit, ListedRows, Overwritten, Owing, Undo
+from optim_rules._engine.owing import Owing
 from optim_rules._engine.planning import Analysis, Group, Holding, StepPlan
-from optim_rules._engine.reads import add_up, look_up, pooled_by, term_entries
-from optim_rules._jax import never
+from optim_rules._engine.reads import add_up, is_among_listed, look_up, pooled_by, term_entries
+from optim_rules._jax import never, on_one_device
 from optim_rules._program.graph import Node, evaluate, ordered
+
+
+class Writing(enum.Enum):
+    """What becomes of a group's writes."""
+
+    RETURNED = enum.auto()  # The tables are only read.
+    MADE = enum.auto()
+    LOGGED = enum.auto()  # They are made, and the old rows are returned.
 
 
 class Stepped(NamedTuple):
     """A group after a call.
 
     Attributes:
-        patch: for a single step, its writes, which `owing` still lacks. For a loop of steps, whose
-            writes are made, any record of what they overwrote.
+        patch: the writes that `owing` still lacks, or the rows that they have overwritten.
     """
 
     owing: Owing
@@ -44,7 +53,7 @@ class Runner:
         analysis: that of the step.
         plan: its groups are the first ledgers, in order.
         divisions: for the arguments that lie on a mesh in a known way.
-        logged: the groups whose loop of steps must be undoable.
+        writing: for each group. A loop of steps must make its writes.
     """
 
     def __init__(
@@ -52,10 +61,10 @@ class Runner:
         analysis: Analysis,
         plan: StepPlan,
         divisions: Mapping[int, Division],
-        logged: Collection[Group],
+        writing: Mapping[Group, Writing],
     ) -> None:
         self._graph, self._scalars = analysis.graph, analysis.scalars
-        self._plan, self._logged = plan, logged
+        self._plan, self._writing = plan, writing
         self.held = dict(plan.held)
         for ledger, group in enumerate(plan.groups):
             for table, family in enumerate(group.families):
@@ -83,17 +92,22 @@ class Runner:
         """The results that no ledger holds, by position, and each group after the call."""
         known = {self._graph.inputs[i]: x for i, x in arguments.items()}
         frame = Frame(known, arguments, dict(enumerate(ledgers)), self.held, self._divisions)
-        self._undos: dict[Group, Undo] = {}
         outputs = {i: x for i, x in enumerate(self._graph.outputs) if i not in self.returned}
         values = self._evaluate(frame, None, [*outputs.values(), *self._graph.effects])
-        stepped = []
-        for ledger, group in enumerate(self._plan.groups):
-            if group.families[0].loop:
-                stepped.append(Stepped(frame.ledgers[ledger], self._undos.get(group)))
-            else:
-                commit, owing = finished(frame, group, self._scalars)
-                stepped.append(Stepped(owing, commit))
+        stepped = [self._finish(frame, k, x) for k, x in enumerate(self._plan.groups)]
         return dict(zip(outputs, values)), stepped
+
+    def _finish(self, frame: Frame, ledger: int, group: Group) -> Stepped:
+        if group.families[0].loop:
+            return Stepped(frame.ledgers[ledger], frame.undos.get(group))
+        commit, owing = finished(frame, group, self._scalars)
+        if self._writing[group] is Writing.RETURNED:
+            return Stepped(owing, commit)
+        commit = _after(commit, self._direct_reads(frame, group))
+        if self._writing[group] is Writing.MADE:
+            return Stepped(owing._replace(tables=commit.apply(owing.tables)), None)
+        tables, undo = commit.apply_undoably(owing.tables)
+        return Stepped(owing._replace(tables=tables), undo)
 
     def _evaluate(self, frame: Frame, loop: Loop | None, wanted: Sequence[Node]) -> list[Any]:
         """Some nodes of the step or of a loop's body, and all that the families need there."""
@@ -144,7 +158,7 @@ class Runner:
             results = [*(loop.ends[k] for k in plain), *(loop.stacked[k] for k in stacked)]
             values = self._evaluate(inner, loop, [*results, *loop.effects])
             added = [term_entries(inner, family, x.term) for x, family in sums.items()]
-            steps = {k: self._step_in_place(inner, group) for k, group in groups.items()}
+            steps = {k: self._turn_of(inner, group) for k, group in groups.items()}
             carry = values[: len(plain)], {k: x.owing for k, x in steps.items()}
             return carry, (
                 values[len(plain) : len(results)],
@@ -165,34 +179,28 @@ class Runner:
         for (total, family), entries in zip(sums.items(), added):
             frame.added[total] = _unstacked(entries, self._divisions.get(family))
         order = slice(None, None, -1 if options["reverse"] else 1)
-        self._undos |= {
+        frame.undos |= {
             groups[k]: jax.tree.map(lambda x: x[order], undo) for k, undo in undos.items()
         }
 
-    def _step_in_place(self, frame: Frame, group: Group) -> Stepped:
+    def _turn_of(self, frame: Frame, group: Group) -> Stepped:
+        """One step of a loop. It logs rows as they are stored, which suits any earlier time."""
         commit, owing = finished(frame, group, self._scalars)
-        logs: list[Overwritten | None] = []
-        for k, (family, table, work) in enumerate(zip(group.families, owing.tables, commit.work)):
-            logs.append(None)
-            if not isinstance(work, ListedRows):
-                continue
-            ids = work.groups.ids
-            reads = [
-                frame.known[x]
-                for x, (own, _) in self._reads.items()
-                if own is family and x in frame.known
-            ]
-            if group in self._logged:
-                rows = gather(Source(x, ids, family.axes) for x in jax.tree.leaves(table))
-                logs[k] = Overwritten(
-                    jnp.where(work.groups.opens, ids, -1), Table(rows[0], rows[1:-1], rows[-1])
-                )
-                reads += rows
-            # On CPU, XLA copies a table unless its write depends on every read of it.
-            ids += sum(never(x.ravel()[0]).astype(ids.dtype) for x in reads)
-            commit.work[k] = work._replace(groups=work.groups._replace(ids=ids))
-        owing = owing._replace(tables=commit.apply(owing.tables))
-        return Stepped(owing, Undo(logs) if group in self._logged else None)
+        undo = None
+        if self._writing[group] is Writing.LOGGED:
+            undo = Undo([*map(_as_stored, owing.tables, commit.work)])
+        logged = [x.rows for x in undo.logs if x] if undo else []
+        commit = _after(commit, self._direct_reads(frame, group) + jax.tree.leaves(logged))
+        return Stepped(owing._replace(tables=commit.apply(owing.tables)), undo)
+
+    def _direct_reads(self, frame: Frame, group: Group) -> list[jax.Array]:
+        """The results of the group's lookups, but for those of rows that its step has fetched."""
+        return [
+            frame.known[node]
+            for node, (family, read) in self._reads.items()
+            if family in group.families and node in frame.known and family not in self._divisions
+            if not is_among_listed(frame, family, read)
+        ]
 
     def _has_rows(self, loop: Loop) -> bool:
         """Whether it cannot run as it was written."""
@@ -221,6 +229,22 @@ class Runner:
             and all(len(x.rows.members) == 1 and not x.rows.inflows for x in family.reads)
         )
         return division if fits else None
+
+
+def _as_stored(table: Table, work: object) -> Overwritten | None:
+    if not isinstance(work, ListedRows):
+        return None
+    ids, axes = work.groups.ids, table.stamps.ndim
+    param, *slots, stamps = gather(Source(x, ids, axes) for x in jax.tree.leaves(table))
+    return Overwritten(ids, work.groups.first, Table(param, slots, stamps))
+
+
+def _after(commit: Commit, reads: Sequence[jax.Array]) -> Commit:
+    """On CPU, XLA copies a table unless its write depends on every read of it."""
+    if not reads or not on_one_device(*reads):
+        return commit
+    firsts = (lax.slice(x, [0] * x.ndim, [1] * x.ndim).reshape(()).astype(float) for x in reads)
+    return dataclasses.replace(commit, later=commit.later + never(sum(firsts)))
 
 
 def _is_known(family: Family, waves: Mapping[Node, int], wave: int) -> bool:

@@ -13,9 +13,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from optim_rules._jax import is_debugging
+from optim_rules._jax import is_debugging, is_tracing
 from optim_rules._jit.calls import call_by_row, keep_apart
 from optim_rules._jit.deferred import DeferredArray, stand_in_for, value_of
 from optim_rules._jit.packing import (
@@ -60,9 +59,7 @@ class _Traces:
         self._warned: set[str] = set()
         self.jitted = {x: self._jit(function, x) for x in (False, True)}
         # Only `jax.jit` knows all that a trace depends on, such as the configuration.
-        self.identify: Any = jax.jit(
-            lambda key, leaves: (Static(_Slot()), jnp.zeros(())), static_argnums=0
-        )
+        self.identify: Any = jax.jit(lambda key, leaves: Static(_Slot()), static_argnums=0)
 
     def warn(self, message: str) -> None:
         """Once for each message, at the user's call."""
@@ -161,13 +158,13 @@ class Jitted:
                 arguments.call(jitted, [*map(value_of, leaves)]), arguments.has_objects
             )
         static = tuple((place, type(x), x) for place, x in arguments.static.items())
-        slot, probe = traces.identify((arguments.structure, static), _stand_ins(leaves))
+        slot = traces.identify((arguments.structure, static), _stand_ins(leaves))
         if (step := slot.value.step) is None:
             step = slot.value.step = self._traced(arguments)
             step.warn_of_dense_tables()
 
         results = None
-        if any(isinstance(x, jax.core.Tracer) for x in (probe, *leaves)):
+        if is_tracing():
             if step.analysis.plan({}, {}).groups:
                 traces.warn(
                     "sparse.jit is inside another jit, scan or transformation, where a step costs "

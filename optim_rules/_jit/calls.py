@@ -30,7 +30,7 @@ def call_by_row(plan: CompiledPlan, leaves: Sequence[Any]) -> list[Any] | None:
     ]
     old += plan.read_versions(leaves)
 
-    if plan.looped:
+    if plan.in_place:
         with LOCK, uninterrupted():
             values, new = _run(plan, old, fresh, others)
     else:
@@ -62,7 +62,7 @@ def _run(
 ) -> tuple[list[jax.Array], list[Version]]:
     ledgers = [x.settled() for x in old]
     written, overwritten = [], set()
-    for k in plan.looped:
+    for k in plan.written:
         if (k in fresh or k in plan.in_place) and old.count(old[k]) == 1:
             written.append(old[k].alone().tables)
             overwritten.add(k)

@@ -8,9 +8,10 @@ from jax.sharding import NamedSharding
 
 from optim_rules._backends.division import Division
 from optim_rules._catch_up.choice import Table
+from optim_rules._engine.opening import may_raise
 from optim_rules._engine.owing import Owing
 from optim_rules._engine.planning import Analysis, Group, Holding, StepPlan
-from optim_rules._engine.running import Runner
+from optim_rules._engine.running import Runner, Writing
 from optim_rules._jit.signature import Signature
 from optim_rules._jit.versions import Patcher, owing_types
 from optim_rules._tree.paths import Static
@@ -30,19 +31,20 @@ class After(NamedTuple):
 
 
 class CompiledPlan:
-    """A group with one step to make only reads its tables, and returns its writes as a patch.
+    """Where it can, a call writes a group's tables in place, and keeps the old rows as a patch.
 
-    A loop of steps has to write them. Unless they were donated, it keeps the rows that it
-    overwrites as a patch for the old version, or must be given a copy.
+    A callback that raises would take the buffers with it, and an exchange keeps no old rows. A
+    single step then only reads its tables, and returns its writes as the patch. A loop of steps
+    gets a copy.
 
     Attributes:
-        looped: the groups that make a loop of steps, by number.
+        written: the groups whose tables it writes, by number.
         in_place: those of them that need no copy.
         held: the arguments that lie in a ledger. The first ledgers are the groups'.
         others: the positions of the other arguments: those that are donated, and the rest.
         returned: the results that lie in a ledger.
         computed: the positions of the other results.
-        jitted: from the looped groups' tables, the `others` and the ledgers, to the `computed`
+        jitted: from the written groups' tables, the `others` and the ledgers, to the `computed`
             results and an `After` for each group.
     """
 
@@ -54,14 +56,16 @@ class CompiledPlan:
         divisions: Mapping[int, Division],
     ) -> None:
         self.signature, self.groups = signature, plan.groups
-        self.looped = [k for k, x in enumerate(plan.groups) if x.families[0].loop]
-        # A callback that raises would take donated buffers with it.
-        safe = [] if analysis.graph.effects else [plan.groups[k] for k in self.looped]
-        donated = [x for x in safe if all(signature.donated[i] for i in x.arguments)]
-        logged = [x for x in safe if x not in donated and _is_worth_a_log(x, divisions)]
-        self.in_place = [k for k in self.looped if plan.groups[k] in donated + logged]
+        is_safe = not may_raise(signature.jaxpr)
+        in_place = {x: _in_place(x, signature, divisions) if is_safe else None for x in plan.groups}
+        writing = {
+            x: how or (Writing.MADE if x.families[0].loop else Writing.RETURNED)
+            for x, how in in_place.items()
+        }
+        self.written = [k for k, x in enumerate(writing.values()) if x is not Writing.RETURNED]
+        self.in_place = [k for k, x in enumerate(in_place.values()) if x]
 
-        self._runner = Runner(analysis, plan, divisions, logged)
+        self._runner = Runner(analysis, plan, divisions, writing)
         self.held: Mapping[int, Holding] = self._runner.held
         others = [i for i in range(len(signature.donated)) if i not in self.held]
         self.others = [[i for i in others if signature.donated[i] == x] for x in (True, False)]
@@ -84,10 +88,10 @@ class CompiledPlan:
                 patcher.value.in_place.trace(owing.tables, patch)
 
     def lower(self, leaves: Sequence[Any]) -> jax.stages.Lowered:
-        """As one program: the last call's writes, which the next one starts with, and that call."""
+        """As one program: any writes that the last call has returned, and then a call."""
         ledgers, others = self._types(leaves)
         traced, count = self._traced(ledgers, others), len(self.groups)
-        after = {k: x for k, x in enumerate(traced.out_info[1]) if k not in self.looped}
+        after = {k: x for k, x in enumerate(traced.out_info[1]) if k not in self.written}
         patches = {k: x.patch for k, x in after.items()}
         if isinstance(ledgers[0].spoiled.sharding, NamedSharding):
             placed = traced.lower().compile().output_shardings[1]
@@ -96,7 +100,7 @@ class CompiledPlan:
         def step(own: list[Owing], donated: Any, kept: Any, read: list[Owing], patches: Any) -> Any:
             for k, patch in patches.items():
                 own[k] = own[k]._replace(tables=after[k].patcher.value.apply(own[k].tables, patch))
-            results = self._step([own[k].tables for k in self.looped], donated, kept, own + read)
+            results = self._step([own[k].tables for k in self.written], donated, kept, own + read)
             return results, [own[k].tables for k in patches]
 
         jitted = jax.jit(step, donate_argnums=(0, 1), **self.signature.compiling)
@@ -110,8 +114,8 @@ class CompiledPlan:
         return own + [x.owing for x in self.read_versions(leaves)], [*map(placed, self.others)]
 
     def _traced(self, ledgers: list[Owing], others: list[list[Any]]) -> jax.stages.Traced:
-        written = [ledgers[k].tables for k in self.looped]
-        kept = [x._replace(tables=[]) if k in self.looped else x for k, x in enumerate(ledgers)]
+        written = [ledgers[k].tables for k in self.written]
+        kept = [x._replace(tables=[]) if k in self.written else x for k, x in enumerate(ledgers)]
         return self.jitted.trace(written, *others, kept)
 
     def _step(
@@ -122,13 +126,13 @@ class CompiledPlan:
         ledgers: list[Owing],
     ) -> tuple[list[jax.Array], list[After]]:
         ledgers = list(ledgers)
-        for k, tables in zip(self.looped, written):
+        for k, tables in zip(self.written, written):
             ledgers[k] = ledgers[k]._replace(tables=tables)
         arguments = dict(zip(self.others[0] + self.others[1], donated + kept))
         results, stepped = self._runner(ledgers, arguments)
         after = []
         for k, (owing, patch) in enumerate(stepped):
-            owing = owing if k in self.looped else owing._replace(tables=[])
+            owing = owing if k in self.written else owing._replace(tables=[])
             patcher = Patcher(patch) if patch else None
             after.append(After(owing, Static(patcher), Patcher.arrays_of(patch)))
         return [results[i] for i in self.computed], after
@@ -147,8 +151,13 @@ def _on(like: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding) -> jax.Shap
     return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
 
 
-def _is_worth_a_log(group: Group, divisions: Mapping[int, Division]) -> bool:
-    """Whether the rows that a loop overwrites are fewer than all. An exchange keeps none."""
-    overwritten = sum(group.steps * x.entries for x in group.families)
+def _in_place(
+    group: Group, signature: Signature, divisions: Mapping[int, Division]
+) -> Writing | None:
+    """How a group can write the very buffers that it is given, if it can."""
     is_local = divisions.keys().isdisjoint(group.arguments)
-    return is_local and overwritten < sum(x.num_rows for x in group.families)
+    if all(signature.donated[i] for i in group.arguments):
+        return Writing.MADE if is_local or group.families[0].loop else None
+    overwritten = sum(group.steps * x.entries for x in group.families)
+    is_cheap = overwritten < sum(x.num_rows for x in group.families)
+    return Writing.LOGGED if is_local and is_cheap else None

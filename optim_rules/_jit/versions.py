@@ -1,7 +1,8 @@
 """The buffers behind deferred arrays, which successive results of a step share.
 
-A step only reads its tables, and returns its writes as a patch. The next call applies that patch in
-place, by when the state before it is usually gone. One that is still alive then gets a copy.
+Of a call's old and new version, the buffers hold one, and the other has a patch that makes them its
+own. The next call needs the buffers, by when the old version is usually gone. One that is still
+alive then gets a copy.
 """
 
 import contextlib
@@ -22,7 +23,8 @@ from optim_rules._backends.division import Division
 from optim_rules._catch_up.choice import Table
 from optim_rules._catch_up.idle import LAP, Clock
 from optim_rules._catch_up.replay import recorded_scalars
-from optim_rules._engine.owing import Commit, Owing, Undo, caught_up, members_of
+from optim_rules._engine.commits import Commit, Undo
+from optim_rules._engine.owing import Owing, caught_up, members_of
 from optim_rules._engine.planning import Group, Kind
 from optim_rules._interrupts import uninterrupted
 from optim_rules._jax import with_x64
@@ -126,9 +128,8 @@ class Version:
         """Its buffers, once no other version needs them."""
         with LOCK:
             if sum(ref() is not None for ref in self._sharers) > 1:
-                gc.collect(
-                    1
-                )  # Flax leaves states in reference cycles. This is cheaper than a copy.
+                # Flax leaves states in reference cycles. This is cheaper than a copy.
+                gc.collect(1)
             for other in [ref() for ref in self._sharers]:
                 if other is not None and self.shares_with(other):
                     other._leave()

@@ -1,6 +1,7 @@
 """Learns word vectors by skip-gram, in a table of a million hashed subwords."""
 
 import argparse
+import functools
 import io
 import sys
 import textwrap
@@ -55,14 +56,40 @@ def train(step: Callable[..., Any], run: Any, corpus: Corpus, steps: int) -> tup
     return run, 1e3 * float(np.median(times[1:]))  # The first step compiles.
 
 
-def time_dense_training(tx: optax.GradientTransformation, params: Params, corpus: Corpus) -> float:
-    def step(run: tuple[Params, Any], batch: Batch) -> tuple[Any, jax.Array]:
-        params, state = run
-        loss, grads = jax.value_and_grad(loss_fn)(params, batch)
-        updates, state = tx.update(grads, state, params)
-        return (optax.apply_updates(params, updates), state), loss
+def dense_step(tx: optax.GradientTransformation, run: tuple[Params, Any], batch: Batch) -> Any:
+    """A plain Optax step. Only the jit around it decides what it costs."""
+    params, state = run
+    loss, grads = jax.value_and_grad(loss_fn)(params, batch)
+    updates, state = tx.update(grads, state, params)
+    return (optax.apply_updates(params, updates), state), loss
 
-    return train(jax.jit(step, donate_argnums=0), (params, tx.init(params)), corpus, 6)[1]
+
+def learn(
+    tx: optax.GradientTransformation, corpus: Corpus, steps: int, example: Batch
+) -> tuple[Params, float]:
+    """Returns dense training's parameters, and the time of a step."""
+    step = sparse.jit(functools.partial(dense_step, tx), donate_argnums=0)
+    params = init_params(BUCKETS, len(corpus.vocabulary))
+    run = params, tx.init(params)
+    print(f"Path:\n{textwrap.indent(step.explain(run, example), '  ')}")
+    run, ms = train(step, run, corpus, steps)
+    return run[0], ms
+
+
+def learn_lazily(
+    tx: optax.GradientTransformation, corpus: Corpus, steps: int, example: Batch
+) -> tuple[Params, float]:
+    """Like `learn`, but absent rows stand still, which no dense step says."""
+    trainer = sparse.Trainer(loss_fn, tx, tables=["subwords", "contexts"], exact=False)
+    run = trainer.init(init_params(BUCKETS, len(corpus.vocabulary)))
+    print(f"Path:\n{textwrap.indent(trainer.explain(run, example), '  ')}")
+    run, ms = train(trainer.step, run, corpus, steps)
+    return trainer.params(run), ms
+
+
+def time_dense_training(tx: optax.GradientTransformation, params: Params, corpus: Corpus) -> float:
+    step = jax.jit(functools.partial(dense_step, tx), donate_argnums=0)
+    return train(step, (params, tx.init(params)), corpus, 6)[1]
 
 
 def show_neighbours(params: Params, corpus: Corpus) -> None:
@@ -96,18 +123,15 @@ def main(argv: list[str] | None = None) -> None:
     print(f"Device: {jax.devices()[0].device_kind}")
     print(f"Text: {corpus.size:,} words. Table: {BUCKETS:,} x {WIDTH}. Rule: {args.optimizer}.")
     tx = getattr(optax, args.optimizer)(**OPTIMIZERS[args.optimizer])
-    trainer = sparse.Trainer(loss_fn, tx, tables=["subwords", "contexts"], exact=not args.lazy)
-    run = trainer.init(init_params(BUCKETS, len(corpus.vocabulary)))
     rng = np.random.default_rng(2)
     held_out = corpus.batch(rng, 8192, held_out=True)
-    print(f"Path:\n{textwrap.indent(trainer.explain(run, corpus.batch(rng, BATCH_SIZE)), '  ')}")
-    print(f"Held-out loss before: {trainer.apply(loss_fn, run, held_out) / 8192:.3f}")
+    evaluate = jax.jit(lambda params: loss_fn(params, held_out) / 8192)
+    print(f"Held-out loss before: {evaluate(init_params(BUCKETS, len(corpus.vocabulary))):.3f}")
 
     steps = args.steps or int(np.clip(corpus.size // 120, 20, 3000))
-    run, sparse_ms = train(trainer.step, run, corpus, steps)
-    print(f"Held-out loss after: {trainer.apply(loss_fn, run, held_out) / 8192:.3f}")
-    params = trainer.params(run)
-    del run
+    learner = learn_lazily if args.lazy else learn
+    params, sparse_ms = learner(tx, corpus, steps, corpus.batch(rng, BATCH_SIZE))
+    print(f"Held-out loss after: {evaluate(params):.3f}")
     print("Nearest neighbours:")
     show_neighbours(params, corpus)
 
