@@ -137,7 +137,9 @@ SECTIONS = {
     ],
     "jit": [
         Comparison("RMSProp with momentum", "jit", Work(kind="train"), "trainer"),
+        Comparison("RMSProp with momentum, donated", "jit_donated", Work(kind="train"), "trainer"),
         Comparison("Adam at long gaps", "jit", LONG_GAPS, "trainer"),
+        Comparison("Adam at long gaps, donated", "jit_donated", LONG_GAPS, "trainer"),
         Comparison("Adam at long gaps", "jit", LONG_GAPS, "optax_loss"),
         Comparison(
             "Scheduled AdamW at long gaps",

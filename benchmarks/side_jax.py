@@ -82,7 +82,7 @@ def build(side: str, work: Work) -> Runner:
 
     The side "layers" is the recommender given its pooled rows, and returning their gradient.
     The side "trainer" is stock Optax in the Trainer, and may add _lazy, _flushed or _scheduled.
-    The side "jit" is a dense step of stock Optax under `sparse.jit`, and may add _scheduled.
+    The side "jit" is a dense Optax step under `sparse.jit`, and may add _scheduled or _donated.
     With _loss a step returns the loss, as the Trainer's does. With _fused it is `apply_gradients`.
     """
     side, fused = side.removesuffix("_fused"), side.endswith("_fused")
@@ -139,7 +139,7 @@ def build(side: str, work: Work) -> Runner:
     if side == "dispatch":  # A step that computes nothing.
         step = lambda params, state, *_: (params, state, None)  # noqa: E731
     if side.startswith("jit"):
-        return build_jit(optimizer(optax, work.rule, rate), params, batches, given)
+        return build_jit(side, optimizer(optax, work.rule, rate), params, batches, given)
     if side.startswith("trainer"):
         return build_trainer(side, optimizer(optax, work.rule, rate), params, batches, given)
     live = [params, tx.init(params)]
@@ -192,8 +192,8 @@ def build_trainer(side: str, tx: Any, params: Any, batches: Any, given: Any) -> 
     return Runner(advance, lambda ids: np.asarray(trainer.params(live[0])["tables"][0][ids]), facts)
 
 
-def build_jit(tx: Any, params: Any, batches: Any, given: Any) -> Runner:
-    @sparse.jit
+def build_jit(side: str, tx: Any, params: Any, batches: Any, given: Any) -> Runner:
+    @sparse.jit(donate_argnums=(0, 1) if "donated" in side else ())
     def step(params: Any, state: Any, ids: Any, given: Any) -> Any:
         result, grads = jax.value_and_grad(lookup_loss, has_aux=True)(params, ids, given)
         updates, state = tx.update(grads, state, params)

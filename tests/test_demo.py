@@ -1,21 +1,29 @@
 """The demo, on a smaller table, and the files that users give it."""
 
+import functools
 import gzip
 import math
 import re
 
+import jax
+import numpy as np
+import optax
 import pytest
 
-from optim_rules import demo
+from optim_rules import demo, sparse
 from optim_rules.demo import _corpus
 
 TEXT = "Größe der Wörter\nहिन्दी भाषा 中文\n"
 WORDS = ["größe", "der", "wörter", "हिन्दी", "भाषा", "中", "文"]
 
 
-def test_the_demo_learns(monkeypatch, capsys):
-    monkeypatch.setattr(demo, "BUCKETS", 2**14)
-    demo.main(["--steps", "150", "--optimizer", "rmsprop"])
+@pytest.mark.quick("exact")
+@pytest.mark.parametrize(
+    ("options", "path"), [([], "by row (closed form)"), (["--lazy"], "lazy")], ids=["exact", "lazy"]
+)
+def test_the_demo_learns(options, path, monkeypatch, capsys):
+    monkeypatch.setattr(demo, "BUCKETS", 2**16)
+    demo.main(["--steps", "150", "--optimizer", "rmsprop", *options])
     output = capsys.readouterr().out
     before, after = map(float, re.findall(r"Held-out loss \w+: (\S+)", output))
     assert before == pytest.approx(math.log(6) + 5 * math.log(1.2), abs=0.001)
@@ -25,12 +33,24 @@ def test_the_demo_learns(monkeypatch, capsys):
         for part in (
             "Device:",
             "Path:",
-            "exact (closed form)",
+            path,
             "step   150/150",
             "neighbours",
             "dense Optax",
         )
     )
+
+
+def test_its_step_runs_on_the_kernels(standard_promotion):
+    tx = optax.rmsprop(**demo.OPTIMIZERS["rmsprop"])
+    params = {
+        name: jax.ShapeDtypeStruct((rows, demo.WIDTH), np.float32)
+        for name, rows in dict(subwords=demo.BUCKETS, contexts=3_000).items()
+    }
+    batch = _corpus.Batch(np.zeros((512, 16), np.int32), np.zeros((512, 6), np.int32))
+    step = sparse.jit(functools.partial(demo.dense_step, tx))
+    lowered = step.lower((params, jax.eval_shape(tx.init, params)), batch)
+    assert "optim_rules_step_rows" in lowered.compile().as_text()
 
 
 @pytest.mark.filterwarnings("error")

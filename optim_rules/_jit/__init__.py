@@ -1,7 +1,6 @@
 """`sparse.jit`: a dense training step as it was written, at the cost of the rows that it reads."""
 
 import contextlib
-import contextvars
 import functools
 import inspect
 import itertools
@@ -29,11 +28,9 @@ from optim_rules._jit.traced_step import TracedStep
 from optim_rules._program.blame import is_library
 from optim_rules._tree.paths import Static
 
-_is_examined = contextvars.ContextVar("is_examined", default=False)
 
-
-class _NewTypes(Exception):
-    """A function that had no table so far was called with arguments that it has not seen."""
+class _NeedsMore(Exception):
+    """Stops `jax.jit`, before it runs anything, on a call that it cannot make by itself."""
 
 
 class _Slot:
@@ -47,17 +44,20 @@ class _Traces:
 
     Attributes:
         is_plain: no call so far has needed more than `jax.jit`, unless it had deferred arrays.
-        reads_rows: a call would gain if it were given any.
+        reads_rows: a call would gain if it were given any. None before the first trace.
+        jitted: the function, without NNX objects and with them.
+        guarded: the first of those for a plain call, which then runs no Python.
     """
 
     def __init__(self, function: Callable[[], Any], options: dict[str, Any]) -> None:
         self.options = options
         self.parameters = parameter_names(function())
         self.static = static_places(function(), options)
-        self.is_plain = True
-        self.reads_rows = False
+        self.is_plain = "compiler_options" not in options  # Only an outermost jit takes those.
+        self.reads_rows: bool | None = None
         self._warned: set[str] = set()
         self.jitted = {x: self._jit(function, x) for x in (False, True)}
+        self.guarded: Any = jax.jit(_named_as(function, self._guarded), **options)
         # Only `jax.jit` knows all that a trace depends on, such as the configuration.
         self.identify: Any = jax.jit(lambda key, leaves: Static(_Slot()), static_argnums=0)
 
@@ -74,21 +74,48 @@ class _Traces:
             return self.options | {"out_shardings": (None, self.options["out_shardings"])}
         return self.options
 
+    def step_for(self, arguments: Arguments) -> TracedStep:
+        static = tuple((place, type(x), x) for place, x in arguments.static.items())
+        slot = self.identify((arguments.structure, static), _stand_ins(arguments.leaves)).value
+        if slot.step is None:
+            slot.step = self.traced(arguments)
+            slot.step.warn_of_dense_tables()
+        return slot.step
+
+    def traced(self, arguments: Arguments) -> TracedStep:
+        trace = self.jitted[arguments.has_objects].trace
+        traced = arguments.call(trace, _stand_ins(arguments.leaves))
+        options = self.options_for(arguments.has_objects)
+        step = TracedStep(Signature.of(traced, arguments, options, self.parameters), self.warn)
+        self.reads_rows = self.reads_rows or bool(step.analysis.families)
+        self.is_plain &= arguments.is_plain and not step.signature.is_packed and not step.may_gain
+        return step
+
+    def _guarded(self, *args: Any, **kwargs: Any) -> Any:
+        """JAX never again dispatches quickly on types that have raised, so plain ones must not."""
+        arguments = Arguments(args, kwargs, self.static)
+        if arguments.is_plain:
+            self.step_for(arguments)
+        if not (arguments.is_plain and self.is_plain):
+            raise _NeedsMore
+        return self.jitted[False](*args, **kwargs)
+
     def _jit(self, function: Callable[[], Any], has_objects: bool) -> Any:
         def traced(*args: Any, **kwargs: Any) -> Any:
-            if not _is_examined.get():
-                raise _NewTypes
-            token = _is_examined.set(False)
-            try:
-                return call_unpacked(function(), args, kwargs, has_objects)
-            finally:
-                _is_examined.reset(token)
+            return call_unpacked(function(), args, kwargs, has_objects)
 
-        traced.__name__ = traced.__qualname__ = getattr(function(), "__name__", "step")
-        # JAX follows this for the arguments' names, and for the file and line in its errors.
-        is_weak = isinstance(function, weakref.ref)
-        vars(traced)["__wrapped__"] = weakref.proxy(function()) if is_weak else function()
-        return jax.jit(traced, **self.options_for(has_objects))
+        return jax.jit(_named_as(function, traced), **self.options_for(has_objects))
+
+
+def _named_as(function: Callable[[], Any], body: Callable[..., Any]) -> Callable[..., Any]:
+    def named(*args: Any, **kwargs: Any) -> Any:
+        return body(*args, **kwargs)
+
+    named.__name__ = named.__qualname__ = getattr(function(), "__name__", "step")
+    # JAX follows this for the arguments' names, and for the file and line in its errors.
+    is_weak = isinstance(function, weakref.ref)
+    vars(named)["__wrapped__"] = weakref.proxy(function()) if is_weak else function()
+    return named
 
 
 _traces: weakref.WeakKeyDictionary[Any, dict[Hashable, _Traces]] = weakref.WeakKeyDictionary()
@@ -117,13 +144,14 @@ class Jitted:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         traces = self._traces
-        if traces.is_plain and not (traces.reads_rows and _has_deferred((args, kwargs))):
+        may_read = traces.reads_rows is not False
+        if traces.is_plain and not (is_debugging() or (may_read and _has_deferred((args, kwargs)))):
             try:
-                return traces.jitted[False](*args, **kwargs)
-            except (_NewTypes, TypeError):  # Nothing has run, and a true error comes again below.
+                return traces.guarded(*args, **kwargs)
+            except (_NeedsMore, TypeError):  # Nothing has run, and a true error comes again below.
                 pass
         arguments = Arguments(args, kwargs, traces.static)
-        with _examining(arguments):
+        with _flattened(arguments):
             return self._call(arguments)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -132,14 +160,14 @@ class Jitted:
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """A line for each large array: whether a call with these arguments goes by row, and why."""
         arguments = Arguments(args, kwargs, self._traces.static)
-        with _examining(arguments):
-            return self._traced(arguments).explain(arguments.leaves)
+        with _flattened(arguments):
+            return self._traces.traced(arguments).explain(arguments.leaves)
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The program of a steady step, for inspection. The arguments may be only their types."""
         arguments = Arguments(args, kwargs, self._traces.static)
-        with _examining(arguments):
-            if compiled := self._traced(arguments).compiled(arguments.leaves):
+        with _flattened(arguments):
+            if compiled := self._traces.traced(arguments).compiled(arguments.leaves):
                 return compiled.lower(arguments.leaves)
             return arguments.call(
                 self._traces.jitted[arguments.has_objects].lower, _stand_ins(arguments.leaves)
@@ -147,7 +175,7 @@ class Jitted:
 
     def clear_cache(self) -> None:
         """Forgets the function's traces and compiled programs."""
-        for jitted in (*self._traces.jitted.values(), self._traces.identify):
+        for jitted in (*self._traces.jitted.values(), self._traces.guarded, self._traces.identify):
             jitted.clear_cache()
 
     def _call(self, arguments: Arguments) -> Any:
@@ -157,12 +185,7 @@ class Jitted:
             return result_of(
                 arguments.call(jitted, [*map(value_of, leaves)]), arguments.has_objects
             )
-        static = tuple((place, type(x), x) for place, x in arguments.static.items())
-        slot = traces.identify((arguments.structure, static), _stand_ins(leaves))
-        if (step := slot.value.step) is None:
-            step = slot.value.step = self._traced(arguments)
-            step.warn_of_dense_tables()
-
+        step = traces.step_for(arguments)
         results = None
         if is_tracing():
             if step.analysis.plan({}, {}).groups:
@@ -173,25 +196,12 @@ class Jitted:
         else:
             keep_apart(leaves)
             compiled = step.compiled(leaves)
-            traces.is_plain &= not (compiled and compiled.groups)
             results = call_by_row(compiled, leaves) if compiled else None
         if results is None:
             result = arguments.call(jitted, [*map(value_of, leaves)])
         else:
             result = step.signature.structure.unflatten(results)
         return result_of(result, arguments.has_objects) if step.signature.is_packed else result
-
-    def _traced(self, arguments: Arguments) -> TracedStep:
-        traces = self._traces
-        traced = arguments.call(
-            traces.jitted[arguments.has_objects].trace, _stand_ins(arguments.leaves)
-        )
-        options = traces.options_for(arguments.has_objects)
-        step = TracedStep(Signature.of(traced, arguments, options, traces.parameters), traces.warn)
-        traces.reads_rows |= bool(step.analysis.families)
-        traces.is_plain &= arguments.is_plain and not step.signature.is_packed
-        traces.is_plain &= not step.analysis.plan({}, {}).groups
-        return step
 
 
 class _Method:
@@ -216,14 +226,10 @@ class _Method:
 
 
 @contextlib.contextmanager
-def _examining(arguments: Arguments) -> Iterator[None]:
-    token = _is_examined.set(True)
-    try:
-        with arguments.context():
-            arguments.flatten()
-            yield
-    finally:
-        _is_examined.reset(token)
+def _flattened(arguments: Arguments) -> Iterator[None]:
+    with arguments.context():
+        arguments.flatten()
+        yield
 
 
 def _has_deferred(tree: Any) -> bool:

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import jax
+
 from optim_rules._backends.division import Division
 from optim_rules._engine.planning import Analysis, Holding, StepPlan, explanation
 from optim_rules._jit.compiled_plan import CompiledPlan
@@ -26,6 +28,12 @@ class TracedStep:
         self._members = [i for family in self.analysis.families for i in family.arguments]
         self._by_call: dict[Hashable, CompiledPlan | None] = {}
         self._by_plan: dict[Hashable, CompiledPlan | None] = {}
+
+    @property
+    def may_gain(self) -> bool:
+        """Whether a table may be stepped by row. On a mesh, even a short one is."""
+        on_a_mesh = jax.device_count() > 1 and any(self.analysis.families.values())
+        return on_a_mesh or bool(self.analysis.plan({}, {}).groups)
 
     def compiled(self, leaves: Sequence[Any]) -> CompiledPlan | None:
         """None if the call runs as it was written."""

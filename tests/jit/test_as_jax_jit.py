@@ -3,6 +3,7 @@
 import functools
 import gc
 import re
+import sys
 import weakref
 
 import jax
@@ -33,6 +34,33 @@ def test_a_function_with_no_table_is_traced_once_for_each_type():
     jitted.clear_cache()
     traces.clear()
     assert jitted(1.0) == 2 and len(traces) == 1
+
+
+def test_a_function_with_no_table_soon_runs_none_of_jaxs_python():
+    step, called = sparse.jit(lambda x: x + 1), set()
+    inputs = jnp.ones(2), jnp.ones(3)
+    for x in inputs:
+        step(x)
+    sys.setprofile(lambda frame, event, _: called.add(frame.f_code.co_name))
+    try:
+        for x in inputs:
+            step(x)
+    finally:
+        sys.setprofile(None)
+    assert "__call__" in called
+    assert "cache_miss" not in called
+
+
+def test_a_step_by_row_is_traced_once():
+    traces = []
+
+    @sparse.jit
+    def step(state, ids):
+        traces.append(ids)
+        return optax_step()(state, ids)
+
+    assert deferred(run(step, start(), batches(3))[0])
+    assert len(traces) == 1
 
 
 def test_it_does_not_keep_a_function_alive():
