@@ -173,6 +173,13 @@ class Jitted:
                 self._traces.jitted[arguments.has_objects].lower, _stand_ins(arguments.leaves)
             )
 
+    def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """The dense function, as `jax.jit` traces it."""
+        return self._traces.jitted[False].trace(*args, **kwargs)
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        return self._traces.jitted[False].eval_shape(*args, **kwargs)
+
     def clear_cache(self) -> None:
         """Forgets the function's traces and compiled programs."""
         for jitted in (*self._traces.jitted.values(), self._traces.guarded, self._traces.identify):

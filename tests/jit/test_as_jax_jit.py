@@ -51,6 +51,13 @@ def test_a_function_with_no_table_soon_runs_none_of_jaxs_python():
     assert "cache_miss" not in called
 
 
+def test_trace_and_eval_shape_are_those_of_the_dense_step():
+    ours, theirs = sparse.jit(optax_step()), jax.jit(optax_step())
+    args = start(), batches()[0]
+    assert ours.eval_shape(*args) == theirs.eval_shape(*args)
+    assert str(ours.trace(*args).jaxpr) == str(theirs.trace(*args).jaxpr)
+
+
 def test_a_step_by_row_is_traced_once():
     traces = []
 
