@@ -47,7 +47,8 @@ class Coast:
     def of(cls, idle: IdleStep, quotient: Quotient, fades: Fades) -> "Coast | None":
         root, above, below = quotient.root, fades.get(quotient.slot), fades.get(quotient.root.slot)
         epsilons: Any = root.inside.number, root.outside.number
-        if above is None or not below or None in epsilons or min(epsilons) < 0:
+        # With no epsilon, only a replay gets NaN where dense training does.
+        if above is None or not below or None in epsilons or min(epsilons) < 0 or not any(epsilons):
             return None
         if not (0 < below <= 1 and above**2 < below):
             return None
@@ -57,8 +58,6 @@ class Coast:
         pairs = zip(scales, scales[1:] + scales[-1:])
         if None in scales or not all(0 < b <= a < math.inf for a, b in pairs):
             return None
-        if not any(epsilons):
-            return cls(quotient, below, length, 1)
         # The quotient is a sigmoid in log(stretch), analytic within pi of the real axis.
         later: Any = [number_at(idle, root.scale, count + length) for count in counts]
         ratio = max(a / (b or a) for a, b in zip(scales, later))

@@ -17,7 +17,7 @@ from optim_rules._engine.opening import StepGraph
 from optim_rules._plan.call import NotByRow
 from optim_rules._plan.from_optax import counts_up
 from optim_rules._plan.plan import LeafGroup
-from optim_rules._program.folding import constant, fold
+from optim_rules._program.folding import constant, fold, number_of
 from optim_rules._program.graph import RESHAPES, Node, applied, dependents, ordered
 from optim_rules._program.row_step import Gate, RowStep
 from optim_rules._rules.row import working_dtype
@@ -63,6 +63,10 @@ def absence_of(graph: StepGraph, family: Family, scalars: Scalars) -> Absence:
     gate = next(_gates(unfolded, stored, zeros), None)
     given = {x: constant(x.aval, 0) for x in zeros} | _set_to(gate, is_open=True)
     new = fold(unfolded, given)
+    if _divides_zero_by_zero(unfolded, stored, given) > _divides_zero_by_zero(new, stored, {}):
+        # Folding has hidden a NaN that dense training gets, so the arithmetic is replayed in full.
+        zeros_as_arrays = {x: dataclasses.replace(given[x], op="zeros", params={}) for x in zeros}
+        new = fold(unfolded, given | zeros_as_arrays)
 
     counts = dict(_counts(graph, family, scalars, gate, set(ordered(new))))
     outputs = [_change(new[0], stored[0]), *new[1:]]
@@ -88,6 +92,19 @@ def absence_of(graph: StepGraph, family: Family, scalars: Scalars) -> Absence:
         zeros,
         unfolded if may_spread and not is_reset else None,
     )
+
+
+def _divides_zero_by_zero(
+    new: Sequence[Node], stored: Sequence[Node], given: Mapping[Node, Node]
+) -> bool:
+    """Whether a row of zeros becomes NaN. An epsilon that is known only at run time may be 0."""
+    nodes = ordered(new)
+    by_row = dependents(nodes, [*stored, *given])
+    added = (x for node in nodes if node.op == "add" and node in by_row for x in node.operands)
+    epsilons = [x for x in added if x not in by_row and x.op != "constant"]
+    zeros = {x: constant(x.aval, 0) for x in (*stored, *epsilons)}
+    numbers = map(number_of, ordered(fold(new, {**given, **zeros})))
+    return any(x != x for x in numbers)
 
 
 def _gates(new: Sequence[Node], stored: Sequence[Node], zeros: Sequence[Node]) -> Iterator[Gate]:

@@ -1,11 +1,11 @@
 """Writing a step's rows to its tables, and taking that back."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from optim_rules._backends.dispatch import run_all
@@ -17,6 +17,7 @@ from optim_rules._catch_up.tables import Lagging, stamped
 from optim_rules._engine.owing import Current, fetch_members, needed_by_step, with_tables
 from optim_rules._jax import pytree
 from optim_rules._program.row_function import RowFunction, RowType, one_row, trace_rows
+from optim_rules._tree.nodes import map_instances
 
 _Row = tuple[list[jax.Array], Current, Table]
 
@@ -34,8 +35,7 @@ class Overwritten(NamedTuple):
 
     Attributes:
         ids, first: as in `IdGroups`.
-        rows: an array for each of the table's, with a row at each id's first entry. One number may
-            stand for all the stamps.
+        rows: an array for each of the table's, with a row for each id.
     """
 
     ids: jax.Array
@@ -47,8 +47,8 @@ class Overwritten(NamedTuple):
             return lax.scan(lambda x, turn: (turn.restored(x), None), table, self, reverse=True)[0]
         is_first = self.first == jnp.arange(len(self.first), dtype=self.first.dtype)
         ids = jnp.where(is_first, self.ids, -1)
-        rows = self.rows._replace(stamps=jnp.broadcast_to(self.rows.stamps, ids.shape))
-        return jax.tree.map(lambda x, old: write_rows(x, ids, old, table.stamps.ndim), table, rows)
+        axes = table.stamps.ndim
+        return jax.tree.map(lambda x, old: write_rows(x, ids, old, axes), table, self.rows)
 
 
 @pytree
@@ -78,7 +78,7 @@ class Commit:
     work: list[ListedRows | Shares | None]
 
     def apply(self, tables: list[Table]) -> list[Table]:
-        stepped = {k: table for k, (_, table) in self._on_one_device(_step, tables).items()}
+        stepped = self._on_one_device(tables)
         shares = [x if isinstance(x, Shares) else None for x in self.work]
         shared = dataclasses.replace(self, work=[])
         for positions in alike(shares):
@@ -87,25 +87,18 @@ class Commit:
                 stepped |= zip(positions, written)
         return [stepped.get(k, table) for k, table in enumerate(tables)]
 
-    def apply_undoably(self, tables: list[Table]) -> tuple[list[Table], Undo]:
-        """On one device. The old rows are kept caught up, since the fetch has some of them so."""
-        new: list[Table] = list(tables)
-        logs: list[Overwritten | None] = [None] * len(tables)
-        for k, (kept, table) in self._on_one_device(_keep_and_step, tables).items():
-            new[k] = table
-            work = self.work[k]
-            assert isinstance(work, ListedRows)
-            others = (i for i in range(1 + len(new[k].slots)) if i not in work.fetched)
-            members = work.fetched | dict(zip(others, kept))
-            param, *slots = (members[i] for i in sorted(members))
-            rows = Table(param, slots, self.lagging.clock.now)
-            logs[k] = Overwritten(work.groups.ids, work.groups.first, rows)
-        return new, Undo(logs)
+    def blank(self) -> "Commit":
+        """From the types of a commit on one device, NumPy arrays that list no row."""
 
-    def _on_one_device(
-        self, step: Callable[["Commit", _Row], list[jax.Array]], tables: list[Table]
-    ) -> dict[int, tuple[list[jax.Array], Table]]:
-        """For the tables that take no exchange: the first results of `step`, and the new table."""
+        def padding(work: ListedRows) -> ListedRows:
+            ids = work.groups.ids - 1
+            return work._replace(groups=work.groups._replace(ids=ids, rows=ids))
+
+        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self)
+        return map_instances(ListedRows, padding, zeros)
+
+    def _on_one_device(self, tables: list[Table]) -> dict[int, Table]:
+        """The new tables, of those that take no exchange."""
         work = {k: x for k, x in enumerate(self.work) if isinstance(x, ListedRows)}
         if not work:
             return {}
@@ -116,7 +109,7 @@ class Commit:
             jax.tree.map(one_row, first.fetched),
             jax.tree.map(lambda x: one_row(x, axes), tables[min(work)]),
         )
-        function = trace_rows(step, dataclasses.replace(self, work=[]), types)
+        function = trace_rows(_step, dataclasses.replace(self, work=[]), types)
         operations = (
             StepRows(
                 function,
@@ -131,7 +124,7 @@ class Commit:
             for k, own in work.items()
         )
         results = zip(work, run_all(operations))
-        return {k: (outputs, Table(new[0], new[1:-1], new[-1])) for k, (outputs, new) in results}
+        return {k: Table(new[0], new[1:-1], new[-1]) for k, (_, new) in results}
 
 
 def _visit(
@@ -146,21 +139,10 @@ def _visit(
     return own.apply(tables), []
 
 
-def _current(commit: Commit, rows: _Row) -> list[jax.Array]:
-    _, fetched, row = rows
-    lagging = commit.lagging
-    members = [row.param, *lagging.catch_up.faded(lagging.clock, row.stamps, row.slots)]
-    return [fetched.get(k, x) for k, x in enumerate(members)]
-
-
 def _step(commit: Commit, rows: _Row) -> list[jax.Array]:
-    inflows, _, row = rows
-    old = _current(commit, rows)
+    inflows, fetched, row = rows
+    lagging = commit.lagging
+    faded = [row.param, *lagging.catch_up.faded(lagging.clock, row.stamps, row.slots)]
+    old = [fetched.get(k, x) for k, x in enumerate(faded)]
     new = (x.reshape(like.shape) for x, like in zip(commit.step(*inflows, *old), old))
     return [*new, stamped(row.stamps, commit.later)]
-
-
-def _keep_and_step(commit: Commit, rows: _Row) -> list[jax.Array]:
-    """The members that were not fetched, as they are now, and then the step."""
-    kept = [x for k, x in enumerate(_current(commit, rows)) if k not in rows[1]]
-    return kept + _step(commit, rows)

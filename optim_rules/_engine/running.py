@@ -32,7 +32,7 @@ class Writing(enum.Enum):
 
     RETURNED = enum.auto()  # The tables are only read.
     MADE = enum.auto()
-    LOGGED = enum.auto()  # They are made, and the old rows are returned.
+    LOGGED = enum.auto()  # A loop of steps makes them, and returns the old rows.
 
 
 class Stepped(NamedTuple):
@@ -104,10 +104,7 @@ class Runner:
         if self._writing[group] is Writing.RETURNED:
             return Stepped(owing, commit)
         commit = _after(commit, self._direct_reads(frame, group))
-        if self._writing[group] is Writing.MADE:
-            return Stepped(owing._replace(tables=commit.apply(owing.tables)), None)
-        tables, undo = commit.apply_undoably(owing.tables)
-        return Stepped(owing._replace(tables=tables), undo)
+        return Stepped(owing._replace(tables=commit.apply(owing.tables)), None)
 
     def _evaluate(self, frame: Frame, loop: Loop | None, wanted: Sequence[Node]) -> list[Any]:
         """Some nodes of the step or of a loop's body, and all that the families need there."""

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from optim_rules._engine.planning import Group
+from optim_rules._engine.running import Writing
 from optim_rules._interrupts import uninterrupted
-from optim_rules._jit.compiled_plan import After, CompiledPlan
+from optim_rules._jit.compiled_plan import After, CompiledPlan, Owned
 from optim_rules._jit.deferred import DeferredArray, value_of
 from optim_rules._jit.signature import Signature
 from optim_rules._jit.versions import LOCK, Patch, Version, first_version, steps_allowed
@@ -60,33 +61,40 @@ def keep_apart(leaves: Sequence[Any]) -> None:
 def _run(
     plan: CompiledPlan, old: list[Version], fresh: Collection[int], others: list[list[Any]]
 ) -> tuple[list[jax.Array], list[Version]]:
-    ledgers = [x.settled() for x in old]
-    written, overwritten = [], set()
-    for k in plan.written:
-        if (k in fresh or k in plan.in_place) and old.count(old[k]) == 1:
-            written.append(old[k].alone().tables)
-            overwritten.add(k)
+    # A version that the call also reads in another place must stay as it is.
+    overwritten = [k for k in {*plan.in_place, *fresh} if old.count(old[k]) == 1]
+    carried = [k for k in plan.in_place if k in overwritten and plan.writing[k] is Writing.RETURNED]
+    ledgers = [x.settled(plan.patchers[k] if k in carried else None) for k, x in enumerate(old)]
+    owned: Owned = {}
+    for k, how in enumerate(plan.writing):
+        if k in carried:  # One program serves all calls, so a blank stands in for no patch.
+            patch = old[k].patch or old[k].blank_patch(plan.patchers[k])
+            owned[k] = old[k].alone().tables, patch.arrays
+        elif how is Writing.RETURNED:
+            continue
+        elif k in overwritten:
+            owned[k] = old[k].alone().tables, []
         else:
-            written.append(jax.tree.map(jnp.copy, ledgers[k].tables))
+            owned[k] = jax.tree.map(jnp.copy, ledgers[k].tables), []
         ledgers[k] = ledgers[k]._replace(tables=[])
-    values, groups = plan.jitted(written, *others, ledgers)
-    steps = (x.steps for x in plan.groups)
-    new = [_successor(old[k], x, next(steps), k in overwritten) for k, x in enumerate(groups)]
-    return values, new
+    values, groups = plan.jitted(owned, *others, ledgers)
+    return values, [_successor(plan, k, old[k], x, k in overwritten) for k, x in enumerate(groups)]
 
 
-def _successor(old: Version, after: After, steps: int, is_overwritten: bool) -> Version:
+def _successor(
+    plan: CompiledPlan, k: int, old: Version, after: After, is_overwritten: bool
+) -> Version:
     """The next version. Of the two, the one that the buffers do not hold gets the patch."""
     assert old.owing is not None
-    patch = Patch(after.patcher.value, after.patch) if after.patcher.value else None
     tables = after.owing.tables or old.owing.tables
-    new = Version(old.kind, after.owing._replace(tables=tables), old.steps_left - steps)
-    if not after.owing.tables:
-        new.patch = patch
+    steps_left = old.steps_left - plan.groups[k].steps
+    new = Version(old.kind, after.owing._replace(tables=tables), steps_left)
+    how = plan.writing[k]
+    if how is Writing.RETURNED or (how is Writing.LOGGED and is_overwritten):
+        old.owing, old.patch = old.owing._replace(tables=tables), None
         old.share_with(new)
-    elif is_overwritten and patch:
-        old.owing, old.patch = old.owing._replace(tables=tables), patch
-        old.share_with(new)
+        lacking = new if how is Writing.RETURNED else old
+        lacking.patch = Patch(plan.patchers[k], after.patch)
     elif is_overwritten:
         old.owing = None
     return new

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import NamedSharding
 
 from optim_rules._backends.division import Division
 from optim_rules._catch_up.choice import Table
@@ -30,22 +29,27 @@ class After(NamedTuple):
     patch: list[jax.Array]
 
 
-class CompiledPlan:
-    """Where it can, a call writes a group's tables in place, and keeps the old rows as a patch.
+# For each group whose buffers a call may write: those, and the patch to apply first, if any.
+Owned = dict[int, tuple[list[Table], list[Any]]]
 
-    A callback that raises would take the buffers with it, and an exchange keeps no old rows. A
-    single step then only reads its tables, and returns its writes as the patch. A loop of steps
-    gets a copy.
+
+class CompiledPlan:
+    """Unless a group is donated, a step only reads its tables, and returns its writes as a patch.
+
+    The next call applies that patch in place, in the same program. A callback that raises would
+    take the buffers with it, so a step that has one leaves the patch to a program of its own. So
+    does a step on a mesh. A loop of steps must write, and so logs the old rows or gets a copy.
 
     Attributes:
-        written: the groups whose tables it writes, by number.
-        in_place: those of them that need no copy.
+        writing: for each group, what becomes of its writes.
+        in_place: the groups, by number, whose very buffers a call may write.
+        patchers: for each group, what applies its patches. They are known after `check`.
         held: the arguments that lie in a ledger. The first ledgers are the groups'.
         others: the positions of the other arguments: those that are donated, and the rest.
         returned: the results that lie in a ledger.
         computed: the positions of the other results.
-        jitted: from the written groups' tables, the `others` and the ledgers, to the `computed`
-            results and an `After` for each group.
+        jitted: from what is `Owned`, the `others` and the ledgers, to the `computed` results and an
+            `After` for each group.
     """
 
     def __init__(
@@ -57,15 +61,15 @@ class CompiledPlan:
     ) -> None:
         self.signature, self.groups = signature, plan.groups
         is_safe = not may_raise(signature.jaxpr)
-        in_place = {x: _in_place(x, signature, divisions) if is_safe else None for x in plan.groups}
-        writing = {
-            x: how or (Writing.MADE if x.families[0].loop else Writing.RETURNED)
-            for x, how in in_place.items()
-        }
-        self.written = [k for k, x in enumerate(writing.values()) if x is not Writing.RETURNED]
-        self.in_place = [k for k, x in enumerate(in_place.values()) if x]
+        in_place = [_in_place(x, signature, divisions) if is_safe else None for x in plan.groups]
+        self.in_place = [k for k, how in enumerate(in_place) if how]
+        self.writing = [
+            how or (Writing.MADE if group.families[0].loop else Writing.RETURNED)
+            for group, how in zip(plan.groups, in_place)
+        ]
+        self.patchers: list[Patcher] = []
 
-        self._runner = Runner(analysis, plan, divisions, writing)
+        self._runner = Runner(analysis, plan, divisions, dict(zip(plan.groups, self.writing)))
         self.held: Mapping[int, Holding] = self._runner.held
         others = [i for i in range(len(signature.donated)) if i not in self.held]
         self.others = [[i for i in others if signature.donated[i] == x] for x in (True, False)]
@@ -73,7 +77,8 @@ class CompiledPlan:
         self.computed = [i for i in range(len(signature.results)) if i not in self.returned]
         ledgers = {x.ledger: i for i, x in self.held.items()}
         self._read = [ledgers[k] for k in range(len(plan.groups), len(ledgers))]
-        self.jitted = jax.jit(self._step, donate_argnums=(0, 1), **self._options())
+        self._traced_once = jax.jit(self._step, inline=True)
+        self.jitted = jax.jit(self._patch_and_step, donate_argnums=(0, 1), **self._options())
 
     def read_versions(self, leaves: Sequence[Any]) -> list[Any]:
         """The versions behind the ledgers that follow the groups'."""
@@ -81,60 +86,47 @@ class CompiledPlan:
 
     def check(self, leaves: Sequence[Any]) -> None:
         """Traces all that a call and its patches will run, so that none fails with the state."""
-        ledgers, others = self._types(leaves)
-        _, after = self._traced(ledgers, others).out_info
+        others, ledgers = self._types(leaves)
+        _, after = self._traced_once.eval_shape(*others, ledgers)
+        self.patchers = [x.patcher.value for x in after]
         for owing, (_, patcher, patch) in zip(ledgers, after):
             if patcher.value:
                 patcher.value.in_place.trace(owing.tables, patch)
 
     def lower(self, leaves: Sequence[Any]) -> jax.stages.Lowered:
         """As one program: any writes that the last call has returned, and then a call."""
-        ledgers, others = self._types(leaves)
-        traced, count = self._traced(ledgers, others), len(self.groups)
-        after = {k: x for k, x in enumerate(traced.out_info[1]) if k not in self.written}
-        patches = {k: x.patch for k, x in after.items()}
-        if isinstance(ledgers[0].spoiled.sharding, NamedSharding):
-            placed = traced.lower().compile().output_shardings[1]
-            patches = {k: [*map(_on, own, placed[k].patch)] for k, own in patches.items()}
+        others, ledgers = self._types(leaves)
+        _, after = self._traced_once.lower(*others, ledgers).compile().out_info
+        owned = {}
+        for k, how in enumerate(self.writing):
+            owned[k] = ledgers[k].tables, after[k].patch if how is Writing.RETURNED else []
+            ledgers[k] = ledgers[k]._replace(tables=[])
+        return self.jitted.lower(owned, *others, ledgers)
 
-        def step(own: list[Owing], donated: Any, kept: Any, read: list[Owing], patches: Any) -> Any:
-            for k, patch in patches.items():
-                own[k] = own[k]._replace(tables=after[k].patcher.value.apply(own[k].tables, patch))
-            results = self._step([own[k].tables for k in self.written], donated, kept, own + read)
-            return results, [own[k].tables for k in patches]
-
-        jitted = jax.jit(step, donate_argnums=(0, 1), **self.signature.compiling)
-        return jitted.lower(ledgers[:count], *others, ledgers[count:], patches)
-
-    def _types(self, leaves: Sequence[Any]) -> tuple[list[Owing], list[list[Any]]]:
+    def _types(self, leaves: Sequence[Any]) -> tuple[list[list[Any]], list[Owing]]:
         def placed(positions: Sequence[int]) -> list[Any]:
             return [self.signature.placed(i, leaves[i]) for i in positions]
 
         own = [owing_types(x, [placed(y.arguments) for y in x.families]) for x in self.groups]
-        return own + [x.owing for x in self.read_versions(leaves)], [*map(placed, self.others)]
+        return [*map(placed, self.others)], own + [x.owing for x in self.read_versions(leaves)]
 
-    def _traced(self, ledgers: list[Owing], others: list[list[Any]]) -> jax.stages.Traced:
-        written = [ledgers[k].tables for k in self.written]
-        kept = [x._replace(tables=[]) if k in self.written else x for k, x in enumerate(ledgers)]
-        return self.jitted.trace(written, *others, kept)
+    def _patch_and_step(
+        self, owned: Owned, donated: list[jax.Array], kept: list[jax.Array], ledgers: list[Owing]
+    ) -> tuple[list[jax.Array], list[After]]:
+        for k, (tables, patch) in owned.items():
+            tables = self.patchers[k].in_place(tables, patch) if patch else tables
+            ledgers[k] = ledgers[k]._replace(tables=tables)
+        results, after = self._traced_once(donated, kept, ledgers)
+        for k in range(len(after)) - owned.keys():  # XLA would copy them.
+            after[k] = after[k]._replace(owing=after[k].owing._replace(tables=[]))
+        return results, after
 
     def _step(
-        self,
-        written: list[list[Table]],
-        donated: list[jax.Array],
-        kept: list[jax.Array],
-        ledgers: list[Owing],
+        self, donated: list[jax.Array], kept: list[jax.Array], ledgers: list[Owing]
     ) -> tuple[list[jax.Array], list[After]]:
-        ledgers = list(ledgers)
-        for k, tables in zip(self.written, written):
-            ledgers[k] = ledgers[k]._replace(tables=tables)
         arguments = dict(zip(self.others[0] + self.others[1], donated + kept))
         results, stepped = self._runner(ledgers, arguments)
-        after = []
-        for k, (owing, patch) in enumerate(stepped):
-            owing = owing if k in self.written else owing._replace(tables=[])
-            patcher = Patcher(patch) if patch else None
-            after.append(After(owing, Static(patcher), Patcher.arrays_of(patch)))
+        after = [After(x, Static(y and Patcher(y)), Patcher.arrays_of(y)) for x, y in stepped]
         return [results[i] for i in self.computed], after
 
     def _options(self) -> dict[str, Any]:
@@ -147,17 +139,16 @@ class CompiledPlan:
         return options
 
 
-def _on(like: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
-
-
 def _in_place(
     group: Group, signature: Signature, divisions: Mapping[int, Division]
 ) -> Writing | None:
     """How a group can write the very buffers that it is given, if it can."""
     is_local = divisions.keys().isdisjoint(group.arguments)
+    is_loop = group.families[0].loop is not None
     if all(signature.donated[i] for i in group.arguments):
-        return Writing.MADE if is_local or group.families[0].loop else None
+        return Writing.MADE if is_local or is_loop else None
+    if not is_loop:
+        return Writing.RETURNED if is_local else None
     overwritten = sum(group.steps * x.entries for x in group.families)
     is_cheap = overwritten < sum(x.num_rows for x in group.families)
     return Writing.LOGGED if is_local and is_cheap else None

@@ -41,14 +41,22 @@ class Patcher:
         leaves, self._structure = jax.tree.flatten(patch)
         places = {key: i for i, key in enumerate({id(x): x for x in leaves})}
         self._places = [places[id(x)] for x in leaves]
-        self.in_place = jax.jit(self.apply, donate_argnums=0)
+        self.in_place = jax.jit(self._apply, donate_argnums=0)
+        self._types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), patch)
+
+    def blank(self) -> list[np.ndarray]:
+        """The arrays of a commit that writes nothing."""
+        arrays: dict[int, np.ndarray] = {}
+        for place, x in zip(self._places, jax.tree.leaves(self._types.blank())):
+            arrays.setdefault(place, x)
+        return [*arrays.values()]
 
     @staticmethod
     def arrays_of(patch: Commit | Undo | None) -> list[jax.Array]:
         return [*{id(x): x for x in jax.tree.leaves(patch)}.values()]
 
     @jax.numpy_dtype_promotion("standard")
-    def apply(self, tables: list[Table], arrays: list[jax.Array]) -> list[Table]:
+    def _apply(self, tables: list[Table], arrays: list[jax.Array]) -> list[Table]:
         return jax.tree.unflatten(self._structure, [arrays[i] for i in self._places]).apply(tables)
 
 
@@ -113,10 +121,10 @@ class Version:
         now, offsets, counts = jax.device_get((*self.owing.clock[:2], counts))
         return all(int(now) + int(x) == int(y) for x, y in zip(offsets, counts))
 
-    def settled(self) -> Owing:
-        """Its arrays, with its patch applied in place."""
+    def settled(self, left_to: Patcher | None = None) -> Owing:
+        """Its arrays, with its patch applied in place, unless the caller will apply that kind."""
         with LOCK:
-            if self.patch:
+            if self.patch and self.patch.patcher is not left_to:
                 owing = self.alone()
                 with uninterrupted():
                     tables = self.patch.patcher.in_place(owing.tables, self.patch.arrays)
@@ -136,6 +144,14 @@ class Version:
             self._sharers = [weakref.ref(self)]
         assert self.owing is not None
         return self.owing
+
+    def blank_patch(self, patcher: Patcher) -> Patch:
+        """One that writes nothing, and lies on its device as a call's would."""
+        assert self.owing is not None
+        now = self.owing.clock.now
+        return Patch(
+            patcher, jax.device_put(patcher.blank(), now.sharding if now.committed else None)
+        )
 
     def shares_with(self, other: "Version") -> bool:
         return other is not self and other._sharers is self._sharers

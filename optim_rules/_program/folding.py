@@ -1,7 +1,7 @@
 """Simplifying a graph when some inputs are known, above all a gradient of zero.
 
-Zero times or over anything is taken for zero: where dense training would turn an untouched row
-into NaN, it stays as it is.
+Zero times or over anything that is not known is taken for zero. `_engine/absence.py` deals with the
+cases in which dense training would get NaN there.
 """
 
 import functools
@@ -19,6 +19,7 @@ _SAME_NAME = "abs add cos exp expm1 log log1p real sign sqrt square".split()
 _NUMPY: dict[str, Callable[..., Any]] = {
     **{op: getattr(np, op) for op in _SAME_NAME},
     **dict(sub=np.subtract, mul=np.multiply, neg=np.negative, div=np.divide, pow=np.power),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
     **dict(max=np.maximum, min=np.minimum, is_finite=np.isfinite, conj=np.conj),
     **dict(eq=np.equal, ne=np.not_equal, lt=np.less, le=np.less_equal),
     **dict(gt=np.greater, ge=np.greater_equal, clamp=lambda low, x, high: np.clip(x, low, high)),

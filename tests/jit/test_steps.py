@@ -255,3 +255,24 @@ def test_a_table_that_stays_dense_warns_once_with_the_users_line(name, monkeypat
         ours, state = assert_same(DENSE[name], start, by_row=False)
     assert len(caught) == 1
     assert re.search(r"0/embed: 5,000 x 4, dense, since", ours.explain(state, batches()[0]))
+
+
+WITHOUT_EPSILON = {
+    "adam": optax.adam(0.1, eps=0.0),
+    "rmsprop": optax.rmsprop(0.1, eps=0.0),
+    "injected adam": optax.inject_hyperparams(optax.adam)(0.1, eps=0.0),
+    "injected rmsprop": optax.inject_hyperparams(optax.rmsprop)(0.1, eps=0.0),
+    "adadelta": optax.adadelta(0.1, eps=0.0),
+    "squares that underflow": optax.rmsprop(0.1, decay=1e-60, eps=0.0, initial_scale=1.0),
+}
+
+
+@pytest.mark.quick("adam", "injected rmsprop")
+@pytest.mark.parametrize("name", WITHOUT_EPSILON)
+def test_zero_over_zero_in_an_absent_row_is_nan_as_in_dense_training(name):
+    tx = WITHOUT_EPSILON[name]
+    got, expected = (
+        run(jit(optax_step(tx)), start(tx), batches()) for jit in (sparse.jit, jax.jit)
+    )
+    assert deferred(got) and np.isnan(expected[0][0]["embed"][-1]).all()
+    jax.tree.map(np.testing.assert_allclose, got, expected)
