@@ -81,8 +81,7 @@ def standard_promotion(standard_dtypes):
 @pytest.fixture
 def by_row(monkeypatch):
     """Steps go by row, even on a table so small that a dense step is faster."""
-    monkeypatch.setattr("optim_rules._plan.costs.dense_is_faster", lambda *_: False)
-    monkeypatch.setattr("optim_rules._trainer.strategy.dense_is_faster", lambda *_: False)
+    monkeypatch.setattr("optim_rules._engine.costs.dense_is_faster", lambda *_: False)
 
 
 @pytest.fixture(params=["auto", "xla", "accelerator"], ids=["kernels", "xla", "accelerator"])

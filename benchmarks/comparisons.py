@@ -51,6 +51,7 @@ CROWDED = {
     ),
     "Adam with L2, 2^20 x 1": Work("adam_l2", "train", 2**20, 1),
 }
+DOORS = dict(jit="sparse.jit", trainer="the Trainer")
 SPREADS = "skewed", "uniform"
 DENSE_RULES = "momentum", "rmsprop", "centered_momentum", "adadelta", "adagrad", "adam"
 DENSE_PEERS = dict(optax="ours", pytorch="as_pytorch_fused", tensorflow="as_tensorflow_fused")
@@ -113,21 +114,23 @@ SECTIONS = {
     "exact": [
         *(
             Comparison(
-                f"{NAMES[rule]}{note}", f"exact{kind}_fused", Work(rule, "train", cycle=256), peer
+                f"{NAMES[rule]}{note}, {door}",
+                f"{side}{rate}",
+                Work(rule, "train", cycle=256),
+                f"optax{rate}_loss",
             )
-            for rule, note, kind, peer in [
-                ("momentum", "", "", "optax"),
-                ("rmsprop_momentum", "", "", "optax"),
-                ("adam", "", "", "optax"),
-                ("adam", ", stock", "_stock", "optax"),
-                ("adamw", ", stock", "_stock_scheduled", "optax_scheduled"),
-                ("lion", ", replayed", "", "optax"),
-                ("adam_l2", ", replayed", "", "optax"),
+            for rule, note, rate in [
+                ("momentum", "", ""),
+                ("rmsprop_momentum", "", ""),
+                ("adam", "", ""),
+                ("adamw", "", "_scheduled"),
+                ("adam_injected", "", ""),
+                ("lion", ", replayed", ""),
+                ("adam_l2", ", replayed", ""),
             ]
+            for side, door in DOORS.items()
         ),
-        Comparison("Adam, a step and a flush", "exact_flushed", Work("adam", "train"), "optax"),
-        Comparison("Adam, against lazy", "exact_fused", LONG_GAPS, "ours_fused", 1),
-        Comparison("Adam, the Trainer against by hand", "trainer", LONG_GAPS, "exact_loss_fused"),
+        Comparison("Adam, a step and a flush", "trainer_flushed", Work("adam", "train"), "optax"),
     ],
     "trainer": [
         *(Comparison(label, "trainer", work, "optax_loss") for label, work in CROWDED.items()),
@@ -140,7 +143,6 @@ SECTIONS = {
         Comparison("RMSProp with momentum, donated", "jit_donated", Work(kind="train"), "trainer"),
         Comparison("Adam at long gaps", "jit", LONG_GAPS, "trainer"),
         Comparison("Adam at long gaps, donated", "jit_donated", LONG_GAPS, "trainer"),
-        Comparison("Adam at long gaps", "jit", LONG_GAPS, "optax_loss"),
         Comparison(
             "Scheduled AdamW at long gaps",
             "jit_scheduled",
@@ -155,22 +157,14 @@ SECTIONS = {
         ),
     ],
     "gaps": [
-        *(
-            Comparison(f"{label}, against lazy", f"trainer{rate}", work, f"trainer_lazy{rate}", 1)
-            for label, rate, work in [
-                ("Momentum", "", Work("momentum", "train", cycle=256)),
-                ("Adam", "", LONG_GAPS),
-                ("Scheduled AdamW", "_scheduled", Work("adamw", "train", cycle=256)),
-                (
-                    "Scheduled AdamW, width 8",
-                    "_scheduled",
-                    Work("adamw", "train", width=8, cycle=256),
-                ),
-            ]
-        ),
-        Comparison(
-            "Adam, injected", "trainer", Work("adam_injected", "train", cycle=256), "optax_loss"
-        ),
+        Comparison(f"{label}, {door}", f"{side}{rate}", work, f"trainer_lazy{rate}", 1)
+        for label, rate, work in [
+            ("Momentum", "", Work("momentum", "train", cycle=256)),
+            ("Adam", "", LONG_GAPS),
+            ("Scheduled AdamW", "_scheduled", Work("adamw", "train", cycle=256)),
+            ("Scheduled AdamW, width 8", "_scheduled", Work("adamw", "train", width=8, cycle=256)),
+        ]
+        for side, door in DOORS.items()
     ],
     "patterns": [
         Comparison("10M rows, against 1M", "ours", Work(rows=10_000_000), "ours", 0, Work()),

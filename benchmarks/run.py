@@ -43,7 +43,7 @@ def prepare(key: str, side: str, work: Work, steps: int) -> tuple[dict[str, floa
         runner.step(i)
     rows = np.array(runner.read(work.probe()))
     _batch_numbers[key] = itertools.count(steps)
-    for _ in range(work.cycle if side.startswith(("exact", "trainer", "jit")) else 4):
+    for _ in range(work.cycle if side.startswith(("trainer", "jit")) else 4):
         runner.step(next(_batch_numbers[key]))
     return runner.facts, rows
 

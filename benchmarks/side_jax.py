@@ -78,7 +78,7 @@ def lookup_loss(params: Any, ids: Any, gradient: jax.Array) -> Any:
 
 
 def build(side: str, work: Work) -> Runner:
-    """Sides: optax, optax_given (a ready dense gradient), ours, exact, in_turn and as_<peer>.
+    """Sides: optax, optax_given (a ready dense gradient), ours, in_turn and as_<peer>.
 
     The side "layers" is the recommender given its pooled rows, and returning their gradient.
     The side "trainer" is stock Optax in the Trainer, and may add _lazy, _flushed or _scheduled.
@@ -87,10 +87,8 @@ def build(side: str, work: Work) -> Runner:
     """
     side, fused = side.removesuffix("_fused"), side.endswith("_fused")
     on_optax = side.startswith("optax")
-    rate = optax.cosine_decay_schedule(RATE, 100_000) if side.endswith("scheduled") else RATE
+    rate = optax.cosine_decay_schedule(RATE, 100_000) if "scheduled" in side else RATE
     tx = optimizer(optax, work.rule, rate) if on_optax else dialect(side, work)
-    if side.startswith("exact"):
-        tx = sparse.exact(optimizer(optax if "stock" in side else rules, work.rule, rate), "tables")
     params = {"tables": [jnp.array(work.table()) for _ in range(work.tables)]}
     if work.kind == "train":
         params["leaves"] = [jnp.ones(4096) for _ in range(work.leaves)]
@@ -123,8 +121,7 @@ def build(side: str, work: Work) -> Runner:
             options: Any = dict(num_rows=work.rows, sum_duplicates=side != "in_turn")
             return {"tables": [sparse.RowSparse.from_rows(i, given, **options) for i in ids]}, None
         loss = lookup_loss if work.kind == "train" else recommender_loss
-        read = sparse.catch_up(tx, state) if side.startswith("exact") else None
-        by_row = functools.partial(sparse.value_and_grad, tables="tables", read=read)
+        by_row = functools.partial(sparse.value_and_grad, tables="tables")
         differentiate: Any = jax.value_and_grad if on_optax else by_row
         (value, rows), grads = differentiate(loss, has_aux=True)(params, ids, given)
         return grads, (value, rows) if side.endswith("loss") else rows
@@ -153,16 +150,7 @@ def build(side: str, work: Work) -> Runner:
         *live[:], _ = compiled(*live, batches[i % len(batches)], given)
         live[0]["tables"][-1].block_until_ready()
 
-    def read(ids: Any) -> np.ndarray:
-        params = sparse.current_params(tx, *live) if side.startswith("exact") else live[0]
-        return np.asarray(params["tables"][0][ids])
-
-    def advance_and_flush(i: int) -> None:
-        advance(i)
-        live[:] = jax.block_until_ready(flush(*live))
-
-    flush = jax.jit(functools.partial(sparse.flush, tx), donate_argnums=(0, 1))
-    return Runner(advance_and_flush if "flushed" in side else advance, read, facts)
+    return Runner(advance, lambda ids: np.asarray(live[0]["tables"][0][ids]), facts)
 
 
 def facts_of(lowered: Any, started: float) -> tuple[Any, dict[str, float]]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import optax
@@ -29,26 +30,21 @@ def curve(
     mode: str, rule: str, params: Any, batches: Any, held_out: Any
 ) -> tuple[np.ndarray, np.ndarray]:
     """Rows of (steps, their seconds, held-out loss), and the last parameters."""
-    tx = getattr(optax if mode == "dense" else rules, rule)(**demo.OPTIMIZERS[rule])
-    tx = sparse.exact(tx, TABLES) if mode == "exact" else tx
+    tx = getattr(rules if mode == "lazy" else optax, rule)(**demo.OPTIMIZERS[rule])
+    gradient = sparse.grad(demo.loss_fn, TABLES) if mode == "lazy" else jax.grad(demo.loss_fn)
+    jit: Any = sparse.jit if mode == "exact" else jax.jit
 
     def step(params: Any, state: Any, batch: Any) -> Any:
-        read = sparse.catch_up(tx, state) if mode == "exact" else None
-        gradient = (
-            jax.grad(demo.loss_fn)
-            if mode == "dense"
-            else sparse.grad(demo.loss_fn, TABLES, read=read)
-        )
         return rules.apply_gradients(tx, gradient(params, batch), state, params)
 
-    def current() -> Any:
-        return sparse.current_params(tx, params, state) if mode == "exact" else params
+    loss = jit(demo.loss_fn)
 
     def evaluate() -> float:
-        return float(demo.loss_fn(current(), held_out)) / len(held_out.subwords)
+        return float(loss(params, held_out)) / len(held_out.subwords)
 
     state = tx.init(params)
-    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, batches[0]).compile()
+    compiled = jit(step, donate_argnums=(0, 1))
+    compiled(*jax.tree.map(jnp.copy, (params, state)), batches[0])
     points, seconds = [(0, 0.0, evaluate())], 0.0
     for i, batch in enumerate(batches, 1):
         started = time.perf_counter()
@@ -56,7 +52,7 @@ def curve(
         seconds += time.perf_counter() - started
         if i % (len(batches) // 10) == 0:
             points.append((i, seconds, evaluate()))
-    return np.array(points), np.concatenate(jax.tree.leaves(current()))
+    return np.array(points), np.concatenate(jax.tree.leaves(params))
 
 
 def main() -> None:

@@ -37,7 +37,7 @@ def main() -> None:
     optimizers = dict(
         dense=optax.rmsprop(0.01, momentum=0.9),
         lazy=rules.rmsprop(0.01, momentum=0.9),
-        exact=sparse.exact(rules.adam(0.01), "t"),
+        exact=optax.adam(0.01),
     )
 
     def scratch_mb(mode: str, width: int, stored_width: int) -> str:
@@ -47,16 +47,14 @@ def main() -> None:
             def loss(p: Any) -> Any:
                 return jnp.sin(p["t"][ids][..., :width]).sum()
 
-            read = sparse.catch_up(tx, state) if mode == "exact" else None
-            gradient = jax.grad(loss) if mode == "dense" else sparse.grad(loss, "t", read=read)
+            gradient = sparse.grad(loss, "t") if mode == "lazy" else jax.grad(loss)
             updates, state = tx.update(gradient(params), state, params)
             return optax.apply_updates(params, updates), state
 
         params = {"t": jax.ShapeDtypeStruct((ROWS, stored_width), jnp.float32)}
         inputs = params, jax.eval_shape(tx.init, params), jax.ShapeDtypeStruct((IDS,), jnp.int32)
-        compiled: Any = (
-            jax.jit(step, in_shardings=sharding, donate_argnums=(0, 1)).lower(*inputs).compile()
-        )
+        jit: Any = sparse.jit if mode == "exact" else jax.jit
+        compiled = jit(step, in_shardings=sharding, donate_argnums=(0, 1)).lower(*inputs).compile()
         return f"{compiled.memory_analysis().temp_size_in_bytes / 1e6:,.1f}"
 
     print(f"Scratch in MB, JAX {jax.__version__}\n")

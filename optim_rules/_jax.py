@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, dataclass_transform
 
@@ -12,10 +12,13 @@ import jax.export  # JAX 0.7 does not import it by itself.
 import jax.extend.core
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 from jax.interpreters import mlir, xla
 
 PyTreeDef = Any  # JAX ships no type for it.
+Device = Any  # Likewise.
+Jitting = Any  # Likewise, for what `jax.jit` returns.
+ClosedJaxpr = Any  # Newer versions have merged it with Jaxpr.
 # For what only older versions have.
 _lax: Any = lax
 _core: Any = jax.core
@@ -45,6 +48,11 @@ def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
+def has_effects(code: JaxprEqn | ClosedJaxpr) -> bool:
+    """Whether it prints, checks or writes. To JAX, using a mesh's axis is an effect too."""
+    return any(type(x).__name__ != "NamedAxisEffect" for x in code.effects)
+
+
 def scan_parts(eqn: JaxprEqn) -> tuple[int, int]:
     """How many of a scan's inputs are constants, and how many more are carried."""
 
@@ -64,7 +72,8 @@ def varying_axes(x: Any) -> frozenset[Hashable]:
 
 
 def vary(x: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
-    if not (missing := tuple(axes - varying_axes(x))):
+    missing = tuple(axes - varying_axes(x))
+    if not missing:
         return x
     return lax.pcast(x, missing, to="varying") if hasattr(lax, "pcast") else _lax.pvary(x, missing)
 
@@ -79,6 +88,13 @@ def never(x: jax.Array) -> jax.Array:
     return (x > 1) & (x < -1)
 
 
+def false_after(arrays: Iterable[jax.Array]) -> jax.Array:
+    """`never`, for those of some arrays that lie on one device. It reads one element of each."""
+    usable = (x for x in arrays if on_one_device(x) and not is_empty(x))
+    firsts = (lax.slice(x, [0] * x.ndim, [1] * x.ndim).reshape(()) for x in usable)
+    return never(sum((x.real.astype(jnp.float32) for x in firsts), jnp.float32(0)))
+
+
 def is_static(size: Any) -> bool:
     """Whether a size is a number, and not a symbol of `jax.export`."""
     return not jax.export.is_symbolic_dim(size)
@@ -88,23 +104,17 @@ def is_empty(x: Any) -> bool:
     return any(is_static(size) and size == 0 for size in x.shape)
 
 
+def on_no_mesh() -> AbstractContextManager[Any]:
+    """For tracing a program that may run on any mesh. Inside a `shard_map` it does nothing."""
+    here = jax.sharding.get_abstract_mesh()
+    return jax.sharding.use_abstract_mesh(
+        here if here.manual_axes else jax.sharding.AbstractMesh((), ())
+    )
+
+
 def on_one_device(*arrays: Any) -> bool:
     """Whether no mesh shows in their types. A jit's `in_shardings` may still divide them."""
     return all(jax.typeof(x).sharding.mesh.size <= 1 for x in arrays)
-
-
-def producer(x: jax.Array) -> tuple[JaxprEqn, Sequence[jax.Array], int] | Literal | None:
-    """The equation that made a traced value, its inputs, and which of its results the value is.
-
-    A literal stands for itself. It is None if JAX does not say, as for an argument or under `jvp`.
-    """
-    tracer: Any = x
-    while not hasattr(tracer, "parent") and hasattr(tracer, "val"):  # Under vmap.
-        tracer = tracer.val
-    if isinstance(getattr(tracer, "val", None), Literal):
-        return tracer.val
-    eqn: Any = getattr(tracer, "parent", None)
-    return eqn and (eqn, eqn.in_tracers, eqn.outvars.index(tracer.val))
 
 
 def all_gather_invariant(x: jax.Array, axis: Hashable) -> jax.Array:
@@ -128,6 +138,10 @@ def register_array_class(cls: type, value: Callable[[Any], jax.Array]) -> None:
     pytype_aval_mappings[cls] = operator.attrgetter("aval")
     xla.canonicalize_dtype_handlers[cls] = value
     mlir.register_constant_handler(cls, lambda x, aval: mlir.ir_constant(value(x), aval=aval))
+
+
+def weakly_typed(x: jax.Array) -> jax.Array:
+    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
 
 
 def as_array(x: Any) -> jax.Array:

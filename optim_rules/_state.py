@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from optim_rules._jax import never
+from optim_rules._tree.nodes import instances
 from optim_rules._tree.paths import Tree
 
 
@@ -23,58 +24,41 @@ class RuleState(NamedTuple):
     slots: dict[str, dict[str, Tree]]
 
 
-class NotedKey(str):
-    """A dict's key with a note, which changes neither the tree's structure nor what is saved."""
+class RunState(NamedTuple):
+    """The state of a `Trainer` whose absent rows may owe steps.
 
-    note: object
+    Attributes:
+        inner: the state of dense training, but for those steps.
+        stamps: like the parameters. For a table, the time that each row has reached, or just one
+            number if its absent rows never change. None for other leaves.
+        clock: `{"now": the time, "spoiled": as in Lagging}`. Each is like the parameters, with a
+            value at the first table of each group that needs one.
+        history: likewise, a ring with a row of scalars for each recent step.
+        fingerprint_else_upgrade: a hash of the idle steps that rows owe, or 0 if they owe none.
+            Flax and Orbax print this name when an older file lacks it, so it says what to do.
+    """
 
-    def __new__(cls, name: str, note: object = None) -> "NotedKey":
-        key = super().__new__(cls, name)
-        key.note = note
-        return key
-
-    def __reduce__(self) -> Any:
-        return str, (str(self),)
+    inner: Tree
+    stamps: Tree
+    clock: dict[str, Tree]
+    history: Tree
+    fingerprint_else_upgrade: jax.Array
 
 
 class ExactState(NamedTuple):
-    """The state of `sparse.exact` around one of our rules that needs no history.
-
-    Attributes:
-        stamps: like the parameters. For a table, the number of steps that each row has been
-            brought through; None for other leaves.
-    """
+    """What formats 1 to 3 kept around one of our rules, whose count was the clock."""
 
     inner: RuleState
     stamps: Tree
 
-    @property
-    def now(self) -> jax.Array:
-        return jax.tree.leaves(self.inner.count)[0]
-
-    @property
-    def history(self) -> None:
-        return None
-
 
 class ClockedState(NamedTuple):
-    """The state of `sparse.exact` around anything else.
-
-    Attributes:
-        stamps: as in `ExactState`.
-        clock: `{"now": the number of steps made}`.
-        history: like the parameters. For a table whose steps are replayed, a ring with a row of
-            scalars for each recent step; None for other leaves.
-    """
+    """What formats 2 and 3 kept around anything else, with `{"now": the time}` for a clock."""
 
     inner: Tree
     stamps: Tree
     clock: dict[str, jax.Array]
     history: Tree
-
-    @property
-    def now(self) -> jax.Array:
-        return jax.tree.leaves(self.clock)[0]
 
 
 class AveragedState(NamedTuple):
@@ -105,8 +89,14 @@ class Run(NamedTuple):
     state: Tree
 
 
-OurState = RuleState | ExactState | ClockedState
-AnyExactState = ExactState | ClockedState
+def refuse_stale(state: Tree) -> None:
+    """Raises if a state is of an earlier format, whose rows may owe steps."""
+    if instances(ExactState | ClockedState, state):
+        raise TypeError(
+            "This state is from an earlier release, and its rows may owe steps. Open a run with "
+            "`run = trainer.upgrade(saved, params)`, and a state of sparse.exact with "
+            "`params, state = sparse.upgrade(tx, params, state)`."
+        )
 
 
 def filled(param: Any, value: Any, dtype: Any, *, axes: int | None = None) -> jax.Array:

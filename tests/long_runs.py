@@ -9,7 +9,6 @@ import pickle
 from pathlib import Path
 
 import flax.serialization
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -51,27 +50,11 @@ def trainer(name):
     return sparse.Trainer(loss, RUNS[name][0], "t", **RUNS[name][1])
 
 
-def save():
-    runs = {}
-    for name in RUNS:
-        own = trainer(name)
-        runs[name] = own.init(weights())
-        assert "rows listed" in own.explain(runs[name], BATCHES[0]), name
-        for ids in BATCHES[:SAVED]:
-            runs[name], _ = own.step(runs[name], ids)
-    for name in LOOPS:
-        tx = sparse.exact(RUNS[name][0], "t")
-
-        def step(run, ids, tx=tx):
-            grads = sparse.grad(loss, "t", read=sparse.catch_up(tx, run[1]))(run[0], ids)
-            return rules.apply_gradients(tx, grads, run[1], run[0]), None
-
-        start = weights(), tx.init(weights())
-        runs[f"loop, {name}"] = jax.lax.scan(step, start, BATCHES[:SAVED])[0]
-    for name, run in runs.items():
-        stem = FOLDER / name.replace(",", "").replace(" ", "-")
+def saved(name, library):
+    """A pickle's objects, or the plain tree of msgpack or Orbax."""
+    stem = FOLDER / name.replace(",", "").replace(" ", "-")
+    if library == "orbax":
         with ocp.StandardCheckpointer() as checkpointer:
-            checkpointer.save(f"{stem}.orbax", {"run": run})
-        run = jax.device_get(run)
-        Path(f"{stem}.pickle.xz").write_bytes(lzma.compress(pickle.dumps(run)))
-        Path(f"{stem}.msgpack.xz").write_bytes(lzma.compress(flax.serialization.to_bytes(run)))
+            return checkpointer.restore(f"{stem}.orbax")["run"]
+    data = lzma.decompress(Path(f"{stem}.{library}.xz").read_bytes())
+    return pickle.loads(data) if library == "pickle" else flax.serialization.msgpack_restore(data)

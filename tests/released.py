@@ -25,9 +25,9 @@ OPTIMIZERS = {
         for name in FACTORIES
     },
     **{name: getattr(rules, name)(0.5) for name in primitives.__all__},
-    "exact": sparse.exact(rules.rmsprop(0.1), "embed"),
-    "exact, stock": sparse.exact(optax.rmsprop(0.1), "embed"),
 }
+# These were inside `sparse.exact`.
+EXACT = {"exact": rules.rmsprop(0.1), "exact, stock": optax.rmsprop(0.1)}
 TRAINERS = {
     name: sparse.Trainer(lambda p, i: jnp.sin(p["embed"][i] @ p["b"]), tx, "embed", **options)
     for name, (tx, options) in {
@@ -39,7 +39,7 @@ TRAINERS = {
 
 
 def advance(name, params=PARAMS, state=None):
-    return train(OPTIMIZERS[name], params, GRADS, state=state)
+    return train((OPTIMIZERS | EXACT)[name], params, GRADS, state=state)
 
 
 def advance_run(name, run=None):

@@ -1,18 +1,14 @@
 """The runs that commit 270907d, which released the second state format, saved in data/released.
 
-That commit ran `save`, once on the oldest supported Optax and once on the newest.
+It saved them by pickle, Orbax and msgpack, on the oldest supported Optax and on the newest.
 Each run has made the first `SAVED` steps, so most of its rows owe steps and its ring is full.
 """
 
-import pickle
 from pathlib import Path
 
-import flax.serialization
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 from flax import nnx
 
 import optim_rules as rules
@@ -46,7 +42,7 @@ RUNS = {
     "stacked ring": (optax.lion(rate), (2, ROWS, 2), {}),
     "nnx": (optax.adamw(0.1), (ROWS, 2), {}),
 }
-# The loops of a user's own, whose state is that of `sparse.exact`.
+# These were also saved from a loop of a user's own, under `sparse.exact`.
 LOOPS = "matrix power", "ring, ours", "ring, injected"
 
 
@@ -81,32 +77,3 @@ def advance(trainer, run, batches):
     for ids in batches:
         run, _ = trainer.step(run, ids)
     return run
-
-
-def advance_loop(tx, run, batches):
-    def step(run, ids):
-        grads = sparse.grad(loss, ["t", "u"], read=sparse.catch_up(tx, run[1]))(run[0], ids)
-        updates, state = tx.update(grads, run[1], run[0])
-        return (optax.apply_updates(run[0], updates), state), None
-
-    return jax.lax.scan(step, run, batches)[0]
-
-
-def save():
-    runs = {}
-    for name in RUNS:
-        own = trainer(name)
-        runs[name] = advance(own, fresh(name, own), BATCHES[:SAVED])
-    for name in LOOPS:
-        tx = sparse.exact(RUNS[name][0], ["t", "u"])
-        start = weights(name), tx.init(weights(name))
-        runs[f"loop, {name}"] = advance_loop(tx, start, BATCHES[:SAVED])
-    stem = f"{FOLDER.resolve()}/second-optax-{optax.__version__}"
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(f"{stem}.orbax", runs)
-    runs = jax.device_get(runs)
-    # A module's pickle holds Flax's own classes, and so opens in that version of Flax only.
-    module = runs.pop("nnx")
-    Path(f"{FOLDER}/second-flax-{flax.__version__}.pickle").write_bytes(pickle.dumps(module))
-    Path(f"{stem}.pickle").write_bytes(pickle.dumps(runs))
-    Path(f"{stem}.msgpack").write_bytes(flax.serialization.to_bytes(runs))

@@ -21,10 +21,8 @@ RULES = {
     "lazy": lambda: rules.rmsprop(0.01, momentum=0.9),
     "in turn": lambda: rules.dialects.caffe2.rowwise_adagrad(0.1),
     "stock": lambda: sparse.lazy(optax.adam(0.01)),
-    "exact": lambda: sparse.exact(
-        rules.adamw(optax.linear_schedule(0.1, 0.01, 5), weight_decay=0.1), "embed"
-    ),
-    "exact momentum": lambda: sparse.exact(rules.sgd(0.1, 0.9), "embed"),
+    "exact": lambda: rules.adamw(optax.linear_schedule(0.1, 0.01, 5), weight_decay=0.1),
+    "exact momentum": lambda: rules.sgd(0.1, 0.9),
     "dense dialect": lambda: rules.dialects.keras.adam(0.01),
 }
 
@@ -37,22 +35,28 @@ def loss(params, ids):
 
 def train(rule, place=lambda x, spec: jnp.array(x), spec=None):
     """Returns the parameters, the state and the step's HLO."""
-    tx, is_exact = RULES[rule](), rule.startswith("exact")
-    chain = optax.chain(optax.clip_by_global_norm(5.0), tx)
+    chain = optax.chain(optax.clip_by_global_norm(5.0), RULES[rule]())
+    params = {"embed": place(PARAMS["embed"], spec), "w": place(PARAMS["w"], P())}
+    batches = [place(ids, P("x")) for ids in BATCHES]
+    if rule.startswith("exact"):
+        trainer = sparse.Trainer(loss, chain, "embed")
+        run = trainer.init(params)
+        hlo = jax.jit(trainer.step).lower(run, batches[0]).compile().as_text()
+        for ids in batches:
+            run, _ = trainer.step(run, ids)
+        return trainer.params(run), trainer.opt_state(run), hlo
 
     def step(params, state, ids):
-        read = sparse.catch_up(tx, state) if is_exact else None
-        grads = sparse.grad(loss, "embed", read=read, sum_duplicates=rule != "in turn")(params, ids)
+        grads = sparse.grad(loss, "embed", sum_duplicates=rule != "in turn")(params, ids)
         updates, state = chain.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
-    params = {"embed": place(PARAMS["embed"], spec), "w": place(PARAMS["w"], P())}
     state = (chain.init if rule == "stock" else jax.jit(chain.init))(params)
     step = jax.jit(step, donate_argnums=(0, 1))
-    hlo = step.lower(params, state, place(BATCHES[0], P("x"))).compile().as_text()
-    for ids in BATCHES:
-        params, state = step(params, state, place(ids, P("x")))
-    return (*(sparse.flush(tx, params, state) if is_exact else (params, state)), hlo)
+    hlo = step.lower(params, state, batches[0]).compile().as_text()
+    for ids in batches:
+        params, state = step(params, state, ids)
+    return params, state, hlo
 
 
 def train_on_mesh(rule, spec, axis_type):

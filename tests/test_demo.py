@@ -19,7 +19,9 @@ WORDS = ["größe", "der", "wörter", "हिन्दी", "भाषा", "中
 
 @pytest.mark.quick("exact")
 @pytest.mark.parametrize(
-    ("options", "path"), [([], "by row (closed form)"), (["--lazy"], "lazy")], ids=["exact", "lazy"]
+    ("options", "path"),
+    [([], "by row, exact (closed form)"), (["--lazy"], "lazy")],
+    ids=["exact", "lazy"],
 )
 def test_the_demo_learns(options, path, monkeypatch, capsys):
     monkeypatch.setattr(demo, "BUCKETS", 2**16)

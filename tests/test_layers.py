@@ -6,8 +6,8 @@ from pathlib import Path
 
 import optim_rules as rules
 
-LAYERS = """_jax _interrupts _program _backends _rows _tree _state _rules _catch_up _plan _grad
-_step primitives optimizers dialects checkpoints _engine _jit _trainer
+LAYERS = """_jax _interrupts _program _backends _rows _tree _state _rules _step
+primitives optimizers dialects checkpoints _catch_up _engine _grad _jit _trainer
 sparse __init__ demo""".split()
 PACKAGE = Path(rules.__file__).parent
 

@@ -6,9 +6,7 @@ import numpy as np
 import optax
 from helpers import assert_close, normal
 
-import optim_rules as rules
 from optim_rules import sparse
-from optim_rules._plan.call import Call
 
 ROWS = 300
 TARGET = np.random.default_rng(0).standard_normal((ROWS, 3))
@@ -40,32 +38,23 @@ def changing(peak):
 
 
 def train(tx, params, batches, objective=loss, tables="embed", state=None):
-    """Sparsely if `tables` is given. The loss is an extra argument."""
-    tx = optax.with_extra_args_support(tx)
-
-    def step(carry, ids):
-        params, state = carry
-        gradient = jax.value_and_grad(objective)
-        if tables:
-            gradient = sparse.value_and_grad(objective, tables, read=sparse.catch_up(tx, state))
-        value, grads = gradient(params, ids)
-        return rules.apply_gradients(tx, grads, state, params, value=value), None
-
-    return jax.lax.scan(step, (params, tx.init(params) if state is None else state), batches)[0]
+    """The parameters and the state of a Trainer, or of a dense loop if `tables` is None."""
+    if tables is None:
+        return densely(tx, params, batches, objective, state)[:2]
+    trainer = sparse.Trainer(objective, tx, tables)
+    run = jax.lax.scan(trainer.step, trainer.init(params, opt_state=state), batches)[0]
+    return trainer.params(run), trainer.opt_state(run)
 
 
 def assert_equals_dense(tx, params, batches, objective=loss, tolerance=1e-8):
-    exact = sparse.exact(tx, "embed")
-    got, state = sparse.flush(exact, *train(exact, params, batches, objective))
-    assert_close(
-        (got, state.inner), train(tx, params, batches, objective, None), tolerance, tolerance
-    )
-    return exact
+    got = train(tx, params, batches, objective)
+    assert_close(got, train(tx, params, batches, objective, None), tolerance, tolerance)
 
 
-def plan_of(exact, params):
-    (group,) = exact.update.plan(Call(None, exact.init(params), params)).groups
-    return group.catch_up
+def keeps_history(tx):
+    """Whether a run keeps a ring of scalars for the table "embed"."""
+    run = jax.eval_shape(sparse.Trainer(loss, tx, "embed").init, start())
+    return run.state.history["embed"] is not None
 
 
 BATCHES = skewed_ids(40)

@@ -14,6 +14,7 @@ from jax.interpreters import ad, batching, mlir
 from optim_rules._backends import accelerator, cpu, shards, xla
 from optim_rules._backends.operations import Entries, MapRows, Operation, Source, unchanged
 from optim_rules._jax import PyTreeDef, is_empty
+from optim_rules._program.row_function import RowFunction
 
 SWITCH = "OPTIM_RULES_BACKEND"
 operation_p = Primitive("optim_rules")
@@ -69,6 +70,13 @@ def expects_kernels() -> bool:
     return _backend() == "auto" and jax.default_backend() == "cpu"
 
 
+def has_kernel(function: RowFunction) -> bool:
+    """Whether this machine would run a function as a kernel. Its scalars may be only types."""
+    rows = function.program.instructions[: function.num_rows]
+    sources = tuple(Source(row.aval) for row in rows)
+    return expects_kernels() and cpu.kernel_for([MapRows(Entries(function, sources))]) is not None
+
+
 def _backend() -> str:
     backend = os.environ.get(SWITCH) or "auto"
     if backend not in ("auto", "xla", "accelerator"):
@@ -101,11 +109,6 @@ def _plain(*operands: Any, structure: _Layout, choice: _Choice) -> list[Any]:
     return (_all_through_xla if is_cpu else _on_accelerator)(structure.unflatten(operands))
 
 
-def in_plain_jax(params: Any, *avals: Any) -> Any:
-    """The jaxpr of an equation of `operation_p`, with no such equation in it."""
-    return jax.make_jaxpr(functools.partial(_plain, **params))(*avals)
-
-
 @operation_p.def_abstract_eval
 def _result_types(*avals: Any, structure: Any, choice: _Choice) -> Any:
     ops = structure.unflatten(avals)
@@ -132,7 +135,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
     def of_moving(moved: dict[int, Any]) -> list[Any]:
         return _plain(*(dict(enumerate(primals)) | moved).values(), **params)
 
-    return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])
+    _, results = jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])
+    return operation_p.bind(*primals, **params), results
 
 
 def _batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
@@ -150,13 +154,15 @@ def _lowering(function: Callable[[Sequence[Operation]], list[Any]]) -> Any:
     return mlir.lower_fun(flat, multiple_results=True)
 
 
-_lower_xla, _lower_accelerator = _lowering(_all_through_xla), _lowering(_on_accelerator)
+_lower_xla = _lowering(_all_through_xla)
+_lower_accelerator = _lowering(_on_accelerator)
 
 
 def _lower_cpu(ctx: Any, *operands: Any, structure: Any, choice: _Choice) -> Any:
     if choice.backend == "accelerator":
         return _lower_accelerator(ctx, *operands, structure=structure, choice=choice)
-    axes, division = ctx.module_context.axis_context, choice.division
+    axes = ctx.module_context.axis_context
+    division = choice.division
     # Inside a shard_map over the whole mesh, a device has its arrays to itself.
     is_manual = hasattr(axes, "manual_axes") and set(axes.manual_axes) == set(axes.mesh.axis_names)
     is_local = is_manual or getattr(axes, "num_devices", None) == 1

@@ -14,6 +14,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, use_abstract_mesh
 
 from optim_rules._backends.movement import replicate, to_mesh
+from optim_rules._program.row_function import RowFunction
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,37 +99,36 @@ class Division:
 
     def unspread(self, rows: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         """From a row for each of `spread`'s entries, one for each id. It is on the `auto` mesh."""
-        axis, sizes = self._batch_axis(shape or (1,)), [*shape] or [1]
+        axis = self._batch_axis(shape or (1,))
+        sizes = [*shape] or [1]
         with use_abstract_mesh(self.auto):
             flat = to_mesh(rows, self.auto)[: math.prod(shape)]
             moved = flat.reshape(sizes.pop(axis), *sizes, *rows.shape[1:])
             return jnp.moveaxis(moved, 0, axis).reshape(*shape, *rows.shape[1:])
 
-    def joined(self, arrays: Sequence[jax.Array], axes: Sequence[int]) -> jax.Array:
-        """One spread array from several, which scans may have stacked along so many axes."""
+    def joined(self, arrays: Sequence[jax.Array], axis: int = 0) -> jax.Array:
+        """One spread array from several, which a scan may have stacked along a first `axis`."""
 
-        def by_device(x: jax.Array, axis: int) -> jax.Array:
-            row, count = x.shape[axis + 1 :], x.shape[axis] // self.mesh.size
-            x = to_mesh(x, self.auto).reshape(
-                math.prod(x.shape[:axis]), self.mesh.size, count, *row
-            )
+        def by_device(x: jax.Array) -> jax.Array:
+            shape = math.prod(x.shape[:axis]), self.mesh.size, x.shape[axis] // self.mesh.size
+            x = to_mesh(x, self.auto).reshape(shape + x.shape[axis + 1 :])
             return lax.collapse(x.swapaxes(0, 1), 1, 3)
 
         with use_abstract_mesh(self.auto):
-            together = jnp.concatenate([*map(by_device, arrays, axes)], 1)
+            together = jnp.concatenate([*map(by_device, arrays)], 1)
             return self.placed(lax.collapse(together, 0, 2))
 
-    def parted(self, x: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
-        """Undoes `joined`, for arrays of these lengths that were not stacked."""
-        count = self.mesh.size
-        with use_abstract_mesh(self.auto):
-            x = to_mesh(x, self.auto).reshape(count, len(x) // count, *x.shape[1:])
-            parts = lax.split(x, [size // count for size in sizes], 1)
-            return [self.placed(lax.collapse(part, 0, 2)) for part in parts]
+    def mapped(self, function: RowFunction, arrays: Sequence[jax.Array]) -> jax.Array:
+        """A function's one result, for each row of some spread arrays."""
 
-    def placed(self, x: jax.Array, axis: int = 0) -> jax.Array:
-        """Spreads an array along one of its axes."""
-        return self._moved(x, PartitionSpec(*[None] * axis, self.mesh.axis_names))
+        def own(function: RowFunction, _: None, arrays: list[jax.Array]) -> tuple[None, jax.Array]:
+            return None, function.map(*arrays)[0]
+
+        return self.on_devices(own, function, None, arrays)[1]
+
+    def placed(self, x: jax.Array) -> jax.Array:
+        """Spreads an array along its first axis."""
+        return self._moved(x, PartitionSpec(self.mesh.axis_names))
 
     def as_table(self, x: jax.Array) -> jax.Array:
         return self._moved(x, self.spec)

@@ -60,6 +60,10 @@ class Arrival(NamedTuple):
     rows: jax.Array | None
     extent: tuple[int, ...]
 
+    @property
+    def entries(self) -> Entries | None:
+        return None if self.rows is None else Entries.stored(self.rows)
+
 
 # From what all share, the owner's tables that it reads and writes, and the arrivals; to the written
 # tables, and for each arrival any answer to its entries.
@@ -125,14 +129,19 @@ class _Outbox(NamedTuple):
 def _on_device(
     visit: Visit, answer: Any, in_rounds: bool, shared: Any, tables: Any, shares: Sequence[Shares]
 ) -> tuple[Any, list[jax.Array]]:
-    (read, written), division, sends = tables, shares[0].division, shares[0].rows is not None
-    lengths, extents = [math.prod(x.extent) for x in shares], [x.extent for x in shares]
-    groups, shards = _grouped([x.ids for x in shares], lengths), [*map(division.shard, extents)]
+    (read, written) = tables
+    division = shares[0].division
+    sends = shares[0].rows is not None
+    lengths = [math.prod(x.extent) for x in shares]
+    extents = [x.extent for x in shares]
+    groups = _grouped([x.ids for x in shares], lengths)
+    shards = [*map(division.shard, extents)]
     if not (sends or division.names):  # Each device has all the rows.
         arrivals = [Arrival(x.ids, own, None, x.extent) for x, own in zip(shares, groups)]
         written, replies = visit(shared, read, written, arrivals)
         return written, gather(replies)
-    boxes, rows = _outboxes(division, groups, extents), _combined(shares, groups) if sends else []
+    boxes = _outboxes(division, groups, extents)
+    rows = _combined(shares, groups) if sends else []
     sizes = [len(x.ids) for x in shares]
     sizes = [capacity(*x, division) for x in zip(sizes, lengths)] if in_rounds else sizes
     ends = np.array(lengths, groups[0].ids.dtype)[:, None]
@@ -174,7 +183,8 @@ def _grouped(ids: Sequence[jax.Array], lengths: Sequence[int]) -> list[IdGroups]
 def _combined(shares: Sequence[Shares], groups: Sequence[IdGroups]) -> list[jax.Array]:
     """Each id's row, at its first entry."""
     rows: Any = [x.rows for x in shares]
-    step, take = trace_rows(unchanged, None, [one_row(rows[0])]), shares[0].take
+    step = trace_rows(unchanged, None, [one_row(rows[0])])
+    take = shares[0].take
     ops = (StepRows(step, own, Entries.stored(x), take=take) for own, x in zip(groups, rows))
     return [x for (x,), _ in run_all(op.uncleared() for op in ops)]
 
@@ -183,10 +193,8 @@ def _outboxes(
     division: Division, groups: Sequence[IdGroups], extents: Sequence[tuple[int, ...]]
 ) -> list[_Outbox]:
     """One sort serves all the tables."""
-    ids, sizes = (
-        [*map(division.by_owner, (x.ids for x in groups), extents)],
-        [len(x.ids) for x in groups],
-    )
+    ids = [*map(division.by_owner, (x.ids for x in groups), extents)]
+    sizes = [len(x.ids) for x in groups]
     keys = [jnp.where(x.opens, own, math.prod(n)) for x, own, n in zip(groups, ids, extents)]
     tables = [jnp.concatenate([jnp.full(n, k) for k, n in enumerate(sizes)])][: len(sizes) - 1]
     entries = jnp.concatenate([jnp.arange(n, dtype=np.int32) for n in sizes])
@@ -195,7 +203,8 @@ def _outboxes(
     def outbox(
         own: IdGroups, ids: jax.Array, extent: Any, keys: jax.Array, entries: jax.Array
     ) -> _Outbox:
-        shard, each = math.prod(extent) // division.owners, jnp.arange(len(keys), dtype=np.int32)
+        shard = math.prod(extent) // division.owners
+        each = jnp.arange(len(keys), dtype=np.int32)
         starts = np.arange(division.owners + 1, dtype=keys.dtype) * shard
         bounds = jnp.searchsorted(keys, starts, method="scan_unrolled").astype(np.int32)
         places = read_rows(
@@ -239,7 +248,8 @@ def _to_owners(division: Division, to_replicas: bool, arrays: Sequence[jax.Array
 def _from_owners(division: Division, from_replicas: bool, arrays: Sequence[jax.Array]) -> list[Any]:
     """Undoes `_to_owners`. Each replica answers the senders that are in line with it."""
     if from_replicas and division.replicas:
-        count, own = division.mesh.size // division.owners, lax.axis_index(division.replicas)
+        count = division.mesh.size // division.owners
+        own = lax.axis_index(division.replicas)
         arrays = [x.reshape(count, len(x) // count, *x.shape[1:])[own] for x in arrays]
     return _to_owners(division, False, arrays)
 

@@ -79,7 +79,8 @@ def _distinct(table: jax.Array, ids: jax.Array, axes: int) -> jax.Array:
 
 
 def _at(table: jax.Array, ids: jax.Array, axes: int) -> Any:
-    ids, coordinates = replicate(ids), []
+    ids = replicate(ids)
+    coordinates = []
     for axis in range(1, axes):
         major, ids = jnp.divmod(ids, math.prod(table.shape[axis:axes]))
         coordinates.append(major)

@@ -5,7 +5,8 @@ Each is a tree of its operands, and from their types `results` gives those of wh
 
 import dataclasses
 import enum
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -43,6 +44,11 @@ class Source:
             return row
         return dataclasses.replace(row, varying=row.varying | one_row(self.index).varying)
 
+    @property
+    def positions(self) -> jax.Array:
+        """The index, even if it is None."""
+        return jnp.arange(self.array.shape[0], dtype=np.int32) if self.index is None else self.index
+
     def gathered(self) -> jax.Array:
         if self.index is None:
             return replicate(self.array)
@@ -64,8 +70,27 @@ class Entries(NamedTuple):
     def stored(cls, *arrays: jax.Array) -> "Entries":
         return cls.of(unchanged, *map(Source, arrays))
 
+    @classmethod
+    def composed(cls, outer: RowFunction, parts: Sequence["Entries"]) -> "Entries":
+        """`outer`, applied to the results of all the parts in turn."""
+        sources = (source for part in parts for source in part.sources)
+        return cls.of(_composed, *sources, shared=(outer, [part.function for part in parts]))
+
+    def reindexed(self, rearrange: Callable[[jax.Array], jax.Array]) -> "Entries":
+        """Other entries of the same sources. `rearrange` gets each source's index."""
+        sources = (dataclasses.replace(x, index=rearrange(x.positions)) for x in self.sources)
+        return self._replace(sources=tuple(sources))
+
     def computed(self) -> list[jax.Array]:
         return self.function.map(*(source.gathered() for source in self.sources))
+
+
+def _composed(
+    functions: tuple[RowFunction, list[RowFunction]], rows: list[jax.Array]
+) -> list[jax.Array]:
+    outer, parts = functions
+    remaining = iter(rows)
+    return outer(*(x for part in parts for x in part(*itertools.islice(remaining, part.num_rows))))
 
 
 def unchanged(_: Any, rows: T) -> T:
@@ -117,9 +142,12 @@ class GroupIds:
     num_rows: Operand
 
     def results(self) -> IdGroups:
-        (size,), dtype = self.ids.shape, self.ids.dtype
-        ids, places = ShapedArray((size,), dtype), ShapedArray((size,), _INT32)
-        bounds, count = places.update(shape=(size + 1,)), places.update(shape=())
+        (size,) = self.ids.shape
+        dtype = self.ids.dtype
+        ids = ShapedArray((size,), dtype)
+        places = ShapedArray((size,), _INT32)
+        bounds = places.update(shape=(size + 1,))
+        count = places.update(shape=())
         return IdGroups(ids, places, places, ids, places, bounds, count, places)
 
 
@@ -235,23 +263,22 @@ class MapRows:
 
 @pytree
 class Bags:
-    """Consecutive entries that are pooled, and how their rows count.
+    """Consecutive entries that are pooled.
 
     Attributes:
         bounds: bag k is the entries from `bounds[k]` up to `bounds[k + 1]`.
         owners: each entry's bag.
-        weights: each entry's factor, if any.
-        winners: for a maximum, which entry each element of each bag comes from.
         size: that of every bag, if they are equal.
-        casts: dtypes that a row passes through first.
     """
 
     bounds: Operand
     owners: Operand
-    weights: Operand = None
-    winners: Operand = None
     size: int | None = dataclasses.field(default=None, metadata=STATIC)
-    casts: tuple[np.dtype, ...] = dataclasses.field(default=(), metadata=STATIC)
+
+    @classmethod
+    def even(cls, count: int, size: int) -> "Bags":
+        owners = jax.lax.broadcasted_iota(np.int32, (count, size), 0).ravel()
+        return cls(jnp.arange(count + 1, dtype=np.int32) * size, owners, size)
 
 
 @pytree

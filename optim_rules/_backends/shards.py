@@ -29,14 +29,16 @@ def division_of(op: Operation) -> NamedSharding | None:
     shardings = [jax.typeof(table).sharding for table in (*op.read, *op.tables)]
     if len({x.spec[0] for x in shardings}) != 1 or any(any(x.spec[1:]) for x in shardings):
         return None
-    mesh, names = shardings[0].mesh, shardings[0].spec[0]
+    mesh = shardings[0].mesh
+    names = shardings[0].spec[0]
     is_divided = names and mesh.explicit_axes == mesh.axis_names
     return NamedSharding(mesh, PartitionSpec(names)) if is_divided else None
 
 
 def step_shards(division: NamedSharding, ops: Sequence[StepRows]) -> list[jax.Array]:
     """The results of operations for which there is a kernel."""
-    (names,), whole = division.spec, PartitionSpec()
+    (names,) = division.spec
+    whole = PartitionSpec()
 
     def localized(op: StepRows, tables: _Tables) -> StepRows:
         size = math.prod(jax.tree.leaves(tables)[0].shape[: op.axes])
@@ -47,7 +49,8 @@ def step_shards(division: NamedSharding, ops: Sequence[StepRows]) -> list[jax.Ar
 
     def local(ops: list[StepRows], tables: list[_Tables]) -> list[Any]:
         ops = [*map(localized, ops, tables)]
-        kernel, structure = cpu.kernel_for(ops), jax.tree.structure([op.results() for op in ops])
+        kernel = cpu.kernel_for(ops)
+        structure = jax.tree.structure([op.results() for op in ops])
         assert kernel is not None
         results = jax.tree.unflatten(structure, kernel(*jax.tree.leaves(ops)))
         return [
@@ -55,7 +58,9 @@ def step_shards(division: NamedSharding, ops: Sequence[StepRows]) -> list[jax.Ar
             for op, (outputs, new) in zip(ops, results)
         ]
 
-    spec, specs, mesh = (whole, division.spec), [(whole, division.spec)] * len(ops), division.mesh
+    spec = (whole, division.spec)
+    specs = [(whole, division.spec)] * len(ops)
+    mesh = division.mesh
     call = jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=specs, check_vma=False)
     rest = jax.tree.map(replicate, [dataclasses.replace(op, read=(), tables=()) for op in ops])
     return jax.tree.leaves(call(rest, [(op.read, op.tables) for op in ops]))

@@ -13,7 +13,7 @@ from optim_rules._backends.movement import per_row
 from optim_rules._backends.operations import NumberIds, Source
 from optim_rules._catch_up.forms import Factor, Forms, Quotient, Sum, closed_form
 from optim_rules._catch_up.idle import Clock, IdleStep
-from optim_rules._catch_up.motion import LANES, Motion, RowState, Span, Vectors
+from optim_rules._catch_up.motion import LANES, Motion, Span, Vectors
 from optim_rules._catch_up.powers import Decay, Power, is_steady
 from optim_rules._catch_up.recorded import RecordedSeries
 from optim_rules._catch_up.replay import LastStep, Replay
@@ -21,7 +21,8 @@ from optim_rules._catch_up.series import Coast, Series, terms_needed
 from optim_rules._rows.ids import split
 
 # A closed form with more interpolation nodes or coupled slots than these is slow to compile.
-_MOST_NODES, _MOST_COUPLED = 24, 4
+_MOST_NODES = 24
+_MOST_COUPLED = 4
 _LONGEST_GAP = 1024
 # The coefficients of a head and of a tail: where each entry has them, and one row's.
 Coefficients = tuple[list[Source], list[Source]]
@@ -29,14 +30,15 @@ Numbers = tuple[list[jax.Array], list[jax.Array]]
 
 
 class Table(NamedTuple):
-    """A table's arrays, or one row of each. A row's stamp is the time that it has reached.
+    """A table's arrays, or one row of each.
 
-    `param` is None in an `update` that was not given the parameters, and so does not read them.
+    Attributes:
+        members: the parameter, and then the slots.
+        stamps: the time that each row has reached. None if absent rows never change.
     """
 
-    param: Any
-    slots: list[jax.Array]
-    stamps: jax.Array
+    members: list[jax.Array]
+    stamps: Any = None
 
 
 class CatchUp:
@@ -46,7 +48,8 @@ class CatchUp:
 
     Attributes:
         fades: the slots that an idle step only multiplies, each with its constant.
-        coupled: the other slots that it changes. Slots count from 1, as among its inputs.
+        stale: the members that it changes.
+        fetched: those of them that do not just fade, which a step fetches before it runs.
         keeps_history: the head takes each step's scalars from a ring.
     """
 
@@ -60,17 +63,26 @@ class CatchUp:
         self.fades: dict[int, float] = {}
         form = closed_form(idle)
         if LastStep.fits(idle):
-            self.head, self.length = LastStep(idle), np.iinfo(np.int32).max
+            self.head = LastStep(idle)
+            self.length = np.iinfo(np.int32).max
         elif form is None or idle.run_time or not self._find_shortcut(form):
-            self.length, self.keeps_history, self.fades = None, True, {}
+            self.length = None
+            self.keeps_history = True
+            self.fades = {}
             is_series = form and RecordedSeries.fits(idle, form)
             self.head = RecordedSeries(idle, form) if form and is_series else Replay(idle)
         if _rounds_coarsely(idle) and not isinstance(self.head, LastStep):
             # Only the steps themselves round as dense training does. They need a ring only if the
             # closed form did.
-            self.head, self.tail, self.length, self.fades = Replay(idle), None, None, {}
-        changed = (i for i, (a, b) in enumerate(zip(idle.inputs, idle.outputs)) if a is not b)
-        self.coupled = [i for i in changed if i and i not in self.fades]
+            self.head = Replay(idle)
+            self.tail = None
+            self.length = None
+            self.fades = {}
+        self.stale = [i for i, x in enumerate(idle.results) if x is not idle.inputs[i]]
+        # A closed form has a maximum only if it is a running one.
+        maxima = (i for i in self.fades if idle.outputs[i].op == "max")
+        self._maxima = {i: idle.outputs.index(idle.outputs[i].operands[1]) for i in maxima}
+        self.fetched = [i for i in self.stale if i not in self.fades or i in self._maxima]
 
     def _find_shortcut(self, form: Sequence[Sum]) -> bool:
         """False if there is none, and so the state needs a ring."""
@@ -89,14 +101,16 @@ class CatchUp:
             return True
 
         lengths = [terms_needed(x, idle.dtype) if x < 1 else math.inf for x in feeding.values()]
-        if coast := Coast.of(idle, quotient, self.fades) if quotient else None:
+        coast = Coast.of(idle, quotient, self.fades) if quotient else None
+        if coast:
             lengths.append(coast.length)
             feeding[coast.quotient.slot] = self.fades[coast.quotient.slot]
         elif quotient:
             return False
         # Once the fading slots have died out, this is what is left.
         rest = {i: {j: a for j, a in row.items() if j in rows} for i, row in rows.items()}
-        length, settles = max(lengths, default=0), is_steady(idle, _factors(rest))
+        length = max(lengths, default=0)
+        settles = is_steady(idle, _factors(rest))
         ends = length < math.inf and (settles or (len(rest) == 1 and _can_tabulate(idle, rest[0])))
         self.length = int(length) if ends and not is_large else None
         if self.length is not None and (len(rest) > 1 or rest[0]):
@@ -110,9 +124,10 @@ class CatchUp:
 
     @property
     def description(self) -> str:
-        if type(self.head) is Replay:
-            return "replay"
-        return "no catch-up" if self.idle.is_still else "closed form"
+        return "replay" if type(self.head) is Replay else "closed form"
+
+    def ring_shape(self, length: int) -> tuple[int, int]:
+        return length, max(len(self.idle.recorded), 1)
 
     def longest_gap(self, num_rows: int) -> int | None:
         """If the work grows with the gap, how often every row is brought up to date."""
@@ -146,23 +161,27 @@ class CatchUp:
         return [motion.tabulated(span) if motion else [] for motion, span in motions]
 
     @jax.numpy_dtype_promotion("standard")
-    def advance(self, clock: Clock, numbers: Numbers, row: Table) -> RowState:
-        """On one row. Slots that only fade are returned as they were."""
-        wide = [x.astype(self.idle.dtype) if _is_float(x) else x for x in (row.param, *row.slots)]
-        state = wide[0], jnp.zeros_like(wide[0]), wide[1:]
-        spans = self._spans(clock, clock.reached(row.stamps))
-        for motion, span, own in zip((self.head, self.tail), spans, numbers):
-            state = motion.advance(span, own, state) if motion else state
-        return *state[:2], [x.astype(y.dtype) for x, y in zip(state[2], row.slots)]
+    def advance(self, clock: Clock, numbers: Numbers, row: Table) -> Vectors:
+        """One row's members, brought up to date."""
+        reached = clock.reached(row.stamps)
+        members = [x.astype(self.idle.dtype) if _is_float(x) else x for x in row.members]
+        for i, other in self._maxima.items():
+            first = jnp.maximum(members[i], members[other] * self.fades[other])
+            members[i] = jnp.where(per_row(reached < clock.now, first), first, members[i])
+        for motion, span, own in zip((self.head, self.tail), self._spans(clock, reached), numbers):
+            members = motion.advance(span, own, members) if motion else members
+        members = [x.astype(old.dtype) for x, old in zip(members, row.members)]
+        return self.faded(clock, Table(members, row.stamps))
 
     @jax.numpy_dtype_promotion("standard")
-    def faded(self, clock: Clock, stamp: jax.Array, slots: Sequence[jax.Array]) -> list[jax.Array]:
-        """On one row: the slots, with those that only fade brought up to date."""
-        gap, new = (clock.now - clock.reached(stamp)).astype(self.idle.dtype), list(slots)
+    def faded(self, clock: Clock, row: Table) -> Vectors:
+        """One row's members, of which only the slots that just fade are brought up to date."""
+        gap = (clock.now - clock.reached(row.stamps)).astype(self.idle.dtype)
+        new = list(row.members)
         for i, fade in self.fades.items():
             if fade != 1:
                 left = jnp.exp(gap * math.log(fade)) if fade else gap == 0
-                new[i - 1] = (new[i - 1] * per_row(left, new[i - 1])).astype(new[i - 1].dtype)
+                new[i] = (new[i] * per_row(left, new[i])).astype(new[i].dtype)
         return new
 
     def _spans(self, clock: Clock, start: jax.Array) -> tuple[Span, Span]:
@@ -174,9 +193,7 @@ class CatchUp:
 
 def _rounds_coarsely(idle: IdleStep) -> bool:
     """Whether an idle step changes an array of 16 bits, which loses small changes altogether."""
-    changed = [a for a, b in zip(idle.inputs[1:], idle.outputs[1:]) if a is not b]
-    changed += idle.inputs[:1] if idle.moves else []
-    return any(x.aval.dtype.itemsize < 4 for x in changed)
+    return any(a is not b and a.aval.dtype.itemsize < 4 for a, b in zip(idle.inputs, idle.results))
 
 
 def _factors(rows: Forms) -> list[Factor]:
@@ -184,7 +201,7 @@ def _factors(rows: Forms) -> list[Factor]:
 
 
 def _can_tabulate(idle: IdleStep, row: Sum) -> bool:
-    return not idle.is_traced and len(idle.counters_of(row[0].nodes)) == 1
+    return len(idle.counters_of(row[0].nodes)) == 1
 
 
 def _is_float(x: jax.Array) -> bool:

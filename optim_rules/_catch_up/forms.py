@@ -39,7 +39,8 @@ def _number(x: float) -> Factor:
     return Factor((), lambda _: x)
 
 
-ZERO, ONE = _number(0.0), _number(1.0)
+ZERO = _number(0.0)
+ONE = _number(1.0)
 
 
 class Root(NamedTuple):
@@ -81,7 +82,7 @@ def closed_form(idle: IdleStep) -> list[Sum] | None:
             continue
         if node not in idle.by_row:
             values[node] = _scalar(node)
-        elif node.op == "max" and idle.is_ours:
+        elif node.op == "max":
             values[node] = _running_maximum(idle, node, values)
         elif all(values[x] is not None for x in node.operands):
             values[node] = _apply(node, *(values[x] for x in node.operands))
@@ -92,17 +93,24 @@ def closed_form(idle: IdleStep) -> list[Sum] | None:
         return None
     others = {term for total in outputs for term in total if not isinstance(term, int)}
     is_closed = len(others) < 2 and all(isinstance(term, Quotient) for term in others)
-    return outputs if is_closed else None
+    if not is_closed:
+        return None
+    # A maximum of negative numbers would not stand still, and only one under the root has none.
+    maxima = {i for i, node in enumerate(idle.outputs) if node.op == "max"}
+    return outputs if maxima <= {term.root.slot for term in others} else None
 
 
 def _scalar(node: Node) -> Sum | None:
-    if (number := number_of(node)) is not None:
+    number = number_of(node)
+    if number is not None:
         return None if number.imag else {None: _number(float(number))} if number else {}
     return {None: Factor((node,), lambda values: values[node])} if node.size == 1 else None
 
 
 def _apply(node: Node, *operands: Any) -> Any:
-    op, x, y = node.op, operands[0], operands[-1]
+    op = node.op
+    x = operands[0]
+    y = operands[-1]
     if op in RESHAPES:
         return x
     if op == "convert_element_type" and jnp.issubdtype(node.aval.dtype, jnp.floating):
@@ -154,7 +162,10 @@ def _select(test: Any, usual: Any, other: Any) -> Sum | None:
 
 
 def _running_maximum(idle: IdleStep, node: Node, values: Mapping[Node, Any]) -> Sum | None:
-    """AMSGrad's slot, the maximum of itself and a slot of squares, stays as that one fades."""
+    """AMSGrad's slot, the maximum of itself and a slot of squares, stays as that one fades.
+
+    That is so from the second step of a gap on. `CatchUp` makes the first.
+    """
     old, other = node.operands
     if old not in idle.inputs[1:] or idle.outputs[idle.inputs.index(old)] is not node:
         return None

@@ -1,8 +1,9 @@
 """A table's idle step: what the transformation does to a row whose gradient is zero."""
 
+import dataclasses
 import functools
 import hashlib
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,10 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from optim_rules._jax import vary, varying_axes
 from optim_rules._program.folding import constant, digest, fold, number_of
-from optim_rules._program.graph import ELEMENTWISE, RESHAPES, Node, Values, dependents, ordered
-from optim_rules._program.row_step import RowStep
+from optim_rules._program.graph import (
+    ELEMENTWISE,
+    Node,
+    applied,
+    dependents,
+    evaluate,
+    ordered,
+)
 from optim_rules._rules.row import working_dtype
 
 Offsets = Sequence[ArrayLike]
@@ -27,7 +33,7 @@ class Clock(NamedTuple):
     Attributes:
         now: the number of steps made.
         offsets: how far each of the idle step's counters is ahead of that.
-        history: the scalars of recent steps, in a ring, if the table keeps them.
+        history: the scalars of recent steps, in a ring, if the tables keep them.
     """
 
     now: jax.Array
@@ -39,30 +45,41 @@ class Clock(NamedTuple):
         ahead = jnp.where(self.now < LAP, self.now, stamps - LAP)
         return jnp.where(stamps > self.now, ahead, stamps)
 
+    def ticked(self, is_made: ArrayLike, scalars: Sequence[jax.Array]) -> "Clock":
+        """The clock after a step that had these `recorded` scalars. It may have been skipped."""
+        ring = self.history
+        if ring is not None and scalars:
+            row = jnp.stack([jnp.astype(x, ring.dtype).reshape(()) for x in scalars])
+            ring = ring.at[self.now % len(ring)].set(row)
+        later = self.now + jnp.astype(is_made, np.int32)
+        return Clock(jnp.where(later < 0, later - LAP, later), self.offsets, ring)
+
 
 class IdleStep:
-    """One table's step on one row, simplified for a zero gradient.
+    """One table's step on a row that has no gradient.
+
+    Args:
+        inputs: the parameter, then the slots.
+        results: their new values.
+        counters: the scalar inputs that go up by one at each step.
 
     Attributes:
-        inputs: the parameter, then the slots.
-        outputs: the update, then the new slots.
+        outputs: like `results`, but the first is the parameter's update.
         dtype: that of the catch-up's arithmetic.
         by_row: the nodes that depend on the inputs.
         scalars: the other nodes that those use, constants aside.
-        counters: those of the step's counters that reach `scalars`.
-        is_traced: it closes over a traced value.
+        counters: those of the counters that reach `scalars`.
         run_time: the scalars that cannot be worked out again from the counters.
+        recorded: the scalars that differ from step to step. They are the columns of a ring.
     """
 
-    def __init__(self, step: RowStep) -> None:
-        self.is_ours, self.inputs = step.is_ours, list(step.stored)
-        self.dtype = working_dtype(*(node.aval.dtype for node in self.inputs))
-        given = {x: constant(x.aval, 0) for x in step.gradients} | {x: x for x in step.totals}
-        if step.gate:  # A skipped step is no step to catch up on.
-            given[step.gate.switch] = constant(step.gate.switch.aval, step.gate.on)
-        self.outputs = fold(step.outputs, given)
-        nodes = ordered(self.outputs)
-        self.by_row = dependents(nodes, self.inputs) | set(filter(_is_spread, self.outputs))
+    def __init__(self, inputs: list[Node], results: list[Node], counters: Collection[Node]) -> None:
+        self.inputs = inputs
+        self.results = results
+        self.dtype = working_dtype(*(node.aval.dtype for node in inputs))
+        self.outputs = fold([_change(results[0], inputs[0]), *results[1:]], {})
+        nodes = ordered([*self.outputs, *results])
+        self.by_row = dependents(nodes, inputs) | set(filter(_is_spread, self.outputs + results))
         # A scalar that is spread over the row counts as the scalar.
         while spread := set(filter(_is_spread, self._operands(nodes))):
             self.by_row |= spread
@@ -72,13 +89,10 @@ class IdleStep:
         edge = dict.fromkeys(self._operands(nodes) + self.outputs)
         self.scalars = [x for x in edge if x not in self.by_row and x.op != "constant"]
 
-        self.counters = {node: step.counters[node] for node in nodes if node in step.counters}
-        closures = [x for x in nodes if isinstance(x.params.get("value"), jax.core.Tracer)]
-        unknown = [x for x in nodes if x.op == "input" and x not in {*self.inputs, *self.counters}]
-        unknown += [x for x in nodes if "callback" in x.op]
-        self.is_traced = bool(closures)
-        self.run_time = dependents(nodes, unknown + closures if step.is_injected else unknown)
-        self.run_time &= set(self.scalars)
+        self.counters = [node for node in nodes if node in counters]
+        unknown = [x for x in nodes if x.op == "input" and x not in {*inputs, *counters}]
+        self.run_time = dependents(nodes, unknown) & set(self.scalars)
+        self.recorded = [x for x in self.scalars if x in self.run_time or self.counters_of([x])]
 
     def _operands(self, nodes: Sequence[Node]) -> list[Node]:
         """Those of the nodes in `by_row` that are not in it themselves."""
@@ -87,41 +101,30 @@ class IdleStep:
 
     @property
     def moves(self) -> bool:
-        return number_of(self.outputs[0]) != 0
+        return self.results[0] is not self.inputs[0]
 
     @property
     def is_still(self) -> bool:
-        return not self.moves and self.outputs[1:] == self.inputs[1:]
+        return self.results == self.inputs
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Tells steps with other constants apart, whatever their shapes and dtypes."""
-        names: dict[Node, int | str | None] = {node: k for k, node in enumerate(self.inputs)}
+        """Equal for steps that have the same arithmetic and constants, in any process."""
+        names = {node: f"input {k}" for k, node in enumerate([*self.inputs, *self.counters])}
+        names |= {x: f"column {k}" for k, x in enumerate(self.recorded) if x in self.run_time}
         for node in ordered(self.outputs, lambda node: node not in self.run_time):
-            operands = [names.get(x) for x in node.operands]
-            if node in self.run_time:
-                names[node] = "run time"
-            elif node.op in RESHAPES | {"convert_element_type"}:
-                names[node] = operands[0]
-            elif node not in names:
-                text = repr((node.op, operands, node.params.get("y"), _rounded(node)))
+            if node not in names:
+                options = [str(x) for _, x in node.settings if _shapes_result(x)]
+                facts = (
+                    node.op,
+                    str(getattr(node.aval, "dtype", "")),
+                    node.shape,
+                    options,
+                    digest(node),
+                )
+                text = repr((facts, [names[x] for x in node.operands]))
                 names[node] = hashlib.sha256(text.encode()).hexdigest()
         return repr([names[node] for node in self.outputs])
-
-    @functools.cached_property
-    def structure(self) -> tuple[Hashable, ...]:
-        """Equal only for steps that are the same in every detail, and so can share a catch-up."""
-        behind = ordered(self.outputs, lambda x: x not in self.run_time)
-        nodes = dict.fromkeys([*self.inputs, *self.counters, *behind])
-        places = {node: k for k, node in enumerate(nodes)}
-
-        def described(node: Node) -> tuple[Hashable, ...]:
-            if node in self.run_time:
-                return node.aval, bool(self.counters_of([node]))
-            params = digest(node) if "value" in node.params else node.settings
-            return node.op, node.aval, params, *(places[x] for x in node.operands)
-
-        return *map(described, nodes), *(places[x] for x in self.outputs)
 
     def counters_of(self, nodes: Iterable[Node]) -> list[int]:
         """Which of the counters some nodes depend on, as positions in `Clock.offsets`."""
@@ -133,7 +136,7 @@ class IdleStep:
 
         def at(time: jax.Array) -> list[jax.Array]:
             known = {c: (time + x).astype(c.aval.dtype) for c, x in zip(self.counters, offsets)}
-            return evaluate_varying(nodes, known)
+            return evaluate(nodes, known)
 
         for _ in time.shape:
             at = jax.vmap(at)
@@ -150,7 +153,8 @@ class IdleStep:
         A value that only rises or only falls is constant if it is the same at both ends.
         """
         every = ordered(nodes)
-        varying, monotone = dependents(every, self.counters), dict.fromkeys(self.counters)
+        varying = dependents(every, self.counters)
+        monotone = dict.fromkeys(self.counters)
         for node in every:
             moving = [x for x in node.operands if x in varying]
             scales = node.op in ("mul", "div") and jnp.issubdtype(node.aval.dtype, jnp.floating)
@@ -164,19 +168,29 @@ class IdleStep:
         same = {
             x: constant(x.aval, a) for x, a, b in zip(monotone, *ends) if a is not None and a == b
         }
-        return self.counters.keys().isdisjoint(ordered(fold(nodes, same)))
+        return set(self.counters).isdisjoint(ordered(fold(nodes, same)))
 
 
-def evaluate_varying(outputs: Sequence[Node], known: Values) -> list[jax.Array]:
-    """Runs a graph on values that may vary across a `shard_map`, unlike those it was traced on."""
-    values = dict(known)
-    for node in ordered(outputs, lambda node: node not in known):
-        if node not in values:
-            operands = [values[x] for x in node.operands]
-            if node.op != "pick" and (axes := frozenset().union(*map(varying_axes, operands))):
-                operands = [vary(jnp.asarray(x), axes) for x in operands]
-            values[node] = node.compute(*operands)
-    return [values[node] for node in outputs]
+def _change(new: Node, old: Node) -> Node:
+    """`new - old`. Where the step adds to the parameter, it is what is added, with no rounding."""
+    added = _added(new, old) if old.aval.dtype.itemsize >= 4 or new is old else None
+    wide = working_dtype(old.aval.dtype)
+    return added or applied(lambda new, old: new.astype(wide) - old.astype(wide), new, old)
+
+
+def _added(new: Node, old: Node) -> Node | None:
+    if new is old:
+        return constant(old.aval, 0)
+    for k in range({"add": 2, "sub": 1}.get(new.op, 0)):
+        rest = _added(new.operands[k], old)
+        if rest:
+            return dataclasses.replace(new, operands=(rest, new.operands[1 - k]))
+    return None
+
+
+def _shapes_result(option: object) -> bool:
+    """Whether it is an exponent, some axes or a loop's body. JAX's releases differ in others."""
+    return type(option) is int or isinstance(option, tuple) or hasattr(option, "eqns")
 
 
 def _is_spread(node: Node) -> bool:
@@ -189,9 +203,3 @@ def _test_of(node: Node, scalars: Collection[Node]) -> list[Node]:
         return [node, *test]
     is_test = node.op == "eq" and node.operands[0] in scalars and number_of(node.operands[1]) == 0
     return [node] if is_test else []
-
-
-@np.errstate(over="ignore")
-def _rounded(node: Node) -> bytes | None:
-    number = number_of(node)
-    return digest(node) if number is None else number.astype(np.complex64).tobytes()

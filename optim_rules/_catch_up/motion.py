@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optim_rules._backends.dispatch import run
+from optim_rules._backends.movement import per_row
 from optim_rules._backends.operations import Entries, MapRows, Source
 from optim_rules._catch_up.forms import Factor
 from optim_rules._catch_up.idle import Clock, IdleStep, Offsets
@@ -16,8 +17,6 @@ from optim_rules._tree.paths import Static
 
 LANES = 16
 Vectors = list[jax.Array]
-# A row's parameter as it was, its drift (how far it has moved since), and its slots.
-RowState = tuple[jax.Array, jax.Array, list[jax.Array]]
 
 
 class Span(NamedTuple):
@@ -39,9 +38,15 @@ class Motion:
         """`coefficients`, and any more that `advance` would otherwise look up for each row."""
         return self.coefficients(span)
 
-    def advance(self, span: Span, numbers: Sequence[jax.Array], state: RowState) -> RowState:
-        """On one row, given its `coefficients`."""
+    def advance(self, span: Span, numbers: Sequence[jax.Array], row: Vectors) -> Vectors:
+        """A row's new parameter and slots, given its `coefficients`."""
         raise NotImplementedError
+
+
+def decayed(x: jax.Array, keep: jax.Array, change: jax.Array) -> jax.Array:
+    """`x * keep`, where `change` is `keep - 1`. Each is the more precise while it is small."""
+    keep = per_row(keep, x)
+    return jnp.where((keep > 0.5) & jnp.isfinite(x), x + per_row(change, x) * x, keep * x)
 
 
 def by_lanes(

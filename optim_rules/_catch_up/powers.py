@@ -1,7 +1,7 @@
 """Catch-ups whose work does not grow with the gap: a steady linear step, a scheduled decay."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,16 +12,25 @@ from jax import lax
 from optim_rules._backends.movement import per_row, read_rows
 from optim_rules._catch_up.forms import Factor, Fades, Forms
 from optim_rules._catch_up.idle import Clock, IdleStep
-from optim_rules._catch_up.motion import Motion, RowState, Span, by_lanes, number_at, values_at
+from optim_rules._catch_up.motion import (
+    Motion,
+    Span,
+    Vectors,
+    by_lanes,
+    decayed,
+    number_at,
+    values_at,
+)
 from optim_rules._program.folding import number_of
 from optim_rules._program.graph import Node, ordered
 
-# The entries that are not zero. Leaving out the rest spares most rules a read of the parameter.
+# The entries that differ from the identity's. Most rules then need not read the parameter.
 Matrix = dict[tuple[int, int], Any]
 _DIGIT_BITS = 11
 # A scheduled decay is tabulated, in blocks, for this many steps. Later ones are summed one by
 # one, unless the schedule has ended.
-_TABULATED_STEPS, _BLOCK = 2**22, 32
+_TABULATED_STEPS = 2**22
+_BLOCK = 32
 
 
 def is_steady(idle: IdleStep, factors: Sequence[Factor]) -> bool:
@@ -32,80 +41,103 @@ def is_steady(idle: IdleStep, factors: Sequence[Factor]) -> bool:
         return node.op == "eq" and counter in idle.counters and number_of(*others) == 0
 
     nodes = [node for factor in factors for node in factor.nodes]
-    behind = ordered(nodes, lambda node: not (idle.is_ours and asks_if_first(node)))
+    behind = ordered(nodes, lambda node: not asks_if_first(node))
     if any(x in idle.counters for x in behind) or len(idle.counters_of(nodes)) > 1:
         return False
     return all(number_at(idle, factor, count) is not None for factor in factors for count in (0, 1))
 
 
 class Power(Motion):
-    """A steady step is a small matrix on (parameter, slots), raised to the gap digit by digit.
-
-    Matrices are held as their difference from the identity, which keeps a tiny decay precise.
-    """
+    """A steady step is a small matrix on (parameter, slots), raised to the gap digit by digit."""
 
     def __init__(self, idle: IdleStep, rows: Forms, fades: Fades) -> None:
         def matrix(count: int) -> Matrix:
             entries: Any = {(i, i): 0.0 for i in rows} | {(i, i): x for i, x in fades.items()}
             entries |= {(i, j): number_at(idle, a, count) for i in rows for j, a in rows[i].items()}
-            changes = {(i, j): x - (i == j != 0) for (i, j), x in entries.items()}
-            return {at: x for at, x in changes.items() if x != 0}
+            entries[0, 0] += 1  # The parameter's form is that of its update.
+            return {at: x for at, x in entries.items() if x != (at[0] == at[1])}
 
-        first, step = matrix(0), matrix(1)
+        first = matrix(0)
+        step = matrix(1)
         nodes = [node for row in rows.values() for factor in row.values() for node in factor.nodes]
-        self._rows, self._counters, self._dtype = rows, idle.counters_of(nodes), idle.dtype
-        self._opening = {at: np.array([0, x], idle.dtype) for at, x in first.items()}
-        self._opens = first != step
-        self._entries, self._digits = sorted(_closure(first | step)), []
+        self._counters = idle.counters_of(nodes)
+        self._dtype = idle.dtype
+        self._entries = [at for at in sorted(_closure(first | step)) if at[0] in rows]
+        self._opening = None
+        if first != step:
+            self._opening = {
+                (i, j): np.array([i == j, x], idle.dtype) for (i, j), x in first.items()
+            }
         with np.errstate(all="ignore"):  # Powers of a diverging rule overflow.
-            for _ in range(0, 31, _DIGIT_BITS):
-                powers = {at: np.zeros(1) for at in _closure(step)}
-                for _ in range(_DIGIT_BITS):
-                    powers = {at: np.r_[powers[at], x] for at, x in _compose(step, powers).items()}
-                    step = _compose(step, step)
-                powers = {at: np.nan_to_num(x.astype(idle.dtype)) for at, x in powers.items()}
-                self._digits.append(powers)
+            digits = [*_digits(step)]
+            self._digits = jax.tree.map(lambda x: np.nan_to_num(x.astype(idle.dtype)), digits)
+            # Short gaps come often, so what rounding takes from their factors would add up.
+            lost = {at: x - self._digits[0][at] for at, x in digits[0].items() if at[0] == at[1]}
+            self._lost = {at: np.nan_to_num(x.astype(idle.dtype)) for at, x in lost.items()}
 
-    def tabulated(self, span: Span) -> list[jax.Array]:
-        matrix = jax.vmap(lambda *times: self._power(Span(span.clock, *times)))(*span[1:])
-        zero = jnp.zeros_like(span.start, self._dtype)
-        return [matrix[at].ravel() if at in matrix else zero for at in self._entries]
+    def tabulated(self, span: Span) -> Vectors:
+        numbers = jax.vmap(lambda *times: self._power(Span(span.clock, *times)))(*span[1:])
+        return [x.ravel() for x in numbers]
 
-    def advance(self, span: Span, numbers: Sequence[jax.Array], state: RowState) -> RowState:
-        param, drift, slots = state
-        inputs, new = [param + drift, *slots], [drift, *slots]
-        for (i, j), entry in zip(self._entries, numbers) if numbers else self._power(span).items():
-            if i in self._rows:
-                new[i] += per_row(entry, new[i]) * per_row(inputs[j], new[i])
-        return param, new[0], new[1:]
+    def advance(self, span: Span, numbers: Sequence[jax.Array], row: Vectors) -> Vectors:
+        remaining = iter(numbers or self._power(span))
+        new = list(row)
+        sums: list[Any] = [0] * len(row)
+        for i, j in self._entries:
+            if i == j:
+                new[i] = decayed(row[i], next(remaining), next(remaining))
+            else:
+                sums[i] += per_row(next(remaining), row[i]) * per_row(row[j], row[i])
+        return [x + total for x, total in zip(new, sums)]
 
-    def _power(self, span: Span) -> Matrix:
+    def _power(self, span: Span) -> Vectors:
+        """A number for each entry. One on the diagonal is followed by itself minus 1."""
+
         def pick(table: Matrix, index: jax.Array) -> Matrix:
             take = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
             return {at: take(x, index.reshape(()), 1) for at, x in table.items()}
 
-        (clock, start, _), gap, matrix = span, span.stop - span.start, {}
-        if self._opens:
-            opens = ((start + clock.offsets[self._counters[0]] == 0) & (gap > 0)).astype(gap.dtype)
-            gap, matrix = gap - opens, pick(self._opening, opens)
-        for i, table in enumerate(self._digits):
-            matrix = _compose(pick(table, gap >> _DIGIT_BITS * i & 2**_DIGIT_BITS - 1), matrix)
-        return matrix
+        gap = span.stop - span.start
+        matrix: Matrix = {}
+        if self._opening is not None:
+            is_first = span.start + span.clock.offsets[self._counters[0]] == 0
+            opens = (is_first & (gap > 0)).astype(gap.dtype)
+            gap -= opens
+            matrix = pick(self._opening, opens)
+        digits = [gap >> _DIGIT_BITS * i & 2**_DIGIT_BITS - 1 for i in range(len(self._digits))]
+        for table, digit in zip(self._digits, digits):
+            matrix = _product(pick(table, digit), matrix)
+        lost = pick(self._lost, digits[0])
+        numbers = []
+        for i, j in self._entries:
+            number = matrix.get((i, j), jnp.full(1, i == j, self._dtype))
+            numbers += [number, number - 1 + lost.get((i, j), 0)] if i == j else [number]
+        return numbers
 
 
-def _compose(later: Matrix, earlier: Matrix) -> Matrix:
-    """(I + later)(I + earlier) - I."""
-    result = {at: later.get(at, 0) + earlier.get(at, 0) for at in sorted(later | earlier)}
-    for (i, k), a in later.items():
-        for (row, j), b in earlier.items():
+def _digits(step: Matrix) -> Iterator[Matrix]:
+    """For each digit of a gap, the matrix for each value of that digit."""
+    for _ in range(0, 31, _DIGIT_BITS):
+        powers = {(i, j): np.full(1, float(i == j)) for i, j in _closure(step)}
+        for _ in range(_DIGIT_BITS):
+            powers = {at: np.r_[powers[at], x] for at, x in _product(step, powers).items()}
+            step = _product(step, step)
+        yield powers
+
+
+def _product(later: Matrix, earlier: Matrix) -> Matrix:
+    ones = {(i, i): 1 for at in later | earlier for i in at}
+    result: Matrix = {}
+    for (i, k), a in (ones | later).items():
+        for (row, j), b in (ones | earlier).items():
             if row == k:
-                result[i, j] = result.get((i, j), 0) + a * b
-    return result
+                result[i, j] = result[i, j] + a * b if (i, j) in result else a * b
+    return {at: x for at, x in result.items() if not isinstance(x, int)}  # No 1 that was implied.
 
 
 def _closure(matrix: Matrix) -> Matrix:
     """A power that has every entry that any power has."""
-    square = _compose(matrix, matrix)
+    square = _product(matrix, matrix)
     return matrix if square.keys() == matrix.keys() else _closure(square)
 
 
@@ -113,7 +145,9 @@ class Decay(Motion):
     """The parameter changes by `factor` times itself, and the factor follows one counter."""
 
     def __init__(self, idle: IdleStep, factor: Factor) -> None:
-        self._idle, self._factor, self._dtype = idle, factor, idle.dtype
+        self._idle = idle
+        self._factor = factor
+        self._dtype = idle.dtype
         (self._counter,) = idle.counters_of(factor.nodes)
         self._levels_off = idle.is_constant_from(factor.nodes, _TABULATED_STEPS)
 
@@ -129,25 +163,25 @@ class Decay(Motion):
         turns = 2 * (_BLOCK - 1) if self._levels_off else None
         return by_lanes(self._with_ends, turns, span.clock, start, first, last, stop, beyond, *sums)
 
-    def advance(self, span: Span, numbers: Sequence[jax.Array], state: RowState) -> RowState:
-        param, drift, slots = state
-        return param, drift + per_row(numbers[0], param) * (param + drift), slots
+    def advance(self, span: Span, numbers: Sequence[jax.Array], row: Vectors) -> Vectors:
+        return [decayed(row[0], *numbers), *row[1:]]
 
     def _with_ends(self, _: Clock, vectors: list[jax.Array]) -> list[jax.Array]:
         """Adds the steps before the first whole block, and after the last."""
         start, first, last, stop, beyond, high, low, flips = vectors
         if self._levels_off:
             log, flip = self._terms(jnp.full_like(beyond, _TABULATED_STEPS))
-            low, flips = low + jnp.where(beyond > 0, beyond * log, 0), flips + beyond * flip
-        before, steps = first - start, first - start + (stop - last)
+            low = low + jnp.where(beyond > 0, beyond * log, 0)
+            flips = flips + beyond * flip
+        before = first - start
+        steps = first - start + (stop - last)
 
         def add(j: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
             terms = self._terms(jnp.where(j < before, start + j, last + (j - before)))
             return [x + jnp.where(j < steps, term, 0) for x, term in zip(totals, terms)]
 
         logs, flips = lax.fori_loop(0 * steps.max(), steps.max(), add, [high + low, flips])
-        change = jnp.expm1(logs)
-        return [jnp.where(flips & 1 == 1, -2 - change, change)]
+        return [jnp.where(flips & 1 == 1, -jnp.exp(logs), jnp.exp(logs)), jnp.expm1(logs)]
 
     def _terms(self, count: jax.Array) -> list[jax.Array]:
         """The log of the share of the parameter that a step leaves, and whether its sign flips."""

@@ -16,7 +16,7 @@ from jax import lax
 from optim_rules._backends.movement import per_row
 from optim_rules._catch_up.forms import ZERO, Quotient, Sum
 from optim_rules._catch_up.idle import Clock, IdleStep
-from optim_rules._catch_up.motion import Motion, RowState, Span, Vectors, by_lanes
+from optim_rules._catch_up.motion import Motion, Span, Vectors, by_lanes, decayed
 from optim_rules._catch_up.replay import Replay
 from optim_rules._catch_up.series import (
     chebyshev,
@@ -32,14 +32,18 @@ class RecordedSeries(Motion):
     """For a step that only multiplies each slot, and whose update is linear, but for a quotient."""
 
     def __init__(self, idle: IdleStep, form: Sequence[Sum]) -> None:
-        self._idle, self._replay, (self._update, *slots) = idle, Replay(idle), form
+        self._idle = idle
+        self._replay = Replay(idle)
+        (self._update, *slots) = form
         self._fades = [row.get(i, ZERO) for i, row in enumerate(slots, 1)]
-        self._linear = [term for term in self._update if isinstance(term, int)]
+        self._linear = sorted({0, *(term for term in self._update if isinstance(term, int))})
         self._quotient = next((term for term in self._update if isinstance(term, Quotient)), None)
         self._num_nodes = (16 if idle.dtype == np.float64 else 8) if self._quotient else 0
 
     @staticmethod
     def fits(idle: IdleStep, form: Sequence[Sum]) -> bool:
+        if any(x.op == "max" for x in idle.outputs):
+            return False
         if not all(jnp.issubdtype(x.aval.dtype, jnp.floating) for x in idle.inputs):
             return False
         roots = (x for x in form[0] if isinstance(x, Quotient))
@@ -47,37 +51,36 @@ class RecordedSeries(Motion):
         return are_slots and all(row.keys() <= {i} for i, row in enumerate(form) if i)
 
     def coefficients(self, span: Span) -> Vectors:
-        """Whether the series holds; each slot's factor; the update's linear terms; its nodes."""
+        """Whether the series holds; the parameter's decay; each slot's; linear terms; nodes."""
         ring: Any = span.clock.history
         return by_lanes(self._multiply_up, len(ring), span.clock, span.start)
 
-    def advance(self, span: Span, numbers: Sequence[jax.Array], state: RowState) -> RowState:
-        (param, drift, slots), holds, rest = state, numbers[0] != 0, iter(numbers[1:])
-        inputs = [param + drift, *slots]
-
-        def scaled(x: jax.Array, like: jax.Array) -> jax.Array:
-            return per_row(next(rest), like) * per_row(x, like)
-
-        new = [scaled(x, x) for x in slots]
-        moved = sum((scaled(inputs[k], param) for k in self._linear), drift)
+    def advance(self, span: Span, numbers: Sequence[jax.Array], row: Vectors) -> Vectors:
+        param = row[0]
+        holds = numbers[0] != 0
+        rest = iter(numbers[1:])
+        moved = decayed(param, next(rest), next(rest))
+        slots = [per_row(next(rest), x) * x for x in row[1:]]
+        moved += sum(per_row(next(rest), param) * per_row(row[k], param) for k in self._linear[1:])
         if self._quotient:
-            above, squares = inputs[self._quotient.slot], inputs[self._quotient.root.slot]
+            above = per_row(row[self._quotient.slot], param)
+            squares = per_row(row[self._quotient.root.slot], param)
             nodes = [per_row(x, param) for x in rest]
-            weights, epsilons = nodes[: self._num_nodes], nodes[self._num_nodes :]
-            moved += over_nodes(per_row(above, param), per_row(squares, param), weights, epsilons)
+            moved += over_nodes(above, squares, nodes[: self._num_nodes], nodes[self._num_nodes :])
         # Where it holds, the replay has no steps to make.
         left = span._replace(start=jnp.where(holds, span.stop, span.start))
-        _, *replayed = self._replay.advance(left, (), state)
-        moved, new = jax.tree.map(
-            lambda a, b: jnp.where(per_row(holds, a), a, b), [moved, new], replayed
-        )
-        return param, moved, new
+        replayed = self._replay.advance(left, (), row)
+        return [jnp.where(per_row(holds, a), a, b) for a, b in zip([moved, *slots], replayed)]
 
     def _multiply_up(self, clock: Clock, times: Vectors) -> Vectors:
-        (start,), dtype, ring = times, self._idle.dtype, clock.history
+        (start,) = times
+        dtype = self._idle.dtype
+        ring = clock.history
         assert ring is not None
-        steps, zero = clock.now - start, jnp.zeros_like(start, dtype)
-        fresh, quotient = [zero + 1 for _ in self._fades], self._quotient
+        steps = clock.now - start
+        zero = jnp.zeros_like(start, dtype)
+        fresh = [zero + 1 for _ in self._fades]
+        quotient = self._quotient
 
         def loop(body: Any, *carry: Any) -> Any:
             """`body` gets a step's scalars, the share of each slot that is left, and the carry."""
@@ -107,17 +110,22 @@ class RecordedSeries(Motion):
             _, epsilon = stretch(values, factors)
             return jnp.minimum(low, epsilon), jnp.maximum(high, epsilon)
 
-        holds, middle, radius = steps <= len(ring), zero, zero
+        holds = steps <= len(ring)
+        middle = zero
+        radius = zero
         if quotient:
             ends = loop(widen, zero + jnp.inf, zero)[1:]
             low, high = (jnp.log(jnp.where(steps > 0, x, 1)) for x in ends)
             holds &= high - low <= widest_span(self._num_nodes, dtype)  # A NaN fails too.
-            middle, radius = (low + high) / 2, (high - low) / 2
+            middle = (low + high) / 2
+            radius = (high - low) / 2
 
-        def add(values: Values, factors: Vectors, linear: Vectors, moments: Vectors) -> Any:
+        def add(
+            values: Values, factors: Vectors, keep: jax.Array, linear: Vectors, moments: Vectors
+        ) -> Any:
             decay = self._update.get(0, ZERO).at(values)
             linear = [
-                x + decay * x + self._update[k].at(values) * (factors[k - 1] if k else 1)
+                x + decay * x + (self._update[k].at(values) * factors[k - 1] if k else decay)
                 for k, x in zip(self._linear, linear)
             ]
             if quotient:
@@ -126,11 +134,13 @@ class RecordedSeries(Motion):
                 weight *= self._update[quotient].at(values)
                 terms = chebyshev(weight, jnp.clip(position, -1, 1), self._num_nodes)
                 moments = [x + decay * x + term for x, term in zip(moments, terms)]
-            return linear, moments
+            return keep + decay * keep, linear, moments
 
-        factors, linear, moments = loop(add, [zero] * len(self._linear), [zero] * self._num_nodes)
+        sums = [zero] * len(self._linear), [zero] * self._num_nodes
+        factors, keep, (change, *linear), moments = loop(add, zero + 1, *sums)
         weights = node_weights(moments) if quotient else []
-        numbers = [*factors, *linear, *weights, *node_places(middle, radius, len(weights))]
+        numbers = [keep, change, *factors, *linear, *weights]
+        numbers += node_places(middle, radius, len(weights))
         holds = functools.reduce(jnp.logical_and, map(jnp.isfinite, numbers), holds)
         return [holds.astype(dtype), *(jnp.where(holds, x, 1) for x in numbers)]
 

@@ -7,15 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optim_rules._catch_up.idle import Clock, IdleStep, evaluate_varying
-from optim_rules._catch_up.motion import Motion, RowState, Span
+from optim_rules._catch_up.idle import Clock, IdleStep
+from optim_rules._catch_up.motion import Motion, Span, Vectors
 from optim_rules._jax import vary, varying_axes
-from optim_rules._program.graph import Node, Values, ordered
-
-
-def recorded_scalars(idle: IdleStep) -> list[Node]:
-    """The columns of a table's history."""
-    return [x for x in idle.scalars if x in idle.run_time or idle.counters_of([x])]
+from optim_rules._program.graph import Node, Values, evaluate, ordered
 
 
 def _as_node(x: jax.Array, node: Node) -> jax.Array:
@@ -29,25 +24,23 @@ class Replay(Motion):
     """
 
     def __init__(self, idle: IdleStep, leave: Collection[int] = ()) -> None:
-        self._idle, self._recorded, self._leave = idle, recorded_scalars(idle), leave
+        self._idle = idle
+        self._recorded = idle.recorded
+        self._leave = leave
 
-    def advance(self, span: Span, numbers: Sequence[jax.Array], state: RowState) -> RowState:
-        idle, (clock, start, stop), (param, drift, slots) = self._idle, span, state
-        known, axes = self._constants(), varying_axes(start)
+    def advance(self, span: Span, numbers: Sequence[jax.Array], row: Vectors) -> Vectors:
+        idle = self._idle
+        constants = self._constants()
+        axes = varying_axes(span.start)
 
-        def step(time: jax.Array, rows: list[jax.Array]) -> list[jax.Array]:
-            given = dict(zip([*idle.inputs, *self._recorded], [*rows, *self._scalars(clock, time)]))
-            update, *new = evaluate_varying(idle.outputs, known | given)
-            new = [rows[0] + update, *new]
-            return [vary(x.astype(old.dtype), axes) for x, old in zip(new, rows)]
+        def step(time: jax.Array, old: Vectors) -> Vectors:
+            given = dict(zip(idle.inputs + self._recorded, old + self._scalars(span.clock, time)))
+            return [vary(x, axes) for x in evaluate(idle.results, constants | given)]
 
-        rows = [*map(_as_node, [param + drift, *slots], idle.inputs)]
-        rows = lax.fori_loop(start.reshape(()), stop.reshape(()), step, rows)
-        moved, *new = (x.reshape(y.shape).astype(y.dtype) for x, y in zip(rows, [param, *slots]))
-        if clock.history is not None:  # Only a `read` from another step leaves a row so far behind.
-            moved = jnp.where((stop - start).reshape(()) > len(clock.history), jnp.nan, moved)
-        new = [a if i in self._leave else b for i, (a, b) in enumerate(zip(slots, new), 1)]
-        return param, moved - param, new
+        start = [*map(_as_node, row, idle.inputs)]
+        end = lax.fori_loop(span.start.reshape(()), span.stop.reshape(()), step, start)
+        new = (x.reshape(old.shape).astype(old.dtype) for x, old in zip(end, row))
+        return [row[i] if i in self._leave else x for i, x in enumerate(new)]
 
     def scalars(self, clock: Clock, time: jax.Array) -> Values:
         """All those of the step at one time."""
@@ -55,7 +48,7 @@ class Replay(Motion):
 
     def _constants(self) -> Values:
         fixed = [node for node in self._idle.scalars if node not in self._recorded]
-        return dict(zip(fixed, evaluate_varying(fixed, {})))
+        return dict(zip(fixed, evaluate(fixed, {})))
 
     def _scalars(self, clock: Clock, time: jax.Array) -> list[jax.Array]:
         if clock.history is None:
@@ -71,11 +64,13 @@ class LastStep(Replay):
 
     @staticmethod
     def fits(idle: IdleStep) -> bool:
-        (param, *slots), (update, *new) = idle.inputs, idle.outputs
-        if idle.run_time or new != slots or update.op != "sub" or update.operands[1] is not param:
+        param, *slots = idle.inputs
+        if idle.run_time or idle.results[1:] != slots:
             return False
-        return param not in ordered(update.operands[:1])
+        update = idle.outputs[0]
+        is_difference = update.op == "sub" and update.operands[1] is param
+        return is_difference and param not in ordered(update.operands[:1])
 
-    def advance(self, span: Span, numbers: Sequence[jax.Array], state: RowState) -> RowState:
+    def advance(self, span: Span, numbers: Sequence[jax.Array], row: Vectors) -> Vectors:
         last = span._replace(start=jnp.maximum(span.start, span.stop - 1))
-        return super().advance(last, numbers, state)
+        return super().advance(last, numbers, row)

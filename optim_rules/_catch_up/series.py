@@ -19,7 +19,15 @@ from jax import lax
 from optim_rules._backends.movement import per_row
 from optim_rules._catch_up.forms import Fades, Forms, Quotient
 from optim_rules._catch_up.idle import Clock, IdleStep
-from optim_rules._catch_up.motion import Motion, RowState, Span, by_lanes, number_at, values_at
+from optim_rules._catch_up.motion import (
+    Motion,
+    Span,
+    Vectors,
+    by_lanes,
+    decayed,
+    number_at,
+    values_at,
+)
 from optim_rules._rules.numerics import divide
 
 _Arrays = Sequence[jax.Array]
@@ -45,7 +53,9 @@ class Coast:
 
     @classmethod
     def of(cls, idle: IdleStep, quotient: Quotient, fades: Fades) -> "Coast | None":
-        root, above, below = quotient.root, fades.get(quotient.slot), fades.get(quotient.root.slot)
+        root = quotient.root
+        above = fades.get(quotient.slot)
+        below = fades.get(quotient.root.slot)
         epsilons: Any = root.inside.number, root.outside.number
         # With no epsilon, only a replay gets NaN where dense training does.
         if above is None or not below or None in epsilons or min(epsilons) < 0 or not any(epsilons):
@@ -67,9 +77,12 @@ class Coast:
 
     def total(self, inputs: _Arrays, weights: _Arrays, stretches: _Arrays) -> Any:
         """The weighted sum of the quotient under each stretch of its epsilons."""
-        root, spread = self.quotient.root, functools.partial(per_row, like=inputs[0])
-        inside, outside = root.inside.number or 0.0, root.outside.number or 0.0
-        above, squares = spread(inputs[self.quotient.slot]), spread(inputs[root.slot])
+        root = self.quotient.root
+        spread = functools.partial(per_row, like=inputs[0])
+        inside = root.inside.number or 0.0
+        outside = root.outside.number or 0.0
+        above = spread(inputs[self.quotient.slot])
+        squares = spread(inputs[root.slot])
         nodes = [*zip(map(spread, weights), map(spread, stretches))]
         if inside or len(nodes) == 1:
             belows = (jnp.sqrt(squares + inside * s * s) + outside * s for _, s in nodes)
@@ -98,7 +111,8 @@ def over_nodes(
     denominator: Any = 1
     for weight, epsilon in zip(weights, epsilons):
         below = 1 + inverse * (epsilon - middle)
-        numerator, denominator = numerator * below + weight * denominator, denominator * below
+        numerator = numerator * below + weight * denominator
+        denominator = denominator * below
     return above * inverse * (numerator / denominator)
 
 
@@ -110,7 +124,10 @@ class Series(Motion):
     ) -> None:
         # A series that fades very slowly is longer than the gaps, so its loop stays open.
         self._turns = length if length and length <= _MOST_TURNS else None
-        self._idle, self._rows, self._fades, self._coast = idle, rows, fades, coast
+        self._idle = idle
+        self._rows = rows
+        self._fades = fades
+        self._coast = coast
         self._factors = [factor for row in rows.values() for factor in row.values()]
         # Which inputs reach each output. The quotient's Chebyshev moments count from -1 down.
         moments = {-1 - k for k in range(coast.num_nodes if coast else 0)}
@@ -124,22 +141,25 @@ class Series(Motion):
     def coefficients(self, span: Span) -> list[jax.Array]:
         return by_lanes(self._multiply_up, self._turns, *span)
 
-    def advance(self, span: Span, numbers: Sequence[jax.Array], state: RowState) -> RowState:
-        param, drift, slots = state
-        inputs = [param + drift, *slots]
-        matrix, stretches = dict(zip(self._entries, numbers)), numbers[len(self._entries) :]
-        new: dict[int, Any] = dict.fromkeys(self._rows, 0) | {0: drift}
+    def advance(self, span: Span, numbers: Sequence[jax.Array], row: Vectors) -> Vectors:
+        matrix = dict(zip(self._entries, numbers))
+        change, *stretches = numbers[len(self._entries) :]
+        sums: dict[int, Any] = dict.fromkeys(self._rows, 0)
         for (i, j), number in matrix.items():
-            if j >= 0:
-                new[i] += per_row(number, inputs[i]) * per_row(inputs[j], inputs[i])
+            if j >= 0 and (i, j) != (0, 0):
+                sums[i] += per_row(number, row[i]) * per_row(row[j], row[i])
             elif j == -1 and self._coast:
                 weights = [matrix[i, -1 - k] for k in range(len(stretches))]
-                new[i] += self._coast.total(inputs, weights, stretches)
-        return param, new[0], [new.get(i, slot) for i, slot in enumerate(slots, 1)]
+                sums[i] += self._coast.total(row, weights, stretches)
+        sums[0] += decayed(row[0], matrix[0, 0], change) if (0, 0) in matrix else row[0]
+        return [sums.get(i, x) for i, x in enumerate(row)]
 
     def _multiply_up(self, clock: Clock, times: list[jax.Array]) -> list[jax.Array]:
-        (start, stop), dtype, coast = times, self._idle.dtype, self._coast
-        steps, zero = stop - start, jnp.zeros_like(start, dtype)
+        (start, stop) = times
+        dtype = self._idle.dtype
+        coast = self._coast
+        steps = stop - start
+        zero = jnp.zeros_like(start, dtype)
         last = jnp.maximum(steps - 1, 0)
 
         def log_stretch(j: jax.Array) -> jax.Array:
@@ -149,17 +169,19 @@ class Series(Motion):
             return -0.5 * (jnp.log(zero + value) + j.astype(dtype) * math.log(coast.fade))
 
         if coast:
-            low, high = log_stretch(0 * last), log_stretch(jnp.minimum(last, coast.length - 1))
-            middle, radius = (low + high) / 2, (high - low) / 2
+            low = log_stretch(0 * last)
+            high = log_stretch(jnp.minimum(last, coast.length - 1))
+            middle = (low + high) / 2
+            radius = (high - low) / 2
             inverse_radius = jnp.where(radius > 0, 1 / radius, 0)
 
         def step(j: jax.Array, carry: Any) -> Any:
-            matrix, faded = carry
+            matrix, change, faded = carry
             at = jnp.minimum(j, last)
             values = values_at(self._idle, self._factors, start + at, clock.offsets)
             sums: dict[Any, dict[int, Any]] = {k: {k: x} for k, x in faded.items()}
             sums |= {i: {k: x for (row, k), x in matrix.items() if row == i} for i in self._rows}
-            sums[0] = sums.get(0, {}) | {0: 1 + matrix.get((0, 0), 0)}  # It is held as a change.
+            sums[0].setdefault(0, 1)
             if coast:
                 stretch = log_stretch(at)
                 weight = faded[coast.quotient.slot] * jnp.exp(stretch)
@@ -167,20 +189,24 @@ class Series(Motion):
                 position = jnp.clip((stretch - middle) * inverse_radius, -1, 1)
                 moments = chebyshev(weight, position, coast.num_nodes)
                 sums[coast.quotient] = {-1 - k: x for k, x in enumerate(moments)}
-            new = {(i, k): x if i == 0 else zero for (i, k), x in matrix.items()}
+            new = dict.fromkeys(matrix, zero)
             for i, row in self._rows.items():
                 for term, factor in row.items():
                     number = factor.at(values)
                     for k, x in sums[term].items():
                         new[i, k] += number * x
+            change += jnp.where(j < steps, new.get((0, 0), zero), 0)
+            new |= {(i, k): x + new[i, k] for (i, k), x in matrix.items() if i == 0}  # An update.
             new = {entry: jnp.where(j < steps, x, matrix[entry]) for entry, x in new.items()}
-            return new, {k: x * self._fades[k] for k, x in faded.items()}
+            return new, change, {k: x * self._fades[k] for k, x in faded.items()}
 
-        identity = {(i, j): zero + (i == j != 0) for i, j in self._entries}
+        identity = {(i, j): zero + (i == j) for i, j in self._entries}
         fresh = dict.fromkeys(self._fades, zero + 1)
-        matrix, _ = lax.fori_loop(0 * steps.max(), steps.max(), step, (identity, fresh))
+        matrix, change, _ = lax.fori_loop(
+            0 * steps.max(), steps.max(), step, (identity, zero, fresh)
+        )
         if not coast:
-            return [matrix[entry] for entry in self._entries]
+            return [*(matrix[entry] for entry in self._entries), change]
 
         weights: dict[tuple[int, int], jax.Array] = {}
         for i in {i for i, j in self._entries if j < 0}:
@@ -188,6 +214,7 @@ class Series(Motion):
             weights |= {(i, -1 - k): x for k, x in enumerate(node_weights(moments))}
         return [
             *((matrix | weights)[x] for x in self._entries),
+            change,
             *node_places(middle, radius, coast.num_nodes),
         ]
 
@@ -211,7 +238,8 @@ def _angles(count: int) -> np.ndarray:
 
 def chebyshev(weight: jax.Array, position: jax.Array, count: int) -> list[jax.Array]:
     """`weight` times each of the first Chebyshev polynomials of `position`."""
-    terms, twice = [weight, weight * position], 2 * position
+    terms = [weight, weight * position]
+    twice = 2 * position
     while len(terms) < count:
         terms.append(twice * terms[-1] - terms[-2])
     return terms[:count]

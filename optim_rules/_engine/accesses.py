@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
-from optim_rules._grad.lookups import Lookup, as_lookup, row_axes
-from optim_rules._program.graph import RESHAPES, UNCHANGED, Node
+from optim_rules._engine.lookups import Lookup, as_lookup, row_axes
+from optim_rules._program.folding import fold, number_of
+from optim_rules._program.graph import RESHAPES, UNCHANGED, Condition, Node
 from optim_rules._tree.nodes import Shape
 
 
@@ -47,17 +48,31 @@ class Access:
         indices = math.prod(self.indices[0].shape[:-1]) if self.op == "gather" else 1
         return indices * math.prod(self.window[:axes])
 
+    @property
+    def takes_vectors(self) -> bool:
+        """Whether it is a gather that gives each index a whole row, along its last axis."""
+        if self.op != "gather" or len(self.shape) != self.axes + 1:
+            return False
+        offsets = dict(self.options)["dimension_numbers"].offset_dims
+        is_last = tuple(offsets) == (len(self.indices[0].shape) - 1,)
+        return is_last and self.window == (1,) * self.axes + self.shape[-1:]
+
     def lookup(self, axes: int, indices: Sequence[jax.Array]) -> Lookup:
         return as_lookup(self.op, dict(self.options), self.shape, axes, indices)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Write:
-    """Rows that are added to an array, or that replace its own."""
+    """Rows that are added to an array, or that replace its own.
+
+    Attributes:
+        conditions: unless they hold, it lists no row.
+    """
 
     access: Access
     rows: Node
     replaces: bool = False
+    conditions: tuple[Condition, ...] = ()
 
 
 def as_read(node: Node) -> Access | None:
@@ -75,6 +90,12 @@ def as_read(node: Node) -> Access | None:
         strides = options["strides"] or [1] * len(array.shape)
         access = _slice(options["start_indices"], node.shape, strides, array.shape)
     return access if access.axes else None
+
+
+def fill_of(lookup: Node) -> ArrayLike | None:
+    """What a lookup gives for an id outside the array. None if it reads the nearest row."""
+    may_miss = lookup.params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP
+    return (lookup.params["fill_value"] or 0) if may_miss else None
 
 
 def as_write(node: Node) -> Write | None:
@@ -99,8 +120,7 @@ def as_write(node: Node) -> Write | None:
 def is_zero(node: Node) -> bool:
     while node.op in RESHAPES | UNCHANGED | {"convert_element_type"}:
         node = node.operands[0]
-    is_known = node.op in ("literal", "captured") and node.size == 1
-    return is_known and not np.asarray(node.params["value"]).any()
+    return not node.operands and number_of(*fold([node], {})) == 0
 
 
 def _scatter(node: Node, indices: Node, rows: Node) -> Access:
@@ -119,7 +139,13 @@ def _scatter(node: Node, indices: Node, rows: Node) -> Access:
     return _gather(numbers, sizes, node.params["mode"], node.shape, indices)
 
 
-def _gather(numbers: Any, sizes: Sequence[int], mode: Any, shape: Shape, indices: Node) -> Access:
+def _gather(
+    numbers: lax.GatherDimensionNumbers,
+    sizes: Sequence[int],
+    mode: lax.GatherScatterMode,
+    shape: Shape,
+    indices: Node,
+) -> Access:
     options = dict(dimension_numbers=numbers, slice_sizes=tuple(sizes), mode=mode)
     return Access("gather", tuple(options.items()), shape, (indices,))
 

@@ -8,18 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optim_rules._backends.dispatch import run_all
+from optim_rules._backends.dispatch import gather, run_all
 from optim_rules._backends.exchange import Arrival, Shares, alike, exchange
 from optim_rules._backends.movement import write_rows
 from optim_rules._backends.operations import Entries, IdGroups, Source, StepRows, Take
 from optim_rules._catch_up.choice import Table
-from optim_rules._catch_up.tables import Lagging, stamped
-from optim_rules._engine.owing import Current, fetch_members, needed_by_step, with_tables
-from optim_rules._jax import pytree
+from optim_rules._catch_up.tables import Fetched, Lagging, stamped
+from optim_rules._jax import STATIC, false_after, pytree
 from optim_rules._program.row_function import RowFunction, RowType, one_row, trace_rows
 from optim_rules._tree.nodes import map_instances
 
-_Row = tuple[list[jax.Array], Current, Table]
+_Row = tuple[list[jax.Array], Fetched, Table]
 
 
 class ListedRows(NamedTuple):
@@ -27,28 +26,35 @@ class ListedRows(NamedTuple):
 
     groups: IdGroups
     entries: Entries | None
-    fetched: Current
+    fetched: Fetched
+
+    def after(self, false: jax.Array) -> "ListedRows":
+        """The same, with a dependency on a result of `false_after`."""
+        ids = self.groups.ids
+        return self._replace(groups=self.groups._replace(ids=ids + false.astype(ids.dtype)))
 
 
-class Overwritten(NamedTuple):
+@pytree
+class Overwritten:
     """The rows of one table that a step has listed, as they were. A loop stacks one for each turn.
 
     Attributes:
         ids, first: as in `IdGroups`.
+        axes: as in `Source`.
         rows: an array for each of the table's, with a row for each id.
     """
 
     ids: jax.Array
     first: jax.Array
     rows: Table
+    axes: int = dataclasses.field(metadata=STATIC)
 
     def restored(self, table: Table) -> Table:
         if self.ids.ndim > 1:
             return lax.scan(lambda x, turn: (turn.restored(x), None), table, self, reverse=True)[0]
         is_first = self.first == jnp.arange(len(self.first), dtype=self.first.dtype)
         ids = jnp.where(is_first, self.ids, -1)
-        axes = table.stamps.ndim
-        return jax.tree.map(lambda x, old: write_rows(x, ids, old, axes), table, self.rows)
+        return jax.tree.map(lambda x, old: write_rows(x, ids, old, self.axes), table, self.rows)
 
 
 @pytree
@@ -67,13 +73,13 @@ class Commit:
 
     Attributes:
         lagging: the group before the step, without its tables.
-        later: the time after it.
+        later: the time after it, if the group has a clock.
         step: from a row's inflows and current members to its new members.
         work: for each table, what to step. None if the step lists no row of it.
     """
 
     lagging: Lagging
-    later: jax.Array
+    later: jax.Array | None
     step: RowFunction
     work: list[ListedRows | Shares | None]
 
@@ -82,10 +88,27 @@ class Commit:
         shares = [x if isinstance(x, Shares) else None for x in self.work]
         shared = dataclasses.replace(self, work=[])
         for positions in alike(shares):
-            if own := [x for k in positions if (x := shares[k])]:
+            own = [x for k in positions if (x := shares[k])]
+            if own:
                 written, _ = exchange(_visit, own, shared, None, [tables[k] for k in positions])
                 stepped |= zip(positions, written)
         return [stepped.get(k, table) for k, table in enumerate(tables)]
+
+    def logged(self, tables: list[Table]) -> tuple[Undo, "Commit"]:
+        """The listed rows as they are stored, and this commit, which then waits for their read."""
+        axes = self.lagging.axes
+        logs: list[Overwritten | None] = [None] * len(tables)
+        work = list(self.work)
+        for k, own in enumerate(work):
+            if isinstance(own, ListedRows):
+                ids = own.groups.ids
+                arrays, structure = jax.tree.flatten(tables[k])
+                rows = gather(Source(x, ids, axes) for x in arrays)
+                logs[k] = Overwritten(
+                    ids, own.groups.first, jax.tree.unflatten(structure, rows), axes
+                )
+                work[k] = own.after(false_after(rows))
+        return Undo(logs), dataclasses.replace(self, work=work)
 
     def blank(self) -> "Commit":
         """From the types of a commit on one device, NumPy arrays that list no row."""
@@ -102,7 +125,8 @@ class Commit:
         work = {k: x for k, x in enumerate(self.work) if isinstance(x, ListedRows)}
         if not work:
             return {}
-        axes, first = self.lagging.axes, work[min(work)]
+        axes = self.lagging.axes
+        first = work[min(work)]
         inflows = first.entries.function.results if first.entries else []
         types = (
             [RowType(x.shape, x.dtype) for x in inflows],
@@ -124,17 +148,20 @@ class Commit:
             for k, own in work.items()
         )
         results = zip(work, run_all(operations))
-        return {k: Table(new[0], new[1:-1], new[-1]) for k, (_, new) in results}
+        return {
+            k: jax.tree.unflatten(jax.tree.structure(tables[k]), new) for k, (_, new) in results
+        }
 
 
 def _visit(
     commit: Commit, _: None, tables: list[Table], arrivals: list[Arrival]
 ) -> tuple[list[Table], list[Source]]:
     """An owner fetches its rows again, which costs less than keeping them."""
-    lagging = with_tables(commit.lagging, tables)
+    lagging = commit.lagging.with_tables(tables)
     groups = [x.groups for x in arrivals]
-    fetched = fetch_members(lagging, groups, needed_by_step(lagging.catch_up))
-    entries = (Entries.stored(x.rows) for x in arrivals if x.rows is not None)
+    fetched = lagging.fetch_for_step(groups)
+    has_inflow = commit.step.num_rows > len(tables[0].members)
+    entries = (x.entries if has_inflow else None for x in arrivals)
     own = dataclasses.replace(commit, work=[*map(ListedRows, groups, entries, fetched)])
     return own.apply(tables), []
 
@@ -142,7 +169,7 @@ def _visit(
 def _step(commit: Commit, rows: _Row) -> list[jax.Array]:
     inflows, fetched, row = rows
     lagging = commit.lagging
-    faded = [row.param, *lagging.catch_up.faded(lagging.clock, row.stamps, row.slots)]
+    faded = lagging.catch_up.faded(lagging.clock, row) if lagging.catch_up else row.members
     old = [fetched.get(k, x) for k, x in enumerate(faded)]
-    new = (x.reshape(like.shape) for x, like in zip(commit.step(*inflows, *old), old))
-    return [*new, stamped(row.stamps, commit.later)]
+    new = [x.reshape(like.shape) for x, like in zip(commit.step(*inflows, *old), old)]
+    return new if commit.later is None else [*new, stamped(row.stamps, commit.later)]

@@ -1,8 +1,8 @@
 """The entries that a step adds to a table: their ids, and their rows."""
 
-import itertools
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,14 +11,16 @@ import numpy as np
 from jax import lax
 from jax.sharding import use_abstract_mesh
 
-from optim_rules._backends.dispatch import gather
+from optim_rules._backends.dispatch import run
 from optim_rules._backends.division import Division
 from optim_rules._backends.movement import replicate, to_mesh
-from optim_rules._backends.operations import Entries, Source, unchanged
+from optim_rules._backends.operations import Entries, MapRows, Source, unchanged
 from optim_rules._engine.accesses import Access, Write
-from optim_rules._engine.cutting import Accumulation, Expression
-from optim_rules._grad.lookups import Lookup
-from optim_rules._jax import as_array
+from optim_rules._engine.expressions import Accumulation, Expression
+from optim_rules._engine.fusing import Fusion, Place, can_fuse, is_plain_gather
+from optim_rules._engine.lookups import Lookup
+from optim_rules._jax import as_array, vary, varying_axes
+from optim_rules._program.folding import constant, fold, number_of
 from optim_rules._program.graph import Node, Values, evaluate
 from optim_rules._rows.ids import group
 
@@ -26,57 +28,92 @@ Part = Write | Accumulation
 
 
 class Added(NamedTuple):
-    """Entries. The ids are a vector, in which one outside the table is padding."""
+    """Entries. The ids are a vector, in which one outside the table is padding.
+
+    Where all their sources give zeros, so do the `entries`.
+    """
 
     ids: jax.Array
-    rows: Source
+    entries: Entries
+
+    @property
+    def rows(self) -> jax.Array:
+        """A stored row for each id."""
+        first = self.entries.sources[0]
+        is_stored = _is_plain(self.entries) and first.index is None
+        return first.array if is_stored else run(MapRows(self.entries))[0]
 
 
 def lookup_of(access: Access, axes: int, known: Values, division: Division | None = None) -> Lookup:
     """With a division, it is on the `auto` mesh, and no device sees another's ids."""
     indices = [as_array(x) for x in evaluate(access.indices, known)]
     if division is None:
-        here = jax.sharding.get_abstract_mesh()
-        return access.lookup(axes, [replicate(to_mesh(x, here)) for x in indices])
+        return access.lookup(axes, [*map(_whole, indices)])
     with use_abstract_mesh(division.auto):
         return access.lookup(axes, [to_mesh(x, division.auto) for x in indices])
 
 
-def added_by(write: Write, lookup: Lookup, known: Values) -> Added:
-    ids = lookup.ids.ravel()
+def ids_of(write: Write, lookup: Lookup, known: Values, division: Division | None) -> jax.Array:
+    """The vector of ids whose rows a write changes. With a division it is spread."""
+    ids = division.spread(lookup.ids) if division else lookup.ids.ravel()
+    for switch, branch in write.conditions:
+        ids = jnp.where(evaluate([switch], known)[0] == branch, ids, -1)
     if write.replaces:  # The last of a row's entries wins, as in XLA's scatter on a CPU.
         (groups,) = group([ids[::-1]], [math.prod(write.access.shape[: lookup.axes])])
         ids = jnp.where(groups.opens[::-1], ids, -1)
+    return ids
+
+
+def rows_of(write: Write, lookup: Lookup, known: Values, by_row: Collection[Node]) -> Entries:
+    """A row for each of `ids_of`. A bag's gradient need not be stored for each of its ids."""
     row = write.access.shape[lookup.axes :]
-    if lookup.place is None and _repeats_rows(write.rows, len(row)):
-        # The gradient of a sum over bags need not be stored for each id.
-        (bags,) = _whole(evaluate(write.rows.operands, known))
-        leading = bags.shape[: bags.ndim - len(row)]
-        places = jnp.arange(math.prod(leading), dtype=np.int32).reshape(leading)
-        axes = write.rows.params["broadcast_dimensions"][: len(leading)]
-        index = lax.broadcast_in_dim(places, lookup.ids.shape, axes)
-        return Added(ids, Source(bags.reshape(places.size, *row), index.ravel()))
-    (rows,) = _whole(evaluate([write.rows], known))
-    return Added(ids, Source(_a_row_an_id(rows, lookup, row).reshape(len(ids), *row)))
+    rank = len(write.rows.shape)
+    if lookup.place is None and len(row) == 1 and can_fuse(write.rows):
+        fusion = Fusion(Place(write.rows, rank - 1), lambda x: is_plain_gather(x, by_row))
+        zeros = {x: constant(x.aval, 0) for x in fusion.leaves.values()}
+        saves_memory = fusion.gathers or any(
+            x[0].node.size < write.rows.size for x in fusion.leaves
+        )
+        if saves_memory and number_of(*fold([fusion.output], zeros)) == 0:
+            return fusion.entries(fusion.output, range(rank), known, {})
+    rows = _a_row_an_id(_whole(*evaluate([write.rows], known)), lookup, row)
+    return Entries.stored(rows.reshape(lookup.ids.size, *row))
 
 
-def spread_by(write: Write, lookup: Lookup, known: Values, division: Division) -> Added:
-    """`added_by`, with each device keeping its own entries."""
+def spread_rows_of(write: Write, lookup: Lookup, known: Values, division: Division) -> Entries:
+    """`rows_of`, with each device keeping its own."""
     (rows,) = evaluate([write.rows], known)
     with use_abstract_mesh(division.auto):
         rows = to_mesh(as_array(rows), division.auto)
         rows = _a_row_an_id(rows, lookup, write.access.shape[lookup.axes :])
-    return Added(division.spread(lookup.ids), Source(division.spread_rows(rows, lookup.ids.shape)))
+    return Entries.stored(division.spread_rows(rows, lookup.ids.shape))
 
 
 def joined(added: Sequence[Added], division: Division | None = None) -> Added:
-    """As one list, with a stored row for each id."""
+    """As one list."""
     ids = [x.ids for x in added]
-    rows = [x.rows.array if x.rows.index is None else gather([x.rows])[0] for x in added]
     if division is None:
-        return Added(jnp.concatenate(ids), Source(jnp.concatenate(rows)))
-    axes = [0] * len(added)
-    return Added(division.joined(ids, axes), Source(division.joined(rows, axes)))
+        return Added(jnp.concatenate(ids), _concatenated([x.entries for x in added]))
+    return Added(division.joined(ids), Entries.stored(division.joined([x.rows for x in added])))
+
+
+def unstacked(added: Added, division: Division | None) -> Added:
+    """One list from those of all the turns of a loop."""
+    if division:
+        ids, rows = (division.joined([x], 1) for x in jax.tree.leaves(added))
+        return Added(ids, Entries.stored(rows))
+
+    def merged(source: Source) -> Source:
+        turns, length = source.array.shape[:2]
+        index = source.index
+        if index is not None:
+            index = _moved(
+                index, length, jnp.arange(turns, dtype=index.dtype)[:, None] * length
+            ).ravel()
+        return Source(lax.collapse(source.array, 0, 2), index)
+
+    sources = tuple(map(merged, added.entries.sources))
+    return Added(added.ids.ravel(), added.entries._replace(sources=sources))
 
 
 def entries_of(
@@ -90,44 +127,72 @@ def entries_of(
         added: the entries of the parts that the expression takes. An id of theirs that differs from
             the listed one was outside the table, where a lookup may clamp but its gradient is lost.
     """
-    sources = []
+    inflows = []
     for inflow in expression.inflows.values():
-        own = {part: added[part].rows for part in listed if part and part in inflow.parts}
-        if inflow.is_mask:
-            own = {part: Source(jnp.ones(len(listed[part]), np.float32)) for part in own}
-        starts = dict(zip(own, itertools.accumulate([0, *(len(x.array) for x in own.values())])))
-        indices = []
+        parts: list[Entries | int] = []
         for part, ids in listed.items():
-            if part is None or part not in own:
-                indices.append(jnp.full(len(ids), -1, np.int32))
+            if part is None or part not in inflow.parts:
+                parts.append(len(ids))
                 continue
-            index = own[part].index
-            index = jnp.arange(len(ids), dtype=np.int32) if index is None else index
-            indices.append(jnp.where(added[part].ids == ids, index + starts[part], -1))
-        array = jnp.concatenate([x.array for x in own.values()])
-        sources.append(Source(array, jnp.concatenate(indices)))
-    return Entries.of(unchanged, *sources) if sources else None
+            own_ids, entries = added[part]
+            if inflow.is_mask:
+                entries = Entries.stored(jnp.ones(len(ids), np.float32))
+            if own_ids is not ids:
+                entries = entries.reindexed(functools.partial(_only, own_ids == ids))
+            parts.append(entries)
+        inflows.append(_concatenated(parts))
+    if len(inflows) > 1:
+        return Entries.of(unchanged, *(_plain(x).sources[0] for x in inflows))
+    return inflows[0] if inflows else None
 
 
-def _repeats_rows(node: Node, rank: int) -> bool:
-    """Whether it is a broadcast that leaves the last `rank` axes as they are."""
-    if node.op != "broadcast_in_dim" or len(node.operands[0].shape) < rank:
-        return False
-    shape, axes = node.operands[0].shape, node.params["broadcast_dimensions"]
-    first = len(shape) - rank
-    is_last = tuple(axes[first:]) == tuple(range(len(node.shape) - rank, len(node.shape)))
-    is_leading = all(axis < len(node.shape) - rank for axis in axes[:first])
-    return is_last and is_leading and shape[first:] == node.shape[len(node.shape) - rank :]
+def _only(is_kept: jax.Array, index: jax.Array) -> jax.Array:
+    return jnp.where(is_kept, index, -1)
+
+
+def _concatenated(parts: Sequence[Entries | int]) -> Entries:
+    """An integer stands for so many rows of zeros."""
+    if len({x.function.program for x in parts if isinstance(x, Entries)}) > 1:
+        parts = [_plain(x) if isinstance(x, Entries) else x for x in parts]
+    first = next(x for x in parts if isinstance(x, Entries))
+    if len(parts) == 1:
+        return first
+    sources = []
+    for k in range(len(first.sources)):
+        arrays: list[jax.Array] = []
+        indices = []
+        for part in parts:
+            if isinstance(part, int):
+                indices.append(jnp.full(part, -1, np.int32))
+                continue
+            source = part.sources[k]
+            indices.append(_moved(source.positions, len(source.array), sum(map(len, arrays))))
+            arrays.append(source.array)
+        sources.append(Source(jnp.concatenate(arrays), jnp.concatenate(indices)))
+    return first._replace(sources=tuple(sources))
+
+
+def _moved(index: jax.Array, length: int, start: jax.Array | int) -> jax.Array:
+    """An index into an array of this length, for when that is part of a longer one."""
+    return jnp.where((index >= 0) & (index < length), index + start, -1)
+
+
+def _is_plain(entries: Entries) -> bool:
+    return len(entries.function.program.instructions) == 1
+
+
+def _plain(entries: Entries) -> Entries:
+    """The same rows, from one source and with no arithmetic."""
+    return entries if _is_plain(entries) else Entries.stored(*run(MapRows(entries)))
 
 
 def _a_row_an_id(updates: jax.Array, lookup: Lookup, row: tuple[int, ...]) -> jax.Array:
     """From what a scatter is given, whole rows."""
     if lookup.place is None:
         return updates
-    rows = jax.ShapeDtypeStruct(lookup.ids.shape + row, updates.dtype)
+    rows = vary(jnp.zeros(lookup.ids.shape + row, updates.dtype), varying_axes(updates))
     return jax.linear_transpose(lookup.place, rows)(updates)[0]
 
 
-def _whole(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    here = jax.sharding.get_abstract_mesh()
-    return [replicate(to_mesh(as_array(x), here)) for x in arrays]
+def _whole(x: jax.Array) -> jax.Array:
+    return replicate(to_mesh(as_array(x), jax.sharding.get_abstract_mesh()))

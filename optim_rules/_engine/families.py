@@ -1,28 +1,52 @@
 """Families: a table and its slots, as the arguments of a step that are read and changed by row."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from optim_rules._engine.accesses import Access
-from optim_rules._engine.cutting import Accumulation, Cut, Expression, Scalars, row_of
-from optim_rules._engine.find import Component
+from optim_rules._engine.accesses import Access, Write
+from optim_rules._engine.cutting import Cut
+from optim_rules._engine.expressions import Accumulation, Expression, row_of
+from optim_rules._engine.find import Component, used_whole
 from optim_rules._engine.opening import Loop, StepGraph
-from optim_rules._plan.call import NotByRow
-from optim_rules._plan.row_axis import NEUTRAL
+from optim_rules._engine.row_axis import NotByRow
+from optim_rules._engine.scalars import Scalars
 from optim_rules._program.folding import number_of
 from optim_rules._program.graph import Node, ordered
 from optim_rules._rules.row import working_dtype
+from optim_rules._step.totals import NEUTRAL
 from optim_rules._tree.nodes import Shape
 
 Names = Sequence[tuple[str, ...]]
+
+
+class Hints(NamedTuple):
+    """What the engine's caller knows of a step's arguments, by their positions.
+
+    Attributes:
+        candidates: those that may be tables, each with the number of leading axes that count its
+            rows. That is None if the lookups are to decide.
+        names: the dict keys and attributes that lead to each argument, and to each result. Without
+            them, parameters come before slots, and each result takes its own argument's position.
+        resting: those whose absent rows stand still, as in lazy mode.
+        only_reads: no result is an argument's new value.
+        counts_may_stop: a count is negative, or near its ceiling.
+    """
+
+    candidates: Mapping[int, int | None]
+    names: tuple[Names, Names] | None = None
+    resting: Collection[int] = ()
+    counts_may_stop: bool = False
+    only_reads: bool = False
 
 
 class Read(NamedTuple):
@@ -66,6 +90,7 @@ class Family:
     step: Expression | None
     changes: bool
     reads: Sequence[Read]
+    writes: Mapping[Node, Write]
     totals: Mapping[Node, Summary]
     accumulations: Sequence[Accumulation]
     nodes: frozenset[Node]
@@ -81,18 +106,27 @@ class Family:
         return math.prod(self.extent)
 
 
-def family_of(
-    graph: StepGraph, component: Component, names: tuple[Names, Names], scalars: Scalars
-) -> Family:
-    """Raises `NotByRow`. `names` has the dict keys and attributes of each argument and result."""
+def family_of(graph: StepGraph, component: Component, hints: Hints, scalars: Scalars) -> Family:
+    """Raises `NotByRow`. A stacked table goes by field and id, if its arithmetic allows that."""
     if component.misuse:
         raise NotByRow(component.misuse)
-    inputs = _members(graph, component)
-    shape = inputs[0].shape
+    inputs = _members(graph, component, hints)
     accesses = [*component.lookups.values(), *(x.access for x in component.writes.values())]
-    is_stacked = len(shape) > 2 and shape[0] < shape[1] and any(x.axes == 2 for x in accesses)
-    axes = 2 if is_stacked else 1
+    axes = hints.candidates.get(graph.inputs.index(inputs[0]))
+    if (axes or max((x.axes for x in accesses), default=1)) == 2 and len(inputs[0].shape) > 2:
+        with contextlib.suppress(NotByRow):
+            return _cut_family(graph, component, inputs, hints, 2, scalars)
+    return _cut_family(graph, component, inputs, hints, 1, scalars)
 
+
+def _cut_family(
+    graph: StepGraph,
+    component: Component,
+    inputs: list[Node],
+    hints: Hints,
+    axes: int,
+    scalars: Scalars,
+) -> Family:
     outputs = {i: x for i, x in enumerate(graph.outputs) if x in component.nodes}
     loop = _loop_of_steps(graph, component, inputs)
     if loop:
@@ -102,9 +136,19 @@ def family_of(
         results = {i: k for i, x in outputs.items() for k, own in enumerate(members) if x in own}
     else:
         members = [[x] for x in inputs]
-        paired = _paired(graph, component, inputs, outputs, names)
+        if hints.names:
+            paired = _paired(graph, component, inputs, outputs, hints.names)
+        else:
+            pairs = enumerate(zip(graph.inputs, graph.outputs))
+            own = {
+                i: y
+                for i, (x, y) in pairs
+                if x in inputs and _is_like(x, y) and not hints.only_reads
+            }
+            paired = {graph.inputs[i]: y for i, y in own.items()}
+            outputs |= own
         new = [paired.get(x, x) for x in inputs]
-        results = {i: new.index(x) for i, x in outputs.items() if x in new}
+        results = {i: new.index(x) for i, x in outputs.items() if x in new and not hints.only_reads}
     cut = Cut(graph, component, members, axes, scalars)
     rows = [cut.row(x) for x in new]
     reads = [
@@ -116,7 +160,7 @@ def family_of(
     is_returned = len({*results.values()}) == len(inputs)
     if len(results) < len(outputs):
         extra = outputs[min(outputs.keys() - results.keys())]
-        raise NotByRow(f"the step returns all the rows of {graph.blame(extra)}")
+        raise NotByRow(f"it has all its rows returned, from {graph.blame(extra)}")
     if (changes or loop) and not is_returned:
         raise NotByRow("it is stepped with an argument that has its rows, and is not returned")
     step = cut.expression(*rows)
@@ -128,10 +172,11 @@ def family_of(
     return Family(
         arguments=tuple(map(graph.inputs.index, inputs)),
         results=results,
-        extent=shape[:axes],
+        extent=inputs[0].shape[:axes],
         step=step if is_returned else None,
         changes=changes or loop is not None,
         reads=reads,
+        writes=component.writes,
         totals=totals,
         accumulations=cut.accumulations,
         nodes=frozenset(component.nodes),
@@ -140,12 +185,17 @@ def family_of(
     )
 
 
-def _members(graph: StepGraph, component: Component) -> list[Node]:
+def _is_like(old: Node, new: Node) -> bool:
+    return new.shape == old.shape and new.aval.dtype == old.aval.dtype
+
+
+def _members(graph: StepGraph, component: Component, hints: Hints) -> list[Node]:
     """The component's arguments. The first is a float array that is looked up, if any is."""
     inputs = [x for x in graph.inputs if x in component.nodes]
-    kinds = (jnp.floating, jnp.integer, jnp.bool_)
-    if not all(any(jnp.issubdtype(x.aval.dtype, kind) for kind in kinds) for x in inputs):
-        raise NotByRow("it is not real")
+    if not all(isinstance(x.aval.dtype, np.dtype) for x in inputs):
+        raise NotByRow("it holds random keys")
+    if hints.names is None:
+        return inputs
     arrays = (x.operands[0] for x in component.lookups)
     read = set(ordered(arrays, component.nodes.__contains__))
     read |= {loop.starts[k] for x, (loop, k) in component.carried.items() if x in read}
@@ -162,7 +212,7 @@ def _loop_of_steps(graph: StepGraph, component: Component, inputs: list[Node]) -
         is_outermost = loop.node in ordered([*graph.outputs, *graph.effects])
         carries_all = all(loop.starts.count(x) == 1 for x in inputs)
         if len(loops) > 1 or not (is_outermost and carries_all and loop.length):
-            raise NotByRow(f"{graph.blame(loop.node)} changes it, but not as whole steps do")
+            raise NotByRow(f"it is changed by {graph.blame(loop.node)}, but not by whole steps")
     return next(iter(loops), None)
 
 
@@ -181,10 +231,11 @@ def _paired(
     for old in inputs:
         distances = {old: 0}
         for node in component.nodes:
-            if steps := [distances[x] for x in node.operands if x in distances]:
+            steps = [distances[x] for x in node.operands if x in distances]
+            if steps:
                 distances[node] = min(steps) + 1
         for i, new in outputs.items():
-            if (new.shape, new.aval.dtype) == (old.shape, old.aval.dtype):
+            if _is_like(old, new):
                 ends = zip(names[0][graph.inputs.index(old)][::-1], names[1][i][::-1])
                 shared = sum(1 for _ in itertools.takewhile(lambda x: x[0] == x[1], ends))
                 candidates.append(((-shared, distances.get(new, math.inf)), old, new))
@@ -211,4 +262,4 @@ def _as_sum(graph: StepGraph, cut: Cut, node: Node) -> Summary:
         term = cut.expression(row_of(within_row, *rows))
         if term.inflows and number_of(*cut.when_absent(term)) == NEUTRAL[op]:
             return Summary(op, term)
-    raise NotByRow(f"{graph.blame(node)} needs all its rows")
+    raise NotByRow(used_whole(graph, node))

@@ -10,8 +10,9 @@ from collections.abc import Iterable
 
 from optim_rules._engine.accesses import Access, Write, as_read, as_write
 from optim_rules._engine.opening import Loop, StepGraph
-from optim_rules._plan.row_axis import NEUTRAL, keeps_rows
+from optim_rules._engine.row_axis import keeps_rows
 from optim_rules._program.graph import ELEMENTWISE, Node, ordered
+from optim_rules._step.totals import NEUTRAL
 
 
 @dataclasses.dataclass(eq=False)
@@ -76,7 +77,7 @@ class Search:
             of(node).carried[node] = place
         for node, user in self._misuses.items():
             if of(node).misuse is None:
-                of(node).misuse = f"{self._graph.blame(user)} needs all its rows"
+                of(node).misuse = used_whole(self._graph, user)
         return [*found.values()]
 
     def _visit(self, results: Iterable[Node], times: int) -> None:
@@ -99,7 +100,8 @@ class Search:
         is_flat = not self._flattened.isdisjoint(tall)
         write = as_write(node) if self._graph.is_tall(node.aval) and not is_flat else None
         if write:
-            self._all.writes[node] = write
+            conditions = self._graph.conditions.get(node, ())
+            self._all.writes[node] = dataclasses.replace(write, conditions=conditions)
             self._all.times[node] = times
             self._link(node, *node.operands[: node.op != "pad"])
             self._misuse([write.rows, *write.access.indices], node)
@@ -112,7 +114,9 @@ class Search:
         elif _is_total(node, tall):
             self._all.totals.append(node)
             self._link(*tall)
-        elif not is_flat and all(keeps_rows(node, x) or _is_moved(node) for x in tall):
+        elif not is_flat and all(
+            keeps_rows(node, x) or _is_moved(node) or is_psum(node) for x in tall
+        ):
             self._link(node, *tall)
         elif _flattens(node) or (is_flat and self._stays_flat(node)):
             self._flattened.add(node)
@@ -159,6 +163,15 @@ class Search:
             self._links[node] = self._links[self._links[node]]
             node = self._links[node]
         return node
+
+
+def used_whole(graph: StepGraph, user: Node) -> str:
+    return f"it is used by {graph.blame(user)}, which is not a lookup, and not elementwise"
+
+
+def is_psum(node: Node) -> bool:
+    """Under `shard_map`, that is how `jax.grad` sums the gradient of a replicated table."""
+    return node.op == "psum_invariant" and node.aval is not None
 
 
 def _is_total(node: Node, tall: list[Node]) -> bool:

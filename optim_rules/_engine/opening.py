@@ -1,23 +1,26 @@
 """A step's jaxpr as a graph, with the calls that may hold a table opened."""
 
 import dataclasses
-from collections.abc import Collection, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from typing import NoReturn
 
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 
-from optim_rules._backends.dispatch import in_plain_jax, operation_p
-from optim_rules._backends.operations import PoolRows
-from optim_rules._jax import bind, open_jaxpr, scan_parts
-from optim_rules._program.blame import caller_of, user_line
-from optim_rules._program.graph import Graph, Node, picks, run_equation
+from optim_rules._jax import ClosedJaxpr, bind, has_effects, is_static, open_jaxpr, scan_parts
+from optim_rules._program.blame import caller_of, is_library, source_of, user_line
+from optim_rules._program.graph import Condition, Graph, Node, ordered, picks, run_equation
 
+_SHORT = 4  # A call with no more equations, such as `jnp.where`, is always opened.
+_SMALL = 1024
+_CUSTOM = "custom_jvp_call", "custom_vjp_call"
 _CALLS = {
     **dict.fromkeys(["jit", "remat2", "checkpoint"], "jaxpr"),
-    **dict.fromkeys(["custom_jvp_call", "custom_vjp_call", "closed_call"], "call_jaxpr"),
+    **dict.fromkeys([*_CUSTOM, "closed_call"], "call_jaxpr"),
 }
 
 
@@ -56,20 +59,24 @@ class StepGraph(Graph):
 
     Attributes:
         loops: the scans that do, by their nodes.
+        conditions: for each node from a branch of an opened `cond`, when that branch is taken.
     """
 
-    def __init__(self, closed: Any, lengths: Collection[int]) -> None:
+    def __init__(self, closed: ClosedJaxpr, lengths: Collection[int]) -> None:
         self.lengths = lengths
         self._flat = {(x.size,) for x in closed.in_avals if self.is_tall(x)}  # As a norm ravels it.
         self.loops: dict[Node, Loop] = {}
         self._origins: dict[Node, tuple[JaxprEqn, JaxprEqn | None]] = {}
         self._made: dict[Hashable, list[Node]] = {}
         self._caller: JaxprEqn | None = None
+        self.conditions: dict[Node, tuple[Condition, ...]] = {}
+        self._taken: tuple[Condition, ...] = ()
         super().__init__(closed)
 
-    def is_tall(self, aval: Any) -> bool:
+    def is_tall(self, aval: object) -> bool:
         """Whether an array is as long as one that may be a table."""
-        return bool(getattr(aval, "shape", ())) and aval.shape[0] in self.lengths
+        shape: tuple[int, ...] = getattr(aval, "shape", ())
+        return bool(shape) and shape[0] in self.lengths
 
     def blame(self, node: Node) -> str:
         """The operation that made a node, and the user's line."""
@@ -90,15 +97,21 @@ class StepGraph(Graph):
 
     def _opened(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
         operands = [self._once(x) if x.op == "literal" else x for x in operands]
-        avals: list[Any] = [v.aval for v in (*eqn.invars, *eqn.outvars)]
+        avals = [v.aval for v in (*eqn.invars, *eqn.outvars)]
         name = eqn.primitive.name
         if any(self.is_tall(x) or getattr(x, "shape", ()) in self._flat for x in avals):
             return self._with_tall(eqn, operands)
-        if name in _CALLS and all(getattr(x, "size", 0) == 1 for x in avals):  # As a schedule is.
+        if name in _CALLS and all(map(is_small, avals)):
+            return (super()._opened if name in _CUSTOM else self._call)(eqn, operands)
+        if name == "jit" and len(open_jaxpr(eqn.params["jaxpr"])[0].eqns) <= _SHORT:
             return self._call(eqn, operands)
-        if eqn.effects or not all(_is_scalar_or_ids(v.aval) for v in eqn.outvars):
+        if has_effects(eqn) or not all(_is_scalar_or_ids(v.aval) for v in eqn.outvars):
             return self._whole(eqn, operands)
-        key = eqn.primitive, tuple(eqn.params.items()), *operands
+        return self._merged(eqn, operands)
+
+    def _merged(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
+        types = tuple(v.aval for v in eqn.outvars)
+        key = eqn.primitive, tuple(eqn.params.items()), types, *operands
         if key not in self._made:
             self._made[key] = self._whole(eqn, operands)
         return self._made[key]
@@ -108,7 +121,10 @@ class StepGraph(Graph):
         if name in _CALLS:
             if eqn.params.get("prevent_cse") and eqn.params.get("differentiated"):
                 operands = self._behind_barrier(operands)
-            return self._call(eqn, operands)
+            results = self._call(eqn, operands)
+            if name not in _CUSTOM or is_library(source_of(eqn.params["call_jaxpr"])):
+                return results  # A library's custom derivative only guards a corner.
+            return [_without_derivative(x, operands) for x in results]
         if name == "optimization_barrier":
             return self._behind_barrier(operands)
         if name == "cond" and _can_run_untaken(eqn):
@@ -116,14 +132,19 @@ class StepGraph(Graph):
             for node in results:
                 self._origins.setdefault(node, (eqn, self._caller))
             return results
-        if eqn.primitive is operation_p:
-            first, *_ = eqn.params["structure"].unflatten(operands)
-            if isinstance(first, PoolRows):
-                return self._inline(in_plain_jax(eqn.params, *(x.aval for x in operands)), operands)
         results = self._whole(eqn, operands)
-        if name == "scan" and (results or eqn.effects):
+        if name == "scan" and (results or has_effects(eqn)):
             node = results[0].operands[0] if results else self.effects[-1]
             self.loops[node] = self._loop(eqn, node, operands)
+        return results
+
+    def _branch(
+        self, condition: Condition, branch: ClosedJaxpr, operands: list[Node]
+    ) -> list[Node]:
+        outer = self._taken
+        self._taken += (condition,)
+        results = self._inline(branch, operands)
+        self._taken = outer
         return results
 
     def _call(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
@@ -135,24 +156,26 @@ class StepGraph(Graph):
         return results
 
     def _whole(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
-        if eqn.effects or eqn.primitive.name == "scan":
+        if has_effects(eqn) or eqn.primitive.name == "scan":
             results = self._after_last_effect(eqn, operands)
         else:
             results = super()._whole(eqn, operands)
         for node in results:
-            self._origins[node.operands[0] if node.op == "pick" else node] = eqn, self._caller
+            whole = node.operands[0] if node.op == "pick" else node
+            self._origins[whole] = eqn, self._caller
+            self.conditions[whole] = self._taken
         return results
 
     def _after_last_effect(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
         """Picks from a node whose last operand, if it has effects, is the effect before."""
-        earlier = self.effects[-1:] if eqn.effects else []
+        earlier = self.effects[-1:] if has_effects(eqn) else []
 
-        def run(*values: Any) -> list[Any]:
+        def run(*values: jax.Array) -> list[jax.Array]:
             return run_equation(eqn, *values[: len(operands)])
 
         node = Node(eqn.primitive.name, None, (*operands, *earlier), eqn.params, run)
         self._origins[node] = eqn, self._caller
-        if eqn.effects:
+        if has_effects(eqn):
             self.effects.append(node)
         return picks(node, [v.aval for v in eqn.outvars])
 
@@ -160,9 +183,11 @@ class StepGraph(Graph):
         fixed, count = scan_parts(eqn)
         body = eqn.params["jaxpr"]
         inputs = [Node("input", v.aval) for v in open_jaxpr(body)[0].invars[fixed:]]
-        outer, self.effects = self.effects, []
+        outer = self.effects
+        self.effects = []
         results = self._inline(body, [*operands[:fixed], *inputs])
-        effects, self.effects = self.effects, outer
+        effects = self.effects
+        self.effects = outer
         return Loop(
             node,
             constants=operands[:fixed],
@@ -186,28 +211,57 @@ class StepGraph(Graph):
         return self._made.setdefault((literal.aval, literal.settings), [literal])[0]
 
 
-def _is_scalar_or_ids(aval: Any) -> bool:
-    return hasattr(aval, "dtype") and (
+def _without_derivative(result: Node, operands: Sequence[Node]) -> Node:
+    """A custom derivative has its shapes built in, so on some rows only its value can be kept.
+
+    The node also takes what the result was made from, since rounding may have cut off the tangent.
+    """
+    inside = ordered([result], lambda x: x not in operands)
+    sources = [x for x in inside if x.shape == result.shape and (x in operands or x.op == "gather")]
+    return Node("custom", result.aval, (*sources, result), compute=_last_value)
+
+
+@jax.custom_jvp
+def _last_value(*arrays: jax.Array) -> jax.Array:
+    return arrays[-1]
+
+
+@_last_value.defjvp
+def _refuse_derivative(*_: object) -> NoReturn:
+    raise TypeError(
+        "A step by row cannot be differentiated through a function that has a custom "
+        "derivative. Use dense gradients there."
+    )
+
+
+def is_small(aval: object) -> bool:
+    """Whether an array may be part of a schedule, as its list of boundaries is."""
+    return isinstance(aval, ShapedArray) and is_static(aval.size) and aval.size <= _SMALL
+
+
+def _is_scalar_or_ids(aval: object) -> bool:
+    return isinstance(aval, ShapedArray) and (
         aval.size == 1 or not jnp.issubdtype(aval.dtype, jnp.inexact)
     )
 
 
-def may_raise(closed: Any) -> bool:
+def may_raise(closed: ClosedJaxpr) -> bool:
     """Whether a jaxpr calls Python or other foreign code as it runs."""
-    names = {x.primitive.name for eqn in closed.eqns for x in (eqn, *_equations_in(eqn))}
-    return bool(closed.effects) or any("callback" in x or x == "ffi_call" for x in names)
+    names = set(names_inside({"jaxpr": closed}))
+    return has_effects(closed) or any("callback" in x or x == "ffi_call" for x in names)
 
 
 def _can_run_untaken(cond: JaxprEqn) -> bool:
     """Whether all branches can be computed, and one result chosen."""
-    names = {eqn.primitive.name for eqn in _equations_in(cond)}
+    names = set(names_inside(cond.params))
     may_not_return = "while" in names or any("callback" in name for name in names)
-    return not (may_not_return or cond.effects or cond.params.get("branches_platforms"))
+    return not (may_not_return or has_effects(cond) or cond.params.get("branches_platforms"))
 
 
-def _equations_in(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    for value in eqn.params.values():
+def names_inside(params: Mapping[str, object]) -> Iterator[str]:
+    """The primitives of all the jaxprs among an equation's parameters."""
+    for value in params.values():
         for part in value if isinstance(value, tuple) else [value]:
             for inner in getattr(open_jaxpr(part)[0], "eqns", ()):
-                yield inner
-                yield from _equations_in(inner)
+                yield inner.primitive.name
+                yield from names_inside(inner.params)

@@ -1,53 +1,62 @@
-"""Deciding what a step does with each large array, and saying why."""
+"""Deciding what a step does with each family. Nothing else decides."""
 
 import collections
 import dataclasses
 import functools
-import math
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 
+from optim_rules._backends.dispatch import expects_kernels
 from optim_rules._backends.division import Division
-from optim_rules._catch_up.choice import CatchUp
-from optim_rules._engine.absence import Absence, absence_of
-from optim_rules._engine.cutting import Scalars, is_row
-from optim_rules._engine.families import Family, Names, family_of
-from optim_rules._engine.find import Component, Search
-from optim_rules._engine.opening import StepGraph
-from optim_rules._plan import costs
-from optim_rules._plan.call import NotByRow
-from optim_rules._program.graph import Node, dependents, ordered
-from optim_rules._program.row_function import extract
-
-LARGE = 2**14  # In elements. No smaller array is stepped sooner by row.
-_WORTH_A_WARNING = 2**17
+from optim_rules._catch_up.choice import CatchUp, Table
+from optim_rules._catch_up.tables import Lagging
+from optim_rules._engine import costs
+from optim_rules._engine.absence import Absence
+from optim_rules._engine.analysis import Analysis
+from optim_rules._engine.elementwise import ElementStep, element_steps
+from optim_rules._engine.families import Family
 
 
 class Kind(NamedTuple):
     """How some arrays owe their steps. A step can go on from arrays of its own kind.
 
     Attributes:
-        may_spoil: a scalar that is not finite may have reached their absent rows.
+        fingerprint: that of the idle step. None if it changes nothing.
     """
 
-    catch_up: CatchUp
+    fingerprint: str | None
     axes: int
-    may_spoil: bool
+
+    @classmethod
+    def of(cls, catch_up: CatchUp | None, axes: int) -> "Kind":
+        return cls(catch_up.idle.fingerprint if catch_up else None, axes)
 
 
 class Holding(NamedTuple):
-    """Where an argument that owes steps is kept.
-
-    Attributes:
-        ledger: a number that the arguments of one group share.
-    """
+    """Where an argument that owes steps is kept: in which table of which `Lagging`, by number."""
 
     kind: Kind
-    ledger: int
+    lagging: int
     table: int
     member: int
+
+
+class Terms(NamedTuple):
+    """What binds the plan for a caller that is itself under `jit`, and so can make no new stamps.
+
+    Attributes:
+        tables: the arguments that are tables even if the step lists none of their rows.
+        required: those that go by row whatever it costs.
+        overwritten: so many of the first arguments are donated, and replaced by the first results.
+        has_stamps: False while it is still deciding which stamps to make.
+    """
+
+    tables: Collection[int] = ()
+    required: Collection[int] = ()
+    overwritten: int = 0
+    has_stamps: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,18 +68,11 @@ class Group:
 
     @functools.cached_property
     def kind(self) -> Kind:
-        may_spoil = self.absence.unfolded is not None
-        return Kind(self.absence.catch_up, self.families[0].axes, may_spoil)
+        return Kind.of(self.absence.catch_up, self.families[0].axes)
 
     @functools.cached_property
     def arguments(self) -> list[int]:
         return [i for family in self.families for i in family.arguments]
-
-    @property
-    def ring(self) -> int | None:
-        """The length of its ring, if it has one."""
-        rows = max(x.num_rows for x in self.families)
-        return costs.best_ring(self.absence.catch_up, rows, max(x.entries for x in self.families))
 
     @property
     def steps(self) -> int:
@@ -78,21 +80,42 @@ class Group:
         loop = self.families[0].loop
         return loop.length if loop else 1
 
+    def owing_nothing(self, arguments: Sequence[jax.Array]) -> Lagging:
+        """Its arrays among a step's arguments, if its absent rows never change."""
+        tables = [Table([arguments[i] for i in x.arguments]) for x in self.families]
+        return Lagging(tables, self.kind.axes)
+
+    def holdings(self, number: int) -> dict[int, Holding]:
+        """Where its arguments are kept, in a `Lagging` that has this number."""
+        return {
+            i: Holding(self.kind, number, table, member)
+            for table, family in enumerate(self.families)
+            for member, i in enumerate(family.arguments)
+        }
+
 
 @dataclasses.dataclass(frozen=True)
-class StepPlan:
+class Plan:
     """What one call does.
 
     Attributes:
         groups: the families that it steps by row.
-        readers: those that it does not change, and that owe steps to another function.
-        held: the positions of the readers' members that do, and where they are kept. The groups
-            have the first ledgers.
+        readers: those that it does not change, and of which it reads only some rows.
+        read: the caller's numbers of the `Lagging`s that hold any of the readers.
+        held: where the arguments of both are kept. The groups come first, and then `read`.
+        exchanged: those whose rows go between devices and their owners.
+        crowded: those that take a dense step, but whose lookups and gradients use kernels.
+        element_steps: other arguments that a kernel steps in one pass.
+        reasons: why each other candidate is dense.
     """
 
     groups: tuple[Group, ...]
     readers: tuple[Family, ...]
-    held: tuple[tuple[int, Holding], ...]
+    read: tuple[int, ...]
+    held: Mapping[int, Holding]
+    exchanged: Mapping[Family, Division]
+    crowded: tuple[Family, ...]
+    element_steps: tuple[ElementStep, ...]
     reasons: Mapping[int, str] = dataclasses.field(compare=False)
 
     @property
@@ -100,134 +123,86 @@ class StepPlan:
         return [*(x for group in self.groups for x in group.families), *self.readers]
 
 
-class Analysis:
-    """All that follows from a step's jaxpr alone.
-
-    Attributes:
-        families: each with its absence, if it can be stepped.
-        refused: why each other large argument is in none.
-        missed: those of the refused that are tables all the same, of which few rows are read.
-    """
-
-    def __init__(self, closed: Any, names: tuple[Names, Names]) -> None:
-        large = [x for x in closed.in_avals if _is_large(x)]
-        is_plain = all(isinstance(x, jax.core.ShapedArray) for x in closed.in_avals)
-        self.families: dict[Family, Absence | None] = {}
-        self.refused: dict[int, str] = {}
-        self.missed: list[int] = []
-        lengths = {x.shape[0] for x in large if is_plain}
-        if lengths:
-            self._search(closed, lengths, names)
-        # Opening a call has a price, so in the end only those that hold a family are opened.
-        useful = {x.extent[0] for x in self.families}
-        if useful and useful != lengths:
-            refused, missed = self.refused, self.missed
-            self._search(closed, useful, names)
-            self.refused, self.missed = refused, missed
-
-    def _search(self, closed: Any, lengths: set[int], names: tuple[Names, Names]) -> None:
-        self.graph = StepGraph(closed, lengths)
-        self.scalars = Scalars()
-        self.families, self.refused, self.missed = {}, {}, []
-        search = Search(self.graph)
-        self.users: Mapping[Node, Sequence[Node | None]] = search.users
-        positions = {x: i for i, x in enumerate(self.graph.inputs)}
-        absences: dict[Hashable, Absence] = {}
-        for component in search.components():
-            large = [positions[x] for x in component.nodes if x in positions and _is_large(x.aval)]
-            if not large:
-                continue
-            try:
-                family = family_of(self.graph, component, names, self.scalars)
-                key = family.step and _arithmetic(family)
-                if key and key not in absences and (family.changes or family.reads):
-                    absences[key] = absence_of(self.graph, family, self.scalars)
-                self.families[family] = absences.get(key)
-            except NotByRow as reason:
-                self.refused |= dict.fromkeys(large, str(reason))
-                self.missed += _table_in(component, positions) if component.writes else []
-
-    def plan(self, held: Mapping[int, Holding], divisions: Mapping[int, Division]) -> StepPlan:
-        """For arguments of which some owe steps, and some lie on a mesh."""
-        alike: dict[Absence, list[Family]] = collections.defaultdict(list)
-        readers, reasons = [], dict(self.refused)
-        for family, absence in self.families.items():
-            own = [held[i] for i in family.arguments if i in held]
-            is_known = absence and all(x.kind.catch_up is absence.catch_up for x in own)
-            reason = None
-            if not family.changes and own and not is_known:
-                if all(x.kind.axes == family.axes for x in own) or not family.reads:
-                    readers.append(family)
-                else:
-                    reason = "it is read along other axes than it was stepped"
-            elif not (family.entries or own):
-                reason = "the step looks no rows up in it"
-            elif absence is None:
-                reason = "it is only read, and owes no steps"
-            elif _is_sooner_dense(self.graph, family, absence, divisions):
-                reason = f"that is faster with {family.entries:,} rows listed"
+def plan_of(
+    analysis: Analysis,
+    held: Mapping[int, Holding],
+    divisions: Mapping[int, Division],
+    terms: Terms | None = None,
+) -> Plan:
+    """For arguments of which some owe steps, and some lie on a mesh."""
+    alike: dict[tuple[Absence, Hashable], list[Family]] = collections.defaultdict(list)
+    readers = []
+    crowded = []
+    reasons = dict(analysis.refused)
+    for family, absence in analysis.families.items():
+        own = [held[i] for i in family.arguments if i in held]
+        fits = absence and all(x.kind == Kind.of(absence.catch_up, family.axes) for x in own)
+        is_table = family.entries or own or (terms and family.arguments[0] in terms.tables)
+        reason = None
+        if not is_table:
+            reason = "the loss looks no rows up in it"
+        elif absence is None or not (fits or family.changes):
+            if family.reads and any(x.kind.axes != family.axes for x in own):
+                reason = "it is read along other axes than it was stepped"
+            elif own or terms:
+                readers.append(family)
             else:
-                alike[absence].append(family)
-            reasons |= dict.fromkeys(family.arguments if reason else (), reason or "")
-        groups = tuple(Group(tuple(families), absence) for absence, families in alike.items())
-        read = {i: held[i] for x in readers for i in x.arguments if i in held}
-        ledgers = [*dict.fromkeys(x.ledger for x in read.values())]
-        places = (
-            (i, x._replace(ledger=len(groups) + ledgers.index(x.ledger))) for i, x in read.items()
-        )
-        return StepPlan(groups, tuple(readers), tuple(places), reasons)
+                reason = "it is only read, and owes no steps"
+        elif terms and terms.has_stamps and absence.catch_up and not own:
+            reason = "it was no table for the example batch"
+        elif terms and not fits:
+            reason = "this step would do other things to its absent rows than the optimizer alone"
+        elif _is_sooner_dense(family, absence, divisions, terms):
+            reason = f"that is faster with {family.entries:,} rows listed"
+            crowded += [family] if terms and _gains_from_kernels(family, divisions) else []
+        else:
+            alike[absence, (terms and own and own[0].lagging) or None].append(family)
+        reasons |= dict.fromkeys(family.arguments, reason) if reason else {}
 
-
-def _is_large(aval: Any) -> bool:
-    shape: Any = getattr(aval, "shape", ())
-    return all(isinstance(x, int) for x in shape) and math.prod(shape) >= LARGE and shape[0] > 1
-
-
-def _arithmetic(family: Family) -> Hashable:
-    """Equal for families that can be stepped together."""
-    step = family.step
-    assert step is not None
-    by_row = dependents(ordered(step.outputs, is_row), step.inputs)
-    program, scalars = extract(step.inputs, step.outputs, by_row)
-    masks = tuple(x.is_mask for x in step.inflows.values())
-    return program, tuple(scalars), masks, family.axes, family.loop
-
-
-def _table_in(component: Component, positions: Mapping[Node, int]) -> list[int]:
-    """The argument behind a component's lookups, if they read a small part of a large table."""
-    arrays = [x.operands[0] for x in component.lookups]
-    behind = ordered(arrays, component.nodes.__contains__)
-    behind += [loop.starts[k] for x, (loop, k) in component.carried.items() if x in behind]
-    tables = [x for x in behind if x in positions and x in component.nodes]
-    read = sum(x.size for x in component.lookups)
-    return [positions[x] for x in tables[:1] if x.size >= max(_WORTH_A_WARNING, 8 * read)]
+    groups = tuple(Group(tuple(families), absence) for (absence, _), families in alike.items())
+    owing = {i: held[i] for family in readers for i in family.arguments if i in held}
+    read = tuple(dict.fromkeys(x.lagging for x in owing.values()))
+    places = {i: x._replace(lagging=len(groups) + read.index(x.lagging)) for i, x in owing.items()}
+    for number, group in enumerate(groups):
+        places |= group.holdings(number)
+    by_row = [*readers, *(family for group in groups for family in group.families)]
+    exchanged = {x: divisions[x.arguments[0]] for x in by_row if _can_exchange(x, divisions)}
+    dense = [i for i in range(terms.overwritten if terms else 0) if i not in places]
+    steps = element_steps(analysis.graph, analysis.users, dense) if not divisions else ()
+    return Plan(groups, tuple(readers), read, places, exchanged, tuple(crowded), steps, reasons)
 
 
 def _is_sooner_dense(
-    graph: StepGraph, family: Family, absence: Absence, divisions: Mapping[int, Division]
+    family: Family, absence: Absence, divisions: Mapping[int, Division], terms: Terms | None
 ) -> bool:
-    division = divisions.get(family.arguments[0])
-    if division and division.owners > 1:  # A dense step would send the whole gradient.
+    first = family.arguments[0]
+    if absence.is_lazy or (terms and first in terms.required):
         return False
-    shape = graph.inputs[family.arguments[0]].shape
-    return costs.dense_is_faster(
-        absence.rule, shape, family.entries, Group((family,), absence).ring
+    if first in divisions and divisions[first].owners > 1:  # It would send the whole gradient.
+        return False
+    width = absence.idle.inputs[0].size
+    members = len(family.arguments)
+    return costs.dense_is_faster(absence.catch_up, family.num_rows, width, members, family.entries)
+
+
+def _gains_from_kernels(family: Family, divisions: Mapping[int, Division]) -> bool:
+    elements = sum(read.node.size for read in family.reads)
+    return expects_kernels() and not divisions and not costs.scatter_is_faster(elements)
+
+
+def _can_exchange(family: Family, divisions: Mapping[int, Division]) -> bool:
+    """Whether the owners of its rows can do all that the step asks of it."""
+    division = divisions.get(family.arguments[0])
+    if division is None or division.axis >= family.axes:
+        return False
+    # On an Auto mesh, the compiler moves any slot that lies otherwise.
+    lie_alike = division.mesh.auto_axes or {*map(divisions.get, family.arguments)} == {division}
+    sums = [*(x.term for x in family.totals.values()), *(x.term for x in family.accumulations)]
+    return (
+        bool(lie_alike)
+        and all(len(x.inflows) == 1 and not x.members for x in sums)
+        and not (family.step and len(family.step.inflows) > 1)
+        and not (family.step and any(x.is_mask for x in family.step.inflows.values()))
+        and all(x.term.is_input for x in family.accumulations)
+        and all(len(x.rows.members) == 1 and not x.rows.inflows for x in family.reads)
     )
-
-
-def explanation(plan: StepPlan, types: Sequence[Any], names: Sequence[str]) -> str:
-    """A line for each large argument."""
-    lines = {i: f"dense, since {reason}" for i, reason in plan.reasons.items()}
-    for group in plan.groups:
-        for family in group.families:
-            first, *slots = family.arguments
-            how = group.absence.catch_up.description
-            lines[first] = f"by row ({how}), {family.entries:,} rows listed a step"
-            lines |= dict.fromkeys(slots, f"by row, with {names[first]}")
-    for family in plan.readers:
-        lines |= dict.fromkeys(
-            family.arguments, f"by row, {family.entries:,} rows read and none changed"
-        )
-    shapes = {i: " x ".join(f"{size:,}" for size in types[i].shape) for i in lines}
-    text = "\n".join(f"{names[i]}: {shapes[i]}, {lines[i]}" for i in sorted(lines))
-    return text or "No argument is large."

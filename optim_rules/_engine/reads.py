@@ -1,189 +1,207 @@
 """What the rest of a step takes from families: lookups, and totals such as a gradient's norm."""
 
 import collections
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.sharding import use_abstract_mesh
 
-from optim_rules._backends.dispatch import gather, run_all
+from optim_rules._backends.dispatch import run, run_all
 from optim_rules._backends.division import Division
-from optim_rules._backends.exchange import alike
+from optim_rules._backends.exchange import Arrival, Shares, exchange
 from optim_rules._backends.movement import per_row
 from optim_rules._backends.operations import Entries, IdGroups, MapRows, Operation, Source, StepRows
-from optim_rules._engine.cutting import Expression
+from optim_rules._catch_up.choice import Table
+from optim_rules._catch_up.tables import Lagging
+from optim_rules._engine.accesses import Access, fill_of
 from optim_rules._engine.entries import Added, Part, entries_of, joined
-from optim_rules._engine.families import Family, Read, Summary
+from optim_rules._engine.expressions import Expression
+from optim_rules._engine.families import Family, Summary
 from optim_rules._engine.frame import Frame
-from optim_rules._engine.owing import current_rows, rows_from_owners, spoil
-from optim_rules._engine.planning import Holding
-from optim_rules._grad.bags import even_bags, pooling
-from optim_rules._grad.lookups import Lookup
-from optim_rules._plan.row_axis import NEUTRAL
+from optim_rules._engine.fusing import Reduction
 from optim_rules._program.graph import Node, Values
+from optim_rules._program.row_function import RowType, one_row, trace_rows
 from optim_rules._rows.ids import group
-from optim_rules._step.totals import over_owners
-
-# A member of a family, and a vector of ids into it.
-_Request = tuple[Family, int, jax.Array]
+from optim_rules._step.totals import over_owners, reduced
+from optim_rules._tree.paths import Static
 
 
-def pooled_by(read: Read, family: Family, users: Sequence[Node | None]) -> Node | None:
-    """The sum over the last axis of a lookup's ids, if nothing else uses its rows."""
-    node, user = read.node, users[0]
-    if len(users) > 1 or user is None or user.op != "reduce_sum" or node.op != "gather":
-        return None
-    batch, row = read.access.indices[0].shape[:-1], read.access.shape[family.axes :]
-    rank = len(batch)
-    offsets = tuple(node.params["dimension_numbers"].offset_dims)
-    is_whole = node.shape == batch + row and offsets == tuple(range(rank, len(node.shape)))
-    is_plain = (
-        read.rows.is_input and read.rows.members and node.aval.dtype in (np.float32, np.float64)
-    )
-    is_bag = rank and tuple(user.params["axes"]) == (rank - 1,) and batch[-1] > 1
-    return user if is_whole and is_plain and is_bag and node.aval.sharding.mesh.empty else None
+class _Request(NamedTuple):
+    """A member of a family, and a vector of ids into it."""
+
+    family: Family
+    member: int
+    ids: jax.Array
 
 
-def look_up(frame: Frame, reads: Mapping[Node, tuple[Family, Read]]) -> Values:
-    """The values of some lookups, or of their sums over bags. Those that are alike share a call."""
-    lookups = {node: frame.lookup(family, x.access) for node, (family, x) in reads.items()}
-    spread = {node: x for node, x in reads.items() if x[0] in frame.divisions}
-    joining = {node: x for node, x in reads.items() if x[1].rows.inflows}
-    plain = {node: x for node, x in reads.items() if node not in spread and node not in joining}
+def look_up(frame: Frame, lookups: Sequence[Node], reductions: Mapping[Node, Reduction]) -> Values:
+    """The values of some lookups, and of reductions over others. Equal ones share a call."""
+    spread = [x for x in lookups if frame.reads[x][0] in frame.plan.exchanged]
+    joining = [x for x in lookups if frame.reads[x][1].rows.inflows]
+    plain = [x for x in lookups if x not in spread and x not in joining]
+    fused = (path[0].node for x in reductions.values() for path in x.fusion.gathers)
+    wanted = [*dict.fromkeys([*plain, *filter(frame.reads.__contains__, fused)])]
+    entries = dict(zip(wanted, _entries(frame, wanted)))
 
-    sources = {
-        node: _from_listed(frame, *x) for node, x in plain.items() if is_among_listed(frame, *x)
-    }
-    requests = {
-        (node, k): (family, k, lookups[node].read_ids.ravel())
-        for node, (family, read) in plain.items()
-        if node not in sources
-        for k in read.rows.members.values()
-    }
-    found = dict(zip(requests, _members_at(frame, [*requests.values()])))
-    operations: list[Operation] = []
-    for node, (_, read) in plain.items():
-        own = sources.get(node) or [found[node, k] for k in read.rows.members.values()]
-        if node is read.node:
-            operations.append(MapRows(Entries(read.rows.function(frame.known), tuple(own))))
-        else:
-            operations.append(pooling(own[0], even_bags(lookups[node].ids.shape)))
-    rows = dict(zip(plain, jax.tree.leaves(run_all(operations))))
-    rows |= {node: _with_entries(frame, *x, lookups[node]) for node, x in joining.items()}
-    rows = {node: _with_spoils(frame, *reads[node], x) for node, x in rows.items()}
-    results = {node: _arranged(frame, node, *reads[node], x) for node, x in rows.items()}
+    operations: list[Operation] = [MapRows(entries[x]) for x in plain]
+    operations += [x.operation(frame.known, entries) for x in reductions.values()]
+    rows = dict(zip([*plain, *reductions], jax.tree.leaves(run_all(operations))))
+    rows |= {x: _with_entries(frame, x) for x in joining}
+    if joining or not all(_is_among_listed(frame, x) for x in wanted):
+        frame.results += rows.values()
+    results = {x: own.finished(rows[x]).astype(x.aval.dtype) for x, own in reductions.items()}
+    results |= {x: _arranged(frame, x, rows[x]) for x in plain + joining}
     return results | _from_owners(frame, spread)
 
 
-def is_among_listed(frame: Frame, family: Family, read: Read) -> bool:
+def _entries(frame: Frame, lookups: Sequence[Node]) -> Iterator[Entries]:
+    """A row for each id of each lookup, not yet read."""
+    requests: dict[tuple[Family, Access, int], _Request] = {}
+    for node in lookups:
+        family, read = frame.reads[node]
+        for member in read.rows.members.values():
+            key = family, read.access, member
+            if _is_among_listed(frame, node):
+                frame.sources[key] = _from_listed(frame, *key)
+            elif key not in frame.sources:
+                ids = frame.lookup(family, read.access).read_ids.ravel()
+                requests[key] = _Request(family, member, ids)
+    frame.sources |= zip(requests, _members_at(frame, [*requests.values()]))
+    for node in lookups:
+        family, read = frame.reads[node]
+        sources = tuple(frame.sources[family, read.access, k] for k in read.rows.members.values())
+        entries = Entries(read.rows.function(frame.known), sources)
+        yield _as_looked_up(
+            frame, node, entries, frame.lookup(family, read.access).read_ids.ravel()
+        )
+
+
+def _as_looked_up(frame: Frame, lookup: Node, entries: Entries, ids: jax.Array) -> Entries:
+    """With NaN if a member is spoiled, and the lookup's own fill for an id outside the table."""
+    family, read = frame.reads[lookup]
+    tables = (frame.lagging(family, k) for k in read.rows.members.values())
+    spoils = [x.spoiled[member] for x, member in tables if x.spoiled is not None]
+    fill = fill_of(lookup)
+    fill = None if fill == 0 and read.rows.is_input and not spoils else fill
+    if fill is None and not spoils:
+        return entries
+    parts = [entries] if fill is None else [entries, Entries.stored(ids == family.num_rows)]
+    types = [RowType(x.shape, x.dtype) for part in parts for x in part.function.results]
+    return Entries.composed(trace_rows(_amended, (spoils, Static(fill)), types), parts)
+
+
+def _amended(shared: tuple[list[jax.Array], Static], rows: list[jax.Array]) -> list[jax.Array]:
+    spoils, fill = shared
+    row, *outside = rows
+    if jnp.issubdtype(row.dtype, jnp.floating):
+        row = sum((x.astype(row.dtype) for x in spoils), row)
+    if outside:
+        row = jnp.where(per_row(outside[0], row), jnp.asarray(fill.value, row.dtype), row)
+    return [row]
+
+
+def _is_among_listed(frame: Frame, lookup: Node) -> bool:
     """Whether a lookup reads rows that were fetched for the step, as one that lists them does."""
+    family, read = frame.reads[lookup]
     listed = frame.listed.get(family)
-    if listed is None or read.rows.inflows:
+    if listed is None or not listed.fetched.keys() >= {0, *read.rows.members.values()}:
         return False
-    is_fetched = listed.fetched.keys() >= {*read.rows.members.values()}
-    return is_fetched and read.access in (getattr(x, "access", None) for x in listed.ids)
+    return read.access in (getattr(x, "access", None) for x in listed.ids)
 
 
-def _from_listed(frame: Frame, family: Family, read: Read) -> list[Source]:
+def _from_listed(frame: Frame, family: Family, access: Access, member: int) -> Source:
     ids, groups, fetched = frame.listed[family]
-    place = [getattr(x, "access", None) for x in ids].index(read.access)
-    sizes = [len(x) for x in ids.values()]
-    holders = lax.split(groups.holder, sizes)[place]
-    return [Source(fetched[k], holders) for k in read.rows.members.values()]
+    place = [getattr(x, "access", None) for x in ids].index(access)
+    return Source(fetched[member], lax.split(groups.holder, [*map(len, ids.values())])[place])
+
+
+def _alike(frame: Frame, requests: Sequence[_Request]) -> Iterator[tuple[list[int], Lagging, int]]:
+    """The positions of requests that can be answered together, their tables, and the member."""
+    found: dict[Hashable, list[int]] = collections.defaultdict(list)
+    for i, (family, member, ids) in enumerate(requests):
+        lagging, own = frame.lagging(family, member)
+        row = one_row(lagging.tables[0].members[own], lagging.axes)
+        held = frame.plan.held.get(family.arguments[member])
+        division = frame.plan.exchanged.get(family)
+        found[held and held.lagging, own, row, lagging.axes, division, ids.dtype].append(i)
+    for positions in found.values():
+        tables = [frame.lagging(*requests[i][:2]) for i in positions]
+        lagging, member = tables[0]
+        yield positions, lagging.with_tables(x.tables[0] for x, _ in tables), member
 
 
 def _members_at(frame: Frame, requests: Sequence[_Request]) -> list[Source]:
     sources: dict[int, Source] = {}
-    together: dict[Holding, dict[int, int]] = collections.defaultdict(dict)
-    for i, (family, k, ids) in enumerate(requests):
-        if held := frame.held.get(family.arguments[k]):
-            together[held._replace(table=0)][i] = held.table
-        else:
-            sources[i] = Source(frame.arguments[family.arguments[k]], ids, family.axes)
-    for (kind, ledger, _, member), tables in together.items():
-        lagging = frame.ledgers[ledger].lagging(kind, [*tables.values()])
-        sources |= zip(tables, current_rows(lagging, member, [requests[i][2] for i in tables]))
-    return [sources[i] for i in range(len(requests))]
+    for positions, lagging, member in _alike(frame, requests):
+        sources |= zip(positions, lagging.read(member, [requests[i].ids for i in positions]))
+    return [sources[i] for i in sorted(sources)]
 
 
-def _from_owners(frame: Frame, reads: Mapping[Node, tuple[Family, Read]]) -> Values:
-    together: dict[tuple[Holding, Division], dict[Node, int]] = collections.defaultdict(dict)
-    for node, (family, read) in reads.items():
-        (k,) = read.rows.members.values()
-        held = frame.held[family.arguments[k]]
-        together[held._replace(table=0), frame.divisions[family]][node] = held.table
+def _from_owners(frame: Frame, lookups: Sequence[Node]) -> Values:
+    """No device sees another's ids or rows."""
+    requests = []
+    for node in lookups:
+        family, read = frame.reads[node]
+        ids = frame.plan.exchanged[family].spread(frame.lookup(family, read.access).read_ids)
+        (member,) = read.rows.members.values()
+        requests.append(_Request(family, member, ids))
     results = {}
-    for ((kind, ledger, _, member), division), nodes in together.items():
-        lookups = [frame.lookup(reads[node][0], reads[node][1].access) for node in nodes]
-        tables = [*nodes.values()]
-        ids = [division.spread(x.read_ids) for x in lookups]
+    for positions, lagging, member in _alike(frame, requests):
+        own = [requests[i] for i in positions]
+        division = frame.plan.exchanged[own[0].family]
         with use_abstract_mesh(division.mesh):
-            answers = rows_from_owners(
-                frame.ledgers[ledger].lagging(kind, tables), member, ids, division
-            )
-            answers = [
-                x
-                if reads[node][1].rows.is_input
-                else _mapped(reads[node][1].rows, frame.known, x, division)
-                for node, x in zip(nodes, answers)
-            ]
-            answers = [_with_spoils(frame, *reads[node], x) for node, x in zip(nodes, answers)]
-        for node, lookup, rows in zip(nodes, lookups, answers):
+            answers = _ask(lagging, member, own, division)
+        for i, (family, _, ids), rows in zip(positions, own, answers):
+            read = frame.reads[lookups[i]][1]
+            frame.answers.setdefault(family, []).append(rows)
+            with use_abstract_mesh(division.mesh):
+                entries = Entries(read.rows.function(frame.known), (Source(rows),))
+                entries = _as_looked_up(frame, read.node, entries, ids)
+                rows = division.mapped(entries.function, [x.array for x in entries.sources])
             with use_abstract_mesh(division.auto):
-                rows = division.unspread(rows, lookup.ids.shape)
-                results[node] = _arranged(frame, node, *reads[node], rows)
+                rows = division.unspread(rows, frame.lookup(family, read.access).ids.shape)
+                results[read.node] = _arranged(frame, read.node, rows)
     return results
 
 
-def _mapped(
-    expression: Expression, known: Values, rows: jax.Array, division: Division
-) -> jax.Array:
-    """An expression of one member, on each device's own rows."""
+def _ask(
+    lagging: Lagging, member: int, requests: Sequence[_Request], division: Division
+) -> list[jax.Array]:
+    """The current rows for spread ids, by one exchange."""
 
-    def own(function: Any, _: None, rows: jax.Array) -> tuple[None, jax.Array]:
-        return None, function.map(rows)[0]
+    def visit(
+        lagging: Lagging, own: list[Table], _: None, arrivals: list[Arrival]
+    ) -> tuple[None, list[Source]]:
+        ids = [x.ids for x in arrivals]
+        return None, lagging.with_tables(own).read(member, ids, [x.groups for x in arrivals])
 
-    return division.on_devices(own, expression.function(known), None, rows)[1]
+    shares = [Shares(x.ids, None, division, x.family.extent) for x in requests]
+    array = lagging.tables[0].members[member]
+    row = jax.ShapeDtypeStruct(array.shape[lagging.axes :], array.dtype)
+    return exchange(visit, shares, lagging.among([]), lagging.tables, answer=row)[1]
 
 
-def _arranged(frame: Frame, node: Node, family: Family, read: Read, rows: jax.Array) -> jax.Array:
-    """From a row for each id, or for each bag, the node's value."""
+def _arranged(frame: Frame, node: Node, rows: jax.Array) -> jax.Array:
+    """From a row for each id, the lookup's value."""
+    family, read = frame.reads[node]
     lookup = frame.lookup(family, read.access)
-    row = read.access.shape[family.axes :]
-    fill = read.node.params.get("fill_value") or 0
-    may_miss = read.node.params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP
-    outside = lookup.read_ids == family.num_rows
-    if node is not read.node:
-        rows = rows.reshape(node.shape)
-        if may_miss and fill != 0:
-            rows += per_row(jnp.where(outside, fill, 0).astype(rows.dtype).sum(-1), rows)
-    else:
-        rows = rows.reshape(lookup.ids.shape + row)
-        if may_miss and (fill != 0 or not read.rows.is_input):
-            rows = jnp.where(per_row(outside, rows), jnp.asarray(fill, rows.dtype), rows)
-        rows = lookup.place(rows) if lookup.place else rows
-    return rows
+    rows = rows.reshape(lookup.ids.shape + read.access.shape[family.axes :])
+    return lookup.place(rows) if lookup.place else rows
 
 
-def _with_spoils(frame: Frame, family: Family, read: Read, rows: jax.Array) -> jax.Array:
-    for k in read.rows.members.values():
-        if (held := frame.held.get(family.arguments[k])) and held.kind.may_spoil:
-            rows = spoil(rows, frame.ledgers[held.ledger].spoiled[held.member])
-    return rows
-
-
-def _with_entries(frame: Frame, family: Family, read: Read, lookup: Lookup) -> jax.Array:
+def _with_entries(frame: Frame, node: Node) -> jax.Array:
     """A lookup in an array that the step has already added to."""
-    ids = lookup.read_ids.ravel()
-    ((groups, rows),) = on_listed_rows(frame, [(family, read.rows)], ids)
-    return gather([Source(rows, groups.first[len(groups.first) - len(ids) :])])[0]
+    family, read = frame.reads[node]
+    ids = frame.lookup(family, read.access).read_ids.ravel()
+    ((groups, rows),) = _on_listed_rows(frame, [(family, read.rows)], ids)
+    entries = Entries.stored(rows).reindexed(lambda _: groups.first[len(groups.first) - len(ids) :])
+    return run(MapRows(_as_looked_up(frame, node, entries, ids)))[0]
 
 
-def on_listed_rows(
+def _on_listed_rows(
     frame: Frame, expressions: Sequence[tuple[Family, Expression]], also: jax.Array | None = None
 ) -> list[tuple[IdGroups, jax.Array]]:
     """Each expression on the rows that its entries or `also` list, at their first entries."""
@@ -204,42 +222,35 @@ def on_listed_rows(
 
     operations = []
     for i, (family, expression) in enumerate(expressions):
-        members = _members_at(
-            frame, [(family, k, groups[i].ids) for k in expression.members.values()]
-        )
+        requests = [_Request(family, k, groups[i].ids) for k in expression.members.values()]
+        members = tuple(_members_at(frame, requests))
         entries = entries_of(expression, ids[i], added[i])
-        operations.append(
-            StepRows(expression.function(frame.known), groups[i], entries, tuple(members))
-        )
-    return [(groups[i], rows) for i, ((rows,), _) in enumerate(run_all(operations))]
+        operations.append(StepRows(expression.function(frame.known), groups[i], entries, members))
+    results = [rows for (rows,), _ in run_all(operations)]
+    frame.results += (x for x, (_, own) in zip(results, expressions) if own.members)
+    return [(groups[i], rows) for i, rows in enumerate(results)]
 
 
 def add_up(frame: Frame, totals: Mapping[Node, tuple[Family, Summary]]) -> Values:
-    local = {node: x for node, x in totals.items() if x[0] not in frame.divisions}
-    terms = on_listed_rows(frame, [(family, x.term) for family, x in local.values()])
-    results = {}
-    for (node, (_, (op, _))), (groups, rows) in zip(local.items(), terms):
-        neutral = jnp.asarray(NEUTRAL[op], rows.dtype)
-        results[node] = getattr(lax, op)(jnp.where(groups.opens, rows, neutral), (0,))
-
-    together: dict[Any, list[Node]] = collections.defaultdict(list)
-    functions = {
-        node: x.term.function(frame.known) for node, (_, x) in totals.items() if node not in local
-    }
-    for node, function in functions.items():
-        together[totals[node][1].op, function.program, *map(id, function.scalars)].append(node)
-    for (op, *_), nodes in together.items():
-        shares = [frame.shares(totals[node][0], totals[node][1].term) for node in nodes]
-        for positions in alike(shares):
-            sums = over_owners(op, functions[nodes[0]], [shares[k] for k in positions])
-            results |= zip((nodes[k] for k in positions), sums)
+    local = {node: x for node, x in totals.items() if x[0] not in frame.plan.exchanged}
+    terms = _on_listed_rows(frame, [(family, x.term) for family, x in local.values()])
+    results = {node: reduced(local[node][1].op, *own) for node, own in zip(local, terms)}
+    spread = {}
+    for node, (family, (op, term)) in totals.items():
+        if node not in local:
+            shares = frame.shares(family, term)
+            assert shares is not None
+            spread[node] = op, term.function(frame.known), shares
+    results |= zip(spread, over_owners([*spread.values()]))
     return {node: x.astype(node.aval.dtype) for node, x in results.items()}
 
 
 def term_entries(frame: Frame, family: Family, term: Expression) -> Added:
-    """What one turn of a loop adds to a carry."""
+    """What one turn of a loop, or one device, adds to a sum."""
     if term.is_input:
-        return joined([*frame.entries(family, term.parts).values()], frame.divisions.get(family))
-    ((groups, rows),) = on_listed_rows(frame, [(family, term)])
+        return joined(
+            [*frame.entries(family, term.parts).values()], frame.plan.exchanged.get(family)
+        )
+    ((groups, rows),) = _on_listed_rows(frame, [(family, term)])
     rows = rows.reshape(len(rows), *rows.shape[family.axes :])
-    return Added(jnp.where(groups.opens, groups.ids, -1), Source(rows))
+    return Added(jnp.where(groups.opens, groups.ids, -1), Entries.stored(rows))

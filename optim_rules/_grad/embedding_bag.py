@@ -1,8 +1,7 @@
 """The public pooled lookup."""
 
-import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +10,18 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
+from optim_rules._backends.dispatch import run
 from optim_rules._backends.movement import per_row, replicate
-from optim_rules._backends.operations import Bags, Source
-from optim_rules._grad.bags import even_bags, pool, with_winners
-from optim_rules._jax import is_empty
+from optim_rules._backends.operations import Bags, Entries, PoolRows
 from optim_rules._rows.ids import as_array, checked_ids, is_stray
 from optim_rules._rules.row import working_dtype
 
-# Bags, and for traced offsets whether they are valid.
-_Ragged = tuple[Bags, jax.Array | None]
+
+class _Ragged(NamedTuple):
+    """Bags of several sizes. `factor` is NaN if traced offsets break the rule, and otherwise 1."""
+
+    bags: Bags
+    factor: jax.Array
 
 
 @jax.numpy_dtype_promotion("standard")
@@ -59,7 +61,8 @@ def embedding_bag(
     table = jnp.asarray(table)
     if not table.ndim or not jnp.issubdtype(table.dtype, jnp.floating):
         raise TypeError(f"table must hold rows of real floats, got {jax.typeof(table)}.")
-    ids, dtype = checked_ids(ids, len(table), "ids", padding_idx), table.dtype
+    ids = checked_ids(ids, len(table), "ids", padding_idx)
+    dtype = table.dtype
     if not ids.ndim or (offsets is not None and ids.ndim > 1):
         raise ValueError(f"ids must be (..., bag), or a vector with offsets; got {ids.shape}.")
     ragged = None if offsets is None else _ragged(offsets, ids.size)
@@ -74,10 +77,7 @@ def embedding_bag(
         weights = weights.astype(working_dtype(dtype))
 
     mesh = jax.typeof(table).sharding.mesh
-    if mesh.size <= 1 or mesh.manual_axes:
-        pooled = _in_one_pass(mode, table, ids, weights, ragged).astype(dtype)
-        return pooled if out_sharding is None else jax.sharding.reshard(pooled, out_sharding)
-    function: Any = functools.partial(_after_lookup, mode)
+    function = functools.partial(_pooled, mode)
     if not mesh.explicit_axes:
         return function(table, ids, weights, ragged).astype(dtype)
     with jax.sharding.use_abstract_mesh(mesh):
@@ -85,56 +85,55 @@ def embedding_bag(
         return function(table, ids, weights, ragged).astype(dtype)
 
 
-def _in_one_pass(
+def _pooled(
     mode: str, table: jax.Array, ids: jax.Array, weights: jax.Array | None, ragged: _Ragged | None
 ) -> jax.Array:
-    bags, valid = ragged or (even_bags(ids.shape), None)
-    shape, ids = (len(bags.bounds) - 1,) if ragged else ids.shape[:-1], replicate(ids).ravel()
+    """A plain lookup and plain arithmetic, which the engine runs as one kernel."""
+    axis = ids.ndim - 1
     listed = (ids >= 0) & (ids < len(table))
-    if weights is not None:
-        bags = dataclasses.replace(bags, weights=jnp.where(listed, replicate(weights).ravel(), 0))
-    if mode == "max":
-        bags = with_winners(Source(lax.stop_gradient(table), ids), bags, listed)
-    pooled = pool(Source(table, ids), bags)
+
+    def pool(x: jax.Array, maximum: bool = False) -> jax.Array:
+        if ragged:
+            return run(PoolRows(Entries.stored(x), ragged.bags, maximum))
+        return x.max(axis, initial=-jnp.inf) if maximum else x.sum(axis)
+
+    def for_each_id(pooled: jax.Array) -> jax.Array:
+        return pooled[ragged.bags.owners] if ragged else jnp.expand_dims(pooled, axis)
+
+    def look_up(table: jax.Array, weights: jax.Array | None) -> jax.Array:
+        rows = table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        rows = rows.astype(working_dtype(rows.dtype))
+        return rows if weights is None else rows * per_row(jnp.where(listed, weights, 0), rows)
+
+    # The backward pass looks the rows up again, so that no loop keeps a row for each id.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def total(table: jax.Array, weights: jax.Array | None, winners: jax.Array | None) -> jax.Array:
+        rows = look_up(table, weights)
+        if winners is not None:
+            rows = jnp.where(for_each_id(winners) == per_row(ranks, rows), rows, 0)
+        return pool(rows)
+
+    winners = None
+    if mode == "max":  # Each element comes from the first entry that has its maximum, or NaN.
+        rows = look_up(*lax.stop_gradient((table, weights)))
+        limits = jnp.finfo(rows.dtype)
+        sizes = jnp.where(
+            rows != rows, jnp.inf, jnp.minimum(jnp.maximum(rows, limits.min), limits.max)
+        )
+        sizes = jnp.where(per_row(listed, rows), sizes, -jnp.inf)
+        places = lax.broadcasted_iota(np.int32, ids.shape, axis)
+        ranks = (for_each_id(ragged.bags.bounds) - places if ragged else -places).astype(rows.dtype)
+        is_best = sizes == for_each_id(pool(sizes, maximum=True))
+        winners = pool(jnp.where(is_best, per_row(ranks, rows), -jnp.inf), maximum=True)
+    pooled = total(table, weights, winners)
     if mode == "mean":
-        counts = pool(Source(listed.astype(pooled.dtype)), dataclasses.replace(bags, weights=None))
-        pooled /= per_row(jnp.maximum(counts, 1), pooled)
-    pooled += per_row(_nan_if_any(is_stray(ids, len(table)), bags), pooled).astype(pooled.dtype)
-    if valid is not None:
-        pooled *= jnp.where(valid, 1, jnp.nan)
-    return pooled.reshape(*shape, *table.shape[1:])
+        pooled /= per_row(jnp.maximum(pool(listed.astype(pooled.dtype)), 1), pooled)
+    strays = jnp.where(is_stray(ids, len(table)), np.float32("nan"), np.float32(0))
+    pooled += per_row(pool(strays), pooled)
+    return pooled * ragged.factor if ragged else pooled
 
 
-def _nan_if_any(strays: jax.Array, bags: Bags) -> jax.Array:
-    """For each bag, 0 or NaN."""
-    marks = jnp.where(strays, np.float32("nan"), np.float32(0))
-    if bags.size is None:
-        return pool(Source(marks), Bags(bags.bounds, bags.owners))
-    return marks.reshape(len(bags.bounds) - 1, bags.size).sum(1)
-
-
-def _after_lookup(
-    mode: str, table: jax.Array, ids: jax.Array, weights: jax.Array | None, ragged: _Ragged | None
-) -> jax.Array:
-    """On a mesh, a plain lookup and plain arithmetic leave each device with its own bags."""
-    rows = table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    listed, axis = (ids >= 0) & (ids < len(table)), ids.ndim - 1
-    strays = is_stray(ids, len(table))
-    if ragged or is_empty(ids):  # Such a bag may lie across devices.
-        places = jnp.arange(ids.size, dtype=np.int32).reshape(ids.shape)
-        places = jnp.where(listed, places, jnp.where(strays, -2, -1))
-        return _in_one_pass(mode, lax.collapse(rows, 0, ids.ndim), places, weights, ragged)
-    rows, listed = rows.astype(working_dtype(rows.dtype)), per_row(listed, rows)
-    rows = rows if weights is None else rows * jnp.where(listed, per_row(weights, rows), 0)
-    if mode == "max":
-        candidates = jnp.where(listed, jnp.maximum(rows, jnp.finfo(rows.dtype).min), -jnp.inf)
-        winners = jnp.argmax(lax.stop_gradient(candidates), axis, keepdims=True)
-        rows = jnp.where(lax.broadcasted_iota(winners.dtype, rows.shape, axis) == winners, rows, 0)
-    rows += jnp.where(per_row(strays, rows), jnp.nan, 0)
-    return rows.sum(axis) / (jnp.maximum(listed.sum(axis), 1) if mode == "mean" else 1)
-
-
-def _ragged(offsets: Any, size: int) -> _Ragged:
+def _ragged(offsets: ArrayLike, size: int) -> _Ragged:
     offsets = as_array(offsets)
     if offsets.ndim != 1 or not jnp.issubdtype(offsets.dtype, jnp.integer):
         got = f"{offsets.dtype}{[*offsets.shape]}"
@@ -151,4 +150,4 @@ def _ragged(offsets: Any, size: int) -> _Ragged:
         )
     bounds = jnp.asarray(bounds, np.int32)
     opened = jnp.zeros(size, np.int32).at[bounds[1:-1]].add(1, mode="drop")
-    return Bags(bounds, jnp.cumsum(opened, dtype=np.int32)), valid if is_traced else None
+    return _Ragged(Bags(bounds, jnp.cumsum(opened, dtype=np.int32)), jnp.where(valid, 1, jnp.nan))

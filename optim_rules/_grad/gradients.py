@@ -1,22 +1,21 @@
 """Row-sparse gradients of an unmodified model."""
 
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from optim_rules._catch_up.tables import Lagging, divisions_of
-from optim_rules._grad.survey import exchangeable
-from optim_rules._grad.traced import Leaves, Traced, as_loss
+from optim_rules._engine.traced import kept
+from optim_rules._grad.by_row import with_sparse_gradients
+from optim_rules._jax import PyTreeDef
 from optim_rules._rows.row_sparse import RowSparse
-from optim_rules._tree.nodes import has_type, map_instances, unboxed
-from optim_rules._tree.paths import LeafPath, Tree, by_path, only, replace_by_path
+from optim_rules._tree.nodes import has_type, is_array, map_instances, unboxed
+from optim_rules._tree.paths import LeafPath, Leaves, Tree, by_path, only, replace_by_path
 from optim_rules._tree.selection import Tables, select
-
-# From the parameters to the tables whose rows may owe steps.
-Read: TypeAlias = Callable[[Tree], Sequence[Lagging]]
 
 
 def value_and_grad(
@@ -25,7 +24,6 @@ def value_and_grad(
     *,
     has_aux: bool = False,
     sum_duplicates: bool = True,
-    read: Read | None = None,
 ) -> Callable[..., tuple[Any, Tree]]:
     """Like `jax.value_and_grad`, but the gradient of each table is a `RowSparse`.
 
@@ -39,7 +37,6 @@ def value_and_grad(
             be a glob; a list of them; or a predicate on `(path, leaf)`.
         has_aux: as in `jax.value_and_grad`.
         sum_duplicates: False keeps one entry for each lookup, in order.
-        read: `catch_up(tx, state)`, in exact mode.
 
     Examples:
         >>> def loss(params, ids):
@@ -49,34 +46,36 @@ def value_and_grad(
         >>> grads["embed"].todense().tolist(), float(grads["w"])
         ([0.0, 6.0, 0.0, 0.0], 2.0)
     """
-    if read is not None and not callable(read):
-        raise TypeError(f"read must be sparse.catch_up(tx, state), got {type(read).__name__}.")
 
-    def with_aux(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def with_aux(*args: object, **kwargs: object) -> tuple[jax.Array, Tree]:
         result = fun(*args, **kwargs)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError("With has_aux=True, the function must return a pair (loss, aux).")
         return tuple(result) if has_aux else (result, None)
 
-    def differentiate(fun: Callable[[Tree], Any], params: Tree) -> tuple[jax.Array, Any, Tree]:
+    def differentiate(fun: Callable[[Tree], Tree], params: Tree) -> tuple[jax.Array, Tree, Tree]:
         leaves = {path: jnp.asarray(x) for path, x in trainable(params).items()}
-        chosen, lagging = select(tables, leaves), read(params) if read else ()
+        chosen = select(tables, leaves)
 
-        def of_leaves(leaves: Leaves) -> tuple[jax.Array, Any]:
+        def loss_of(leaves: Leaves) -> tuple[jax.Array, Tree]:
             loss, aux = fun(replace_by_path(params, leaves))
-            return as_loss(loss), aux
+            return as_loss(loss), kept(aux)
 
-        traced = Traced(of_leaves, leaves)
-        # Outside `jit` the entries would be gathered anyway. An exchange loses their order.
-        staged = {k: leaves[k] for k in chosen if isinstance(leaves[k], jax.core.Tracer)}
-        divisions = exchangeable(
-            traced, leaves, divisions_of(staged if sum_duplicates else {}), lagging
-        )
-        (loss, aux), grads = traced.gradient(leaves, (), chosen, lagging, divisions, sum_duplicates)
-        return loss, aux, only(params, grads)
+        def gradient(arrays: Leaves) -> tuple[Tree, Leaves]:
+            result, grads = jax.value_and_grad(loss_of, has_aux=True)({**leaves, **arrays})
+            return (result, {k: x for k, x in grads.items() if k not in arrays}), grads
 
-    def wrapped(params: Tree, /, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
-        if nnx := sys.modules.get("flax.nnx"):
+        # Any use of a table with one row is a lookup of that row.
+        longer = {path: x for path, x in chosen.items() if len(x) > 1}
+        ((loss, aux), grads), rows = with_sparse_gradients(gradient, longer, sum_duplicates)
+        rows |= {
+            k: RowSparse.from_rows(np.zeros(1, int), grads[k], 1) for k in chosen if k not in longer
+        }
+        return loss, aux, only(params, grads | rows)
+
+    def wrapped(params: Tree, /, *args: object, **kwargs: object) -> tuple[Any, Tree]:
+        nnx = sys.modules.get("flax.nnx")
+        if nnx:
             loss, aux, grads = _with_nnx_state(nnx, differentiate, with_aux, params, args, kwargs)
         else:
             loss, aux, grads = differentiate(lambda p: with_aux(p, *args, **kwargs), params)
@@ -91,12 +90,11 @@ def grad(
     *,
     has_aux: bool = False,
     sum_duplicates: bool = True,
-    read: Read | None = None,
 ) -> Callable[..., Any]:
     """`value_and_grad` without the value: returns `grads`, or `(grads, aux)` if `has_aux`."""
-    both = value_and_grad(fun, tables, has_aux=has_aux, sum_duplicates=sum_duplicates, read=read)
+    both = value_and_grad(fun, tables, has_aux=has_aux, sum_duplicates=sum_duplicates)
 
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: object, **kwargs: object) -> Any:
         value, grads = both(*args, **kwargs)
         return (grads, value[1]) if has_aux else grads
 
@@ -104,15 +102,20 @@ def grad(
 
 
 def _with_nnx_state(
-    nnx: Any, differentiate: Any, fun: Any, model: Any, args: Any, kwargs: Any
-) -> tuple[Any, Any, Tree]:
+    nnx: ModuleType,
+    differentiate: Callable[..., tuple[jax.Array, Tree, Tree]],
+    fun: Callable[..., tuple[jax.Array, Tree]],
+    model: Tree,
+    args: Tree,
+    kwargs: Tree,
+) -> tuple[jax.Array, Tree, Tree]:
     """Differentiates by the Params of NNX objects, and carries out changes to any of them."""
 
-    def is_object(x: Any) -> bool:
+    def is_object(x: object) -> bool:
         return isinstance(x, nnx.Pytree)
 
-    structure: Any
-    first: Any = jax.tree.structure(model, is_object)
+    structure: PyTreeDef
+    first: PyTreeDef = jax.tree.structure(model, is_object)
     leaves, structure = jax.tree.flatten((model, args, kwargs), is_object)
     objects = {i: leaf for i, leaf in enumerate(leaves) if is_object(leaf)}
     if not objects:
@@ -120,7 +123,7 @@ def _with_nnx_state(
     trained = nnx.All(nnx.Param, lambda path, _: path[0] < first.num_leaves)
     graph, params, rest = nnx.split(objects, trained, ...)
 
-    def pure(p: Tree) -> tuple[Any, Any]:
+    def pure(p: Tree) -> tuple[jax.Array, Tree]:
         given = dict(enumerate(first.flatten_up_to(p)))
         state = nnx.State({i: given[i].raw_mapping for i in params})
         copies = nnx.merge(graph, state, rest, copy=True)
@@ -131,7 +134,7 @@ def _with_nnx_state(
     stand_ins = [params.get(i, nnx.State({})) if i in objects else x for i, x in enumerate(leaves)]
     model = first.unflatten(stand_ins[: first.num_leaves])
     loss, (aux, changed), grads = differentiate(pure, model)
-    # A table cannot have changed, and in exact mode what the loss saw is not what is stored.
+    # A table cannot have changed.
     tables = {
         (i, *path)
         for i, own in enumerate(first.flatten_up_to(grads))
@@ -142,12 +145,19 @@ def _with_nnx_state(
     return loss, aux, grads
 
 
+def as_loss(loss: Tree) -> jax.Array:
+    if not (is_array(loss) or isinstance(loss, float)) or jnp.ndim(loss):
+        got = f"shape {loss.shape}" if is_array(loss) else type(loss).__name__
+        raise TypeError(f"The loss must be a scalar, got {got}. For a pair, set has_aux=True.")
+    return jnp.asarray(loss)
+
+
 def trainable(params: Tree) -> dict[LeafPath, jax.Array]:
     """The leaves to train. Python floats count, as for `jax.grad`, but not in an Equinox module."""
     module = getattr(sys.modules.get("equinox"), "Module", ())
     bare = by_path(map_instances(module, lambda _: None, params))
 
-    def is_trained(path: LeafPath, x: Any) -> bool:
+    def is_trained(path: LeafPath, x: Tree) -> bool:
         if has_type(x):
             return jnp.issubdtype(x.dtype, jnp.inexact)
         return isinstance(x, float) and path in bare

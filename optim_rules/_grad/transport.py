@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,8 @@ from optim_rules._tree.checks import check_shape, leaves_like
 from optim_rules._tree.nodes import map_instances, shape_of
 from optim_rules._tree.paths import Tree, by_path, flatten, replace_by_path
 
+_Leaf = jax.Array | RowSparse
+
 
 @pytree
 class Packed:
@@ -31,8 +33,6 @@ class Packed:
     ones: jax.Array
     extent: tuple[int, ...] = dataclasses.field(metadata=STATIC)
     summed: bool = dataclasses.field(metadata=STATIC)
-    caught_up: bool = dataclasses.field(metadata=STATIC)
-    is_sealed: bool = dataclasses.field(default=False, metadata=STATIC)
 
 
 def pack(tree: Tree) -> Tree:
@@ -50,10 +50,8 @@ def pack(tree: Tree) -> Tree:
 
     def one(rows: RowSparse) -> Packed:
         listing = listing_of(rows)
-        if listing.seal:
-            row_sparse.recipe_of(rows)  # Raises if the update has been changed.
-        facts = listing.extent, listing.summed, listing.caught_up, bool(listing.seal)
-        return Packed(listing.ids, rows.values, jnp.ones_like(listing.ids), *facts)
+        ones = jnp.ones_like(listing.ids)
+        return Packed(listing.ids, rows.values, ones, listing.extent, listing.summed)
 
     return map_instances(RowSparse, one, tree)
 
@@ -65,9 +63,9 @@ def unpack(tree: Tree) -> Tree:
         intact = jnp.all(packed.ones == 1)
         ids = checked_ids(jnp.where(intact, packed.indices, 0), math.prod(packed.extent))
         ids, values = flatten_entries(ids, jnp.where(intact, packed.values, jnp.nan))
-        facts: Any = dict(summed=packed.summed, caught_up=packed.caught_up)
-        rows = row_sparse.from_entries(ids, Entries.stored(values), packed.extent, **facts)
-        return row_sparse.sealed(rows) if packed.is_sealed else rows
+        return row_sparse.from_entries(
+            ids, Entries.stored(values), packed.extent, summed=packed.summed
+        )
 
     return map_instances(Packed | RowSparse, lambda x: x if _is_sparse(x) else one(x), tree)
 
@@ -88,7 +86,7 @@ def add(a: Tree, b: Tree) -> Tree:
     return structure.unflatten(leaves)
 
 
-def accumulate(function: Callable[[Any], Tree], microbatches: Tree) -> Tree:
+def accumulate(function: Callable[[Tree], Tree], microbatches: Tree) -> Tree:
     """Sums `function(microbatch)` over the leading axis, one micro-batch at a time.
 
     Dense results are added as they come; sparse ones cost their rows. `function` must be pure:
@@ -99,30 +97,31 @@ def accumulate(function: Callable[[Any], Tree], microbatches: Tree) -> Tree:
         >>> accumulate(gradient, jnp.array([[0, 2], [2, 2]]))["t"].todense().tolist()
         [1.0, 0.0, 3.0]
     """
-    return accumulate_with_state(lambda _, x: (None, function(x), None), None, microbatches)[1]
+
+    def split(microbatch: Tree) -> tuple[Tree, Tree]:
+        result = unpack(function(microbatch))
+        rows = {path: _for_stacking(x) for path, x in by_path(result).items() if _is_sparse(x)}
+        return map_instances(RowSparse, lambda _: None, result), rows
+
+    total, rows = summed_in_turn(lambda _, x: (None, *split(x)), None, microbatches)[1:]
+    return replace_by_path(total, {path: _sum_of(*x) for path, x in rows.items()})
 
 
-def accumulate_with_state(
+def summed_in_turn(
     function: Callable[[Tree, Tree], tuple[Tree, Tree, Tree]], state: Tree, microbatches: Tree
 ) -> tuple[Tree, Tree, Tree]:
-    """`function(state, microbatch)` gives a new state, a result to sum, and one to stack."""
-
-    def split(state: Tree, microbatch: Tree) -> tuple[Tree, Tree, Tree]:
-        state, result, aux = function(state, microbatch)
-        result = unpack(result)
-        rows = {path: _for_stacking(x) for path, x in by_path(result).items() if _is_sparse(x)}
-        return state, map_instances(RowSparse, lambda _: None, result), (rows, aux)
+    """`function(state, microbatch)` gives a new state, arrays to sum, and arrays to stack."""
 
     def body(carry: tuple[Tree, Tree], microbatch: Tree) -> tuple[tuple[Tree, Tree], Tree]:
-        state, dense, stacked = split(carry[0], microbatch)
-        total = jax.tree.map(lambda x, part: x + part.astype(x.dtype), carry[1], dense)
+        state, parts, stacked = function(carry[0], microbatch)
+        total = jax.tree.map(lambda x, part: x + part.astype(x.dtype), carry[1], parts)
         return (state, total), stacked
 
-    _, shapes, _ = jax.eval_shape(split, state, jax.tree.map(lambda x: x[0], microbatches))
-    start = state, jax.tree.map(_zero_total, shapes)
-    (state, total), (rows, aux) = lax.scan(body, start, microbatches)
-    total = jax.tree.map(lambda x, like: x.astype(like.dtype), total, shapes)
-    return state, replace_by_path(total, {path: _sum_of(*x) for path, x in rows.items()}), aux
+    _, types, _ = jax.eval_shape(function, state, jax.tree.map(lambda x: x[0], microbatches))
+    (state, total), stacked = lax.scan(
+        body, (state, jax.tree.map(_zero_total, types)), microbatches
+    )
+    return state, jax.tree.map(lambda x, like: x.astype(like.dtype), total, types), stacked
 
 
 def _zero_total(like: jax.ShapeDtypeStruct) -> jax.Array:
@@ -137,12 +136,12 @@ def _for_stacking(rows: RowSparse) -> tuple[Packed, Shares | None]:
     return pack(rows), shares if shares and shares.take is Take.SUM else None
 
 
-def _sum_of(packed: Packed, shares: Any) -> RowSparse:
-    if shares is None:
+def _sum_of(packed: Packed, shares: Shares | None) -> RowSparse:
+    if shares is None or shares.rows is None:
         return unpack(packed)
-    ids, rows = (shares.division.joined([x], [1]) for x in (shares.ids, shares.rows))
+    ids, rows = (shares.division.joined([x], 1) for x in (shares.ids, shares.rows))
     shares = dataclasses.replace(shares, ids=ids, rows=rows)
-    return row_sparse.from_shares(shares, summed=packed.summed, caught_up=packed.caught_up)
+    return row_sparse.from_shares(shares, summed=packed.summed)
 
 
 def psum(tree: Tree, axis_name: Hashable) -> Tree:
@@ -151,7 +150,7 @@ def psum(tree: Tree, axis_name: Hashable) -> Tree:
     Every device gets the rows of all devices. No table crosses the network.
     """
 
-    def one(x: Any) -> Any:
+    def one(x: _Leaf) -> _Leaf:
         if not isinstance(x, RowSparse):
             return lax.psum(x, axis_name)
         for axis in axis_name if isinstance(axis_name, tuple) else (axis_name,):
@@ -170,11 +169,11 @@ def pmean(tree: Tree, axis_name: Hashable) -> Tree:
     """`psum` divided by the size of the axis."""
     size = lax.axis_size(axis_name)
 
-    def divided(x: Any) -> Any:
-        return with_values(x, x.values / size) if _is_sparse(x) else x / size
+    def divided(x: _Leaf) -> _Leaf:
+        return with_values(x, x.values / size) if isinstance(x, RowSparse) else x / size
 
     return jax.tree.map(divided, psum(tree, axis_name), is_leaf=_is_sparse)
 
 
-def _is_sparse(x: Any) -> bool:
+def _is_sparse(x: object) -> TypeGuard[RowSparse]:
     return isinstance(x, RowSparse)

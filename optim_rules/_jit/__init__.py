@@ -2,18 +2,15 @@
 
 import contextlib
 import functools
-import inspect
-import itertools
-import traceback
 import types
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 
-from optim_rules._jax import is_debugging, is_tracing
+from optim_rules._engine.planning import plan_of
+from optim_rules._jax import Jitting, is_debugging, is_tracing
 from optim_rules._jit.calls import call_by_row, keep_apart
 from optim_rules._jit.deferred import DeferredArray, stand_in_for, value_of
 from optim_rules._jit.packing import (
@@ -25,8 +22,11 @@ from optim_rules._jit.packing import (
 )
 from optim_rules._jit.signature import Signature
 from optim_rules._jit.traced_step import TracedStep
-from optim_rules._program.blame import is_library
-from optim_rules._tree.paths import Static
+from optim_rules._program.blame import warn_at_users_call
+from optim_rules._tree.paths import Static, Tree
+
+_Reference = Callable[[], Any]  # To a function. It is weak, if the function allows that.
+Options = dict[str, Any]  # Those of `jax.jit`.
 
 
 class _NeedsMore(Exception):
@@ -49,7 +49,7 @@ class _Traces:
         guarded: the first of those for a plain call, which then runs no Python.
     """
 
-    def __init__(self, function: Callable[[], Any], options: dict[str, Any]) -> None:
+    def __init__(self, function: _Reference, options: Options) -> None:
         self.options = options
         self.parameters = parameter_names(function())
         self.static = static_places(function(), options)
@@ -57,26 +57,26 @@ class _Traces:
         self.reads_rows: bool | None = None
         self._warned: set[str] = set()
         self.jitted = {x: self._jit(function, x) for x in (False, True)}
-        self.guarded: Any = jax.jit(_named_as(function, self._guarded), **options)
+        self.guarded: Jitting = jax.jit(_named_as(function, self._guarded), **options)
         # Only `jax.jit` knows all that a trace depends on, such as the configuration.
-        self.identify: Any = jax.jit(lambda key, leaves: Static(_Slot()), static_argnums=0)
+        self.identify: Jitting = jax.jit(lambda key, leaves: Static(_Slot()), static_argnums=0)
 
     def warn(self, message: str) -> None:
         """Once for each message, at the user's call."""
         if message not in self._warned:
             self._warned.add(message)
-            frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-            own = itertools.takewhile(lambda x: is_library(x.f_code.co_filename), frames)
-            warnings.warn(message, stacklevel=len([*own]) + 1)
+            warn_at_users_call(message)
 
-    def options_for(self, has_objects: bool) -> dict[str, Any]:
+    def options_for(self, has_objects: bool) -> Options:
         if has_objects and "out_shardings" in self.options:
             return self.options | {"out_shardings": (None, self.options["out_shardings"])}
         return self.options
 
     def step_for(self, arguments: Arguments) -> TracedStep:
         static = tuple((place, type(x), x) for place, x in arguments.static.items())
-        slot = self.identify((arguments.structure, static), _stand_ins(arguments.leaves)).value
+        weak = tuple(x.weak_type for x in arguments.leaves if type(x) is DeferredArray)
+        key = arguments.structure, static, any(weak) and weak
+        slot = self.identify(key, [*map(stand_in_for, arguments.leaves)]).value
         if slot.step is None:
             slot.step = self.traced(arguments)
             slot.step.warn_of_dense_tables()
@@ -91,7 +91,7 @@ class _Traces:
         self.is_plain &= arguments.is_plain and not step.signature.is_packed and not step.may_gain
         return step
 
-    def _guarded(self, *args: Any, **kwargs: Any) -> Any:
+    def _guarded(self, /, *args: object, **kwargs: object) -> Tree:
         """JAX never again dispatches quickly on types that have raised, so plain ones must not."""
         arguments = Arguments(args, kwargs, self.static)
         if arguments.is_plain:
@@ -100,15 +100,15 @@ class _Traces:
             raise _NeedsMore
         return self.jitted[False](*args, **kwargs)
 
-    def _jit(self, function: Callable[[], Any], has_objects: bool) -> Any:
-        def traced(*args: Any, **kwargs: Any) -> Any:
+    def _jit(self, function: _Reference, has_objects: bool) -> Jitting:
+        def traced(*args: object, **kwargs: object) -> Tree:
             return call_unpacked(function(), args, kwargs, has_objects)
 
         return jax.jit(_named_as(function, traced), **self.options_for(has_objects))
 
 
-def _named_as(function: Callable[[], Any], body: Callable[..., Any]) -> Callable[..., Any]:
-    def named(*args: Any, **kwargs: Any) -> Any:
+def _named_as(function: _Reference, body: Callable[..., Tree]) -> Callable[..., Tree]:
+    def named(*args: object, **kwargs: object) -> Tree:
         return body(*args, **kwargs)
 
     named.__name__ = named.__qualname__ = getattr(function(), "__name__", "step")
@@ -118,13 +118,13 @@ def _named_as(function: Callable[[], Any], body: Callable[..., Any]) -> Callable
     return named
 
 
-_traces: weakref.WeakKeyDictionary[Any, dict[Hashable, _Traces]] = weakref.WeakKeyDictionary()
+_traces: weakref.WeakKeyDictionary[object, dict[Hashable, _Traces]] = weakref.WeakKeyDictionary()
 
 
-def _traces_of(function: Callable[..., Any], options: dict[str, Any]) -> _Traces:
+def _traces_of(function: Callable[..., Tree], options: Options) -> _Traces:
     """A function that is wrapped anew at each call is still traced once, as by `jax.jit`."""
     leaves, structure = jax.tree.flatten(options)
-    key = structure, *leaves
+    key = structure, *(frozenset(x) if isinstance(x, set) else x for x in leaves)
     if not isinstance(function, types.FunctionType | functools.partial):
         return _Traces(lambda: function, options)
     known = _traces.setdefault(function, {})
@@ -136,13 +136,13 @@ def _traces_of(function: Callable[..., Any], options: dict[str, Any]) -> _Traces
 class Jitted:
     """What `sparse.jit` returns."""
 
-    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+    def __init__(self, function: Callable[..., Tree], options: Options) -> None:
         if not callable(function):
             raise TypeError(f"Expected a callable value, got {function!r}.")
         functools.update_wrapper(self, function, updated=())
         self._traces = _traces_of(function, options)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Tree:
         traces = self._traces
         may_read = traces.reads_rows is not False
         if traces.is_plain and not (is_debugging() or (may_read and _has_deferred((args, kwargs)))):
@@ -154,30 +154,31 @@ class Jitted:
         with _flattened(arguments):
             return self._call(arguments)
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> "Jitted | _Method":
         return self if instance is None else _Method(self, instance)
 
-    def explain(self, *args: Any, **kwargs: Any) -> str:
+    def explain(self, *args: object, **kwargs: object) -> str:
         """A line for each large array: whether a call with these arguments goes by row, and why."""
         arguments = Arguments(args, kwargs, self._traces.static)
         with _flattened(arguments):
             return self._traces.traced(arguments).explain(arguments.leaves)
 
-    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+    def lower(self, *args: object, **kwargs: object) -> jax.stages.Lowered:
         """The program of a steady step, for inspection. The arguments may be only their types."""
         arguments = Arguments(args, kwargs, self._traces.static)
         with _flattened(arguments):
-            if compiled := self._traces.traced(arguments).compiled(arguments.leaves):
+            compiled = self._traces.traced(arguments).compiled(arguments.leaves)
+            if compiled:
                 return compiled.lower(arguments.leaves)
             return arguments.call(
                 self._traces.jitted[arguments.has_objects].lower, _stand_ins(arguments.leaves)
             )
 
-    def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+    def trace(self, *args: object, **kwargs: object) -> jax.stages.Traced:
         """The dense function, as `jax.jit` traces it."""
         return self._traces.jitted[False].trace(*args, **kwargs)
 
-    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+    def eval_shape(self, *args: object, **kwargs: object) -> Tree:
         return self._traces.jitted[False].eval_shape(*args, **kwargs)
 
     def clear_cache(self) -> None:
@@ -185,8 +186,9 @@ class Jitted:
         for jitted in (*self._traces.jitted.values(), self._traces.guarded, self._traces.identify):
             jitted.clear_cache()
 
-    def _call(self, arguments: Arguments) -> Any:
-        traces, leaves = self._traces, arguments.leaves
+    def _call(self, arguments: Arguments) -> Tree:
+        traces = self._traces
+        leaves = arguments.leaves
         jitted = traces.jitted[arguments.has_objects]
         if is_debugging():
             return result_of(
@@ -195,7 +197,7 @@ class Jitted:
         step = traces.step_for(arguments)
         results = None
         if is_tracing():
-            if step.analysis.plan({}, {}).groups:
+            if plan_of(step.analysis, {}, {}).groups:
                 traces.warn(
                     "sparse.jit is inside another jit, scan or transformation, where a step costs "
                     "the table. Move it outward, around the whole function."
@@ -215,19 +217,20 @@ class _Method:
     """A jitted function of one object."""
 
     def __init__(self, jitted: Jitted, instance: object) -> None:
-        self.__func__, self.__self__ = jitted, instance
+        self.__func__ = jitted
+        self.__self__ = instance
         self.clear_cache = jitted.clear_cache
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Tree:
         return self.__func__(self.__self__, *args, **kwargs)
 
-    def explain(self, *args: Any, **kwargs: Any) -> str:
+    def explain(self, *args: object, **kwargs: object) -> str:
         return self.__func__.explain(*self._with_self(args), **kwargs)
 
-    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+    def lower(self, *args: object, **kwargs: object) -> jax.stages.Lowered:
         return self.__func__.lower(*self._with_self(args), **kwargs)
 
-    def _with_self(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _with_self(self, args: tuple[object, ...]) -> tuple[object, ...]:
         """Under `jax.jit` a method's `lower` must be given the object, so here it may be."""
         return args if args and args[0] is self.__self__ else (self.__self__, *args)
 
@@ -239,15 +242,23 @@ def _flattened(arguments: Arguments) -> Iterator[None]:
         yield
 
 
-def _has_deferred(tree: Any) -> bool:
+def _has_deferred(tree: Tree) -> bool:
     return DeferredArray in map(type, jax.tree.leaves(tree))
 
 
-def _stand_ins(leaves: Sequence[Any]) -> list[Any]:
-    return [*map(stand_in_for, leaves)]
+def _stand_ins(leaves: Sequence[object]) -> list[object]:
+    """What to trace on. A deferred array's buffer never has a weak type, though the array may."""
+
+    def weak(x: DeferredArray) -> jax.ShapeDtypeStruct:
+        sharding = x.sharding if x.committed else None
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=True)
+
+    return [
+        weak(x) if type(x) is DeferredArray and x.weak_type else stand_in_for(x) for x in leaves
+    ]
 
 
-def jit(fun: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+def jit(fun: Callable[..., Tree] | None = None, /, **options: Any) -> Any:
     """`jax.jit`, for a step whose tables should cost only the rows that it reads.
 
     For any function it gives what `jax.jit` gives, to rounding. A table or slot may come back as an

@@ -1,7 +1,7 @@
 """One call of a compiled plan: from the versions behind its arguments to those of its results."""
 
+import dataclasses
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +14,16 @@ from optim_rules._jit.compiled_plan import After, CompiledPlan, Owned
 from optim_rules._jit.deferred import DeferredArray, value_of
 from optim_rules._jit.signature import Signature
 from optim_rules._jit.versions import LOCK, Patch, Version, first_version, steps_allowed
+from optim_rules._tree.paths import Tree
 
 _taken_over = jax.jit(lambda x: x, donate_argnums=0)
 
 
-def call_by_row(plan: CompiledPlan, leaves: Sequence[Any]) -> list[Any] | None:
+def call_by_row(plan: CompiledPlan, leaves: Tree) -> list[jax.Array] | None:
     """The results' leaves. None, with nothing done, if a count is too near its end."""
     counts = [[leaves[i] for i, _ in x.absence.counters] for x in plan.groups]
     found = [_continued(x, leaves, own) for x, own in zip(plan.groups, counts)]
-    fresh = {k: [*map(int, counts[k])] for k, x in enumerate(found) if x is None}
+    fresh = {k: [*map(int, jax.device_get(counts[k]))] for k, x in enumerate(found) if x is None}
     if any(steps_allowed(x) < plan.groups[k].steps for k, x in fresh.items()):
         return None
     others = [[value_of(leaves[i]) for i in positions] for positions in plan.others]
@@ -41,15 +42,15 @@ def call_by_row(plan: CompiledPlan, leaves: Sequence[Any]) -> list[Any] | None:
     for version, group in zip(new, plan.groups):
         version.counts = [results[i] for _, i in group.absence.counters]
     versions = new + old[len(new) :]
-    for i, (_, ledger, table, member) in plan.returned.items():
-        results[i] = DeferredArray(versions[ledger], table, member, plan.signature.results[i])
+    for i, (_, number, table, member) in plan.returned.items():
+        results[i] = DeferredArray(versions[number], table, member, plan.signature.results[i])
     for i in plan.held:
         if plan.signature.donated[i] and isinstance(leaves[i], DeferredArray):
             leaves[i].delete()
     return [results[i] for i in range(len(results))]
 
 
-def keep_apart(leaves: Sequence[Any]) -> None:
+def keep_apart(leaves: Sequence[object]) -> None:
     """If some arguments are versions of the same buffers, leaves those to the latest."""
     versions = {x.version for x in leaves if type(x) is DeferredArray and x.version}
     if len(versions) > 1:
@@ -59,14 +60,18 @@ def keep_apart(leaves: Sequence[Any]) -> None:
 
 
 def _run(
-    plan: CompiledPlan, old: list[Version], fresh: Collection[int], others: list[list[Any]]
+    plan: CompiledPlan, old: list[Version], fresh: Collection[int], others: list[list[object]]
 ) -> tuple[list[jax.Array], list[Version]]:
     # A version that the call also reads in another place must stay as it is.
     overwritten = [k for k in {*plan.in_place, *fresh} if old.count(old[k]) == 1]
     carried = [k for k in plan.in_place if k in overwritten and plan.writing[k] is Writing.RETURNED]
-    ledgers = [x.settled(plan.patchers[k] if k in carried else None) for k, x in enumerate(old)]
+    laggings = [x.settled(plan.patchers[k] if k in carried else None) for k, x in enumerate(old)]
     owned: Owned = {}
     for k, how in enumerate(plan.writing):
+        if laggings[k].catch_up is not plan.groups[k].absence.catch_up:  # It is an equal one.
+            laggings[k] = dataclasses.replace(laggings[k], catch_up=plan.groups[k].absence.catch_up)
+        if how is Writing.MADE and old[k].num_arrays > len(plan.groups[k].arguments):
+            old[k].read()  # Another array stands for this version, and is not donated.
         if k in carried:  # One program serves all calls, so a blank stands in for no patch.
             patch = old[k].patch or old[k].blank_patch(plan.patchers[k])
             owned[k] = old[k].alone().tables, patch.arrays
@@ -75,9 +80,9 @@ def _run(
         elif k in overwritten:
             owned[k] = old[k].alone().tables, []
         else:
-            owned[k] = jax.tree.map(jnp.copy, ledgers[k].tables), []
-        ledgers[k] = ledgers[k]._replace(tables=[])
-    values, groups = plan.jitted(owned, *others, ledgers)
+            owned[k] = jax.tree.map(jnp.copy, laggings[k].tables), []
+        laggings[k] = laggings[k].with_tables([])
+    values, groups = plan.jitted(owned, *others, laggings)
     return values, [_successor(plan, k, old[k], x, k in overwritten) for k, x in enumerate(groups)]
 
 
@@ -85,25 +90,25 @@ def _successor(
     plan: CompiledPlan, k: int, old: Version, after: After, is_overwritten: bool
 ) -> Version:
     """The next version. Of the two, the one that the buffers do not hold gets the patch."""
-    assert old.owing is not None
-    tables = after.owing.tables or old.owing.tables
+    tables = after.lagging.tables or old.buffers.tables
     steps_left = old.steps_left - plan.groups[k].steps
-    new = Version(old.kind, after.owing._replace(tables=tables), steps_left)
+    new = Version(after.lagging.with_tables(tables), steps_left)
     how = plan.writing[k]
     if how is Writing.RETURNED or (how is Writing.LOGGED and is_overwritten):
-        old.owing, old.patch = old.owing._replace(tables=tables), None
+        old.lagging = old.buffers.with_tables(tables)
+        old.patch = None
         old.share_with(new)
         lacking = new if how is Writing.RETURNED else old
         lacking.patch = Patch(plan.patchers[k], after.patch)
     elif is_overwritten:
-        old.owing = None
+        old.lagging = None
     return new
 
 
-def _continued(group: Group, leaves: Sequence[Any], counts: Sequence[Any]) -> Version | None:
+def _continued(group: Group, leaves: Sequence[object], counts: Sequence[object]) -> Version | None:
     """The version of which the group's arguments are all the arrays, each in its place."""
     version = getattr(leaves[group.arguments[0]], "version", None)
-    if version is None or version.owing is None or version.kind != group.kind:
+    if version is None or version.lagging is None or version.kind != group.kind:
         return None
     for table, family in enumerate(group.families):
         for member, i in enumerate(family.arguments):
@@ -112,24 +117,25 @@ def _continued(group: Group, leaves: Sequence[Any], counts: Sequence[Any]) -> Ve
                 return None
             if (x.version, x.table, x.member) != (version, table, member):
                 return None
-    is_whole = len(version.owing.tables) == len(group.families)
+    is_whole = len(version.lagging.tables) == len(group.families)
+    is_whole &= group.absence.unfolded is None or version.lagging.spoiled is not None
     can_go_on = is_whole and version.steps_left >= group.steps and version.has_counts(counts)
     return version if can_go_on else None
 
 
-def _started(
-    signature: Signature, group: Group, leaves: Sequence[Any], counts: Sequence[int]
-) -> Version:
+def _started(signature: Signature, group: Group, leaves: Tree, counts: Sequence[int]) -> Version:
     """A version with buffers of its own, from arguments that are plain or are now caught up."""
 
     def own(i: int) -> jax.Array:
-        x, sharding = value_of(leaves[i]), signature.buffer_shardings[i]
+        x = value_of(leaves[i])
+        sharding = signature.buffer_shardings[i]
         is_ours = signature.donated[i] and isinstance(x, jax.Array) and not jax.typeof(x).weak_type
         x = _taken_over(x) if is_ours else jnp.array(x, jax.typeof(x).dtype)
         return x if sharding is None else jax.device_put(x, sharding)
 
-    members = [_together([*map(own, x.arguments)], x.axes) for x in group.families]
-    return first_version(group, members, counts)
+    with jax.transfer_guard("allow"):
+        members = [_together([*map(own, x.arguments)], x.axes) for x in group.families]
+        return first_version(group, members, counts)
 
 
 def _together(members: list[jax.Array], axes: int) -> list[jax.Array]:

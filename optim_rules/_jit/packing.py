@@ -25,7 +25,7 @@ _CONTEXT = "optim_rules.sparse.jit"
 class _Fixed:
     """A leaf that is not traced. Its type is kept too, since 1 equals 1.0."""
 
-    value: Any
+    value: Hashable
     kind: type
 
 
@@ -37,10 +37,11 @@ class _Object:
     graph: Hashable = dataclasses.field(metadata=STATIC)
 
 
-def static_places(function: Callable[..., Any], options: Mapping[str, Any]) -> set[int | str]:
+def static_places(function: Callable[..., Tree], options: Mapping[str, Any]) -> set[int | str]:
     """The positions and the names of the static arguments. Either implies the other, as in JAX."""
-    numbers, names = options.get("static_argnums"), options.get("static_argnames")
-    places: set[int | str] = {*np.ravel(() if numbers is None else numbers).tolist()}
+    numbers = options.get("static_argnums")
+    names = options.get("static_argnames")
+    places: set[int | str] = {numbers} if isinstance(numbers, int) else {*(numbers or ())}
     places |= {names} if isinstance(names, str) else {*(names or ())}
     if (numbers is None) != (names is None):
         for pair in enumerate(parameter_names(function)):
@@ -48,7 +49,7 @@ def static_places(function: Callable[..., Any], options: Mapping[str, Any]) -> s
     return places
 
 
-def parameter_names(function: Callable[..., Any]) -> list[str]:
+def parameter_names(function: Callable[..., Tree]) -> list[str]:
     """Of those that may be given by position."""
     try:
         parameters = inspect.signature(function).parameters.values()
@@ -68,9 +69,9 @@ class Arguments:
     """
 
     def __init__(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], places: Collection[int | str]
+        self, args: Sequence[object], kwargs: Mapping[str, object], places: Collection[int | str]
     ) -> None:
-        self.static: dict[int | str, Any] = {}
+        self.static: dict[int | str, object] = {}
         if places:
             self.static = {i: x for i, x in enumerate(args) if {i, i - len(args)} & {*places}}
             self.static |= {name: x for name, x in kwargs.items() if name in places}
@@ -82,7 +83,7 @@ class Arguments:
         self.is_plain = all(map(_is_plain, {*map(type, self.leaves)}))
         self.has_objects = not self.is_plain and any(map(self._is_object, self.leaves))
 
-    def context(self) -> contextlib.AbstractContextManager[Any]:
+    def context(self) -> contextlib.AbstractContextManager[object]:
         if self.has_objects:
             return sys.modules["flax.nnx"].update_context(_CONTEXT)
         return contextlib.nullcontext()
@@ -92,7 +93,7 @@ class Arguments:
             tree = _packed(self._tree, self._is_object, _CONTEXT if self.has_objects else None)
             self.leaves, self.structure = jax.tree.flatten(tree)
 
-    def call(self, function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
+    def call(self, function: Callable[..., Tree], leaves: Sequence[object]) -> Tree:
         """With these leaves in place of its own."""
         args, kwargs = jax.tree.unflatten(self.structure, leaves)
         if self.static:
@@ -108,11 +109,11 @@ class Arguments:
 
 
 def call_unpacked(
-    function: Callable[..., Any], args: Tree, kwargs: Tree, has_objects: bool
+    function: Callable[..., Tree], args: Tree, kwargs: Tree, has_objects: bool
 ) -> Tree:
     """Inside the trace. With NNX objects, it returns them as they have become, and the result."""
     context = _CONTEXT if has_objects else None
-    objects: list[Any] = []
+    objects: list[object] = []
     args, kwargs = _unpacked((args, kwargs), context, True, objects)
     result = function(*args, **kwargs)
     own = {*map(id, objects)}
@@ -133,7 +134,7 @@ def is_packed(tree: Tree) -> bool:
     return any(map(_is_wrapped, jax.tree.leaves(tree, _is_wrapped)))
 
 
-def _packed(tree: Tree, is_object: Callable[[Any], bool], context: str | None) -> Tree:
+def _packed(tree: Tree, is_object: Callable[[object], bool], context: str | None) -> Tree:
     def is_module(x: object) -> bool:
         return _kind(x) == "module"
 
@@ -158,7 +159,7 @@ def _packed(tree: Tree, is_object: Callable[[Any], bool], context: str | None) -
         return jax.tree.unflatten(structure, [pack(x, splitter) for x in leaves])
 
 
-def _unpacked(tree: Tree, context: str | None, is_inside: bool, objects: list[Any]) -> Tree:
+def _unpacked(tree: Tree, context: str | None, is_inside: bool, objects: list[object]) -> Tree:
     """It appends the NNX objects that it makes to `objects`."""
     leaves, structure = jax.tree.flatten(tree, _is_wrapped)
     if not any(map(_is_wrapped, leaves)):
@@ -191,19 +192,20 @@ def _is_wrapped(x: object) -> bool:
     return isinstance(x, _Fixed | _Object)
 
 
-def _variables_among(arguments: Sequence[Any]) -> set[int]:
+def _variables_among(arguments: Sequence[object]) -> set[int]:
     """An NNX variable by itself is an object. One in a `State` is plain data, as for `jax.jit`."""
     return {id(x) for x in arguments if _kind(x) == "variable"}
 
 
-def _kind(x: Any) -> str:
+def _kind(x: object) -> str:
     return _kind_of_class(type(x))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=1024)
 def _kind_of_class(cls: type) -> str:
     """What Flax or Equinox makes of a class. If one has not been imported, it has no classes."""
-    nnx, equinox = sys.modules.get("flax.nnx"), sys.modules.get("equinox")
+    nnx = sys.modules.get("flax.nnx")
+    equinox = sys.modules.get("equinox")
     if nnx and issubclass(cls, nnx.Pytree):
         return "object"
     if nnx and issubclass(cls, nnx.Variable):

@@ -5,12 +5,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.core import ShapedArray
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.tree_util import KeyPath
 
 from optim_rules._engine.families import Names
+from optim_rules._jax import ClosedJaxpr, PyTreeDef
 from optim_rules._jit.deferred import stand_in_for
 from optim_rules._jit.packing import Arguments, is_packed
+from optim_rules._tree.paths import Tree
 
+Placement = Sharding | PartitionSpec | None  # As an option of `jax.jit` gives it.
 _NAMED = jax.tree_util.DictKey, jax.tree_util.GetAttrKey
 
 
@@ -28,17 +33,17 @@ class Signature:
         compiling: the options that concern the compiler.
     """
 
-    jaxpr: Any
+    jaxpr: ClosedJaxpr
     labels: Sequence[str]
     names: tuple[Names, Names]
     donated: Sequence[bool]
-    in_shardings: Sequence[Any]
-    out_shardings: Sequence[Any]
-    buffer_shardings: Sequence[Any]
-    results: Sequence[Any]
-    structure: Any
+    in_shardings: Sequence[Placement]
+    out_shardings: Sequence[Placement]
+    buffer_shardings: Sequence[Placement]
+    results: Sequence[ShapedArray]
+    structure: PyTreeDef
     is_packed: bool
-    compiling: Mapping[str, Any]
+    compiling: Mapping[str, object]
 
     @classmethod
     def of(
@@ -63,7 +68,7 @@ class Signature:
             in_shardings=in_shardings,
             buffer_shardings=in_shardings,
             out_shardings=_by_leaf(options.get("out_shardings"), traced.out_info),
-            results=[x.update(weak_type=False) for x in traced.jaxpr.out_avals],
+            results=traced.jaxpr.out_avals,
             structure=jax.tree.structure(traced.out_info),
             is_packed=is_packed(traced.out_info),
             compiling={
@@ -71,9 +76,10 @@ class Signature:
             },
         )
 
-    def placed(self, i: int, x: Any) -> Any:
+    def placed(self, i: int, x: object) -> jax.ShapeDtypeStruct:
         """The type of an argument, with the sharding that it has in the step."""
-        x, sharding = stand_in_for(x), self.buffer_shardings[i]
+        x = stand_in_for(x)
+        sharding = self.buffer_shardings[i]
         if isinstance(sharding, PartitionSpec):
             sharding = NamedSharding(jax.sharding.get_abstract_mesh(), sharding)
         if sharding is None and getattr(x, "committed", True):
@@ -84,21 +90,21 @@ class Signature:
         )
 
 
-def _by_leaf(prefix: Any, tree: Any) -> list[Any]:
-    found: list[Any] = []
+def _by_leaf(prefix: Tree, tree: Tree) -> list[Placement]:
+    found: list[Placement] = []
 
-    def spread(x: object, subtree: Any) -> None:
+    def spread(x: Placement, subtree: Tree) -> None:
         found.extend([x] * len(jax.tree.leaves(subtree)))
 
     jax.tree.map(spread, prefix, tree, is_leaf=lambda x: x is None)
     return found
 
 
-def _names(path: Sequence[Any]) -> tuple[str, ...]:
+def _names(path: KeyPath) -> tuple[str, ...]:
     return tuple(jax.tree_util.keystr((x,), simple=True) for x in path if isinstance(x, _NAMED))
 
 
-def _label(path: Sequence[Any], parameters: Sequence[str]) -> str:
+def _label(path: KeyPath, parameters: Sequence[str]) -> str:
     first, *rest = (jax.tree_util.keystr((x,), simple=True) for x in path[1:])
     if path[0].idx == 0:
         first = parameters[int(first)] if int(first) < len(parameters) else f"args[{first}]"

@@ -1,16 +1,22 @@
 """A function that has been traced for arguments of one type, and what to do for each call of it."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import jax
 
 from optim_rules._backends.division import Division
-from optim_rules._engine.planning import Analysis, Holding, StepPlan, explanation
+from optim_rules._engine.analysis import Analysis
+from optim_rules._engine.costs import LARGE, longest_gap
+from optim_rules._engine.explaining import dense_table_warning, described, title
+from optim_rules._engine.families import Hints
+from optim_rules._engine.planning import Holding, Plan, plan_of
+from optim_rules._jax import is_static
 from optim_rules._jit.compiled_plan import CompiledPlan
 from optim_rules._jit.deferred import DeferredArray, stand_in_for
 from optim_rules._jit.signature import Signature
+from optim_rules._tree.nodes import Shape
 
 
 class TracedStep:
@@ -22,7 +28,10 @@ class TracedStep:
     """
 
     def __init__(self, signature: Signature, warn: Callable[[str], None]) -> None:
-        self.analysis = Analysis(signature.jaxpr, signature.names)
+        types = signature.jaxpr.in_avals
+        is_plain = all(isinstance(x, jax.core.ShapedArray) for x in types)
+        large = [i for i, x in enumerate(types) if is_plain and _is_large(x.shape)]
+        self.analysis = Analysis(signature.jaxpr, Hints(dict.fromkeys(large), signature.names))
         self.signature = _placed_as_returned(signature, self.analysis)
         self._warn = warn
         self._members = [i for family in self.analysis.families for i in family.arguments]
@@ -33,30 +42,52 @@ class TracedStep:
     def may_gain(self) -> bool:
         """Whether a table may be stepped by row. On a mesh, even a short one is."""
         on_a_mesh = jax.device_count() > 1 and any(self.analysis.families.values())
-        return on_a_mesh or bool(self.analysis.plan({}, {}).groups)
+        return on_a_mesh or bool(plan_of(self.analysis, {}, {}).groups)
 
-    def compiled(self, leaves: Sequence[Any]) -> CompiledPlan | None:
+    def compiled(self, leaves: Sequence[object]) -> CompiledPlan | None:
         """None if the call runs as it was written."""
         shardings = (getattr(stand_in_for(leaves[i]), "sharding", None) for i in self._members)
         key = *self._places(leaves).items(), *shardings
         if key not in self._by_call:
-            plan, divisions = self._plan(leaves), self._divisions(leaves)
-            same = plan, *divisions.items()
+            plan = self._plan(leaves)
+            divisions = self._divisions(leaves)
+            same = plan.groups, plan.readers, *plan.held.items(), *divisions.items()
             if same not in self._by_plan:
                 self._by_plan[same] = self._compile(plan, divisions, leaves)
             self._by_call[key] = self._by_plan[same]
         return self._by_call[key]
 
-    def explain(self, leaves: Sequence[Any]) -> str:
-        return explanation(self._plan(leaves), self.signature.jaxpr.in_avals, self.signature.labels)
+    def explain(self, leaves: Sequence[object]) -> str:
+        """A line for each large argument."""
+        plan = self._plan(leaves)
+        labels = self.signature.labels
+        is_on_mesh = any(len(x.devices()) > 1 for x in leaves if isinstance(x, jax.Array))
+        lines = {i: f"dense, since {reason}" for i, reason in plan.reasons.items()}
+        for group in plan.groups:
+            catch_up = group.absence.catch_up
+            for family in group.families:
+                first, *slots = family.arguments
+                period = (
+                    longest_gap(catch_up, family.num_rows, family.entries) if catch_up else None
+                )
+                how = described(
+                    plan, group, family, "exact", period, is_on_mesh or bool(plan.exchanged)
+                )
+                lines[first] = f"by row, {how}"
+                lines |= dict.fromkeys(slots, f"by row, with {labels[first]}")
+        for family in plan.readers:
+            line = f"by row, {family.entries:,} rows read and none changed"
+            lines |= dict.fromkeys(family.arguments, line)
+        types = self.signature.jaxpr.in_avals
+        text = "\n".join(f"{title(labels[i], types[i].shape)}, {lines[i]}" for i in sorted(lines))
+        return text or "No argument is large."
 
     def warn_of_dense_tables(self) -> None:
-        for i in self.analysis.missed:
-            label, reason = self.signature.labels[i], self.analysis.refused[i]
-            self._warn(f"{label} is trained densely, at the cost of the table, since {reason}.")
+        for i in sorted(self.analysis.missed):
+            self._warn(dense_table_warning(self.signature.labels[i], self.analysis.refused[i]))
 
     def _compile(
-        self, plan: StepPlan, divisions: dict[int, Division], leaves: Sequence[Any]
+        self, plan: Plan, divisions: dict[int, Division], leaves: Sequence[object]
     ) -> CompiledPlan | None:
         if not plan.families:
             return None
@@ -71,28 +102,30 @@ class TracedStep:
             return None
         return compiled
 
-    def _plan(self, leaves: Sequence[Any]) -> StepPlan:
-        return self.analysis.plan(self._places(leaves), self._divisions(leaves))
+    def _plan(self, leaves: Sequence[object]) -> Plan:
+        return plan_of(self.analysis, self._places(leaves), self._divisions(leaves))
 
-    def _places(self, leaves: Sequence[Any]) -> dict[int, Holding]:
-        ledgers: dict[object, int] = {}
+    def _places(self, leaves: Sequence[object]) -> dict[int, Holding]:
+        laggings: dict[object, int] = {}
         places = {}
         for i in self._members:
             x = leaves[i]
             if type(x) is DeferredArray and x.is_lagging and x.version:
-                ledger = ledgers.setdefault(x.version, len(ledgers))
-                places[i] = Holding(x.version.kind, ledger, x.table, x.member)
+                number = laggings.setdefault(x.version, len(laggings))
+                places[i] = Holding(x.version.kind, number, x.table, x.member)
         return places
 
-    def _divisions(self, leaves: Sequence[Any]) -> dict[int, Division]:
+    def _divisions(self, leaves: Sequence[object]) -> dict[int, Division]:
         found: dict[int, Division] = {}
         for family in self.analysis.families:
             types = {i: self.signature.placed(i, leaves[i]) for i in family.arguments}
-            own = {i: division for i, x in types.items() if (division := Division.of(x))}
-            first = own.get(family.arguments[0])
-            # On an Auto mesh, the compiler moves any slot that lies otherwise.
-            found |= dict.fromkeys(types, first) if first and first.mesh.auto_axes else own
+            found |= {i: division for i, x in types.items() if (division := Division.of(x))}
         return found
+
+
+def _is_large(shape: Shape) -> bool:
+    has_rows = all(map(is_static, shape)) and math.prod(shape[: 1 + (len(shape) > 2)]) > 1
+    return has_rows and math.prod(shape) >= LARGE
 
 
 def _placed_as_returned(signature: Signature, analysis: Analysis) -> Signature:

@@ -6,6 +6,7 @@ alive then gets a copy.
 """
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import itertools
@@ -18,16 +19,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from optim_rules._backends.division import Division
 from optim_rules._catch_up.choice import Table
+from optim_rules._catch_up.flush import flushed
 from optim_rules._catch_up.idle import LAP, Clock
-from optim_rules._catch_up.replay import recorded_scalars
+from optim_rules._catch_up.tables import Lagging
 from optim_rules._engine.commits import Commit, Undo
-from optim_rules._engine.owing import Owing, caught_up, members_of
+from optim_rules._engine.costs import best_ring
 from optim_rules._engine.planning import Group, Kind
 from optim_rules._interrupts import uninterrupted
 from optim_rules._jax import with_x64
+from optim_rules._tree.nodes import Shape, Typed
 
 # Held while buffers change hands, since a checkpoint may be read on another thread.
 LOCK = threading.RLock()
@@ -69,7 +73,7 @@ class Setting(NamedTuple):
     """The configuration under which some arrays were stepped, and so must be caught up."""
 
     has_x64: bool
-    mesh: Any
+    mesh: jax.sharding.Mesh | None
 
     @classmethod
     def of(cls, table: jax.Array) -> "Setting":
@@ -94,45 +98,56 @@ class Version:
     """A group's arrays as one call left them.
 
     Attributes:
-        owing: None once every array has been read, and the buffers have gone on to another version.
-        patch: what `owing` still needs to be this version.
+        lagging: None once every array has been read, and another version has the buffers.
+        patch: what `lagging` still needs to be this version.
         counts: the counts that the call returned, with which alone the clock goes on.
         steps_left: until a count or the clock nears its end.
         serial: greater for a later version.
         arrays: the deferred arrays that stand for it, while they are alive.
     """
 
-    def __init__(self, kind: Kind, owing: Owing, steps_left: int) -> None:
-        self.kind, self.steps_left = kind, steps_left
+    def __init__(self, lagging: Lagging, steps_left: int) -> None:
+        self.kind = Kind.of(lagging.catch_up, lagging.axes)
+        self.steps_left = steps_left
         self.serial = next(_serials)
         self.counts: Sequence[jax.Array] = ()
-        self.owing: Owing | None = owing
+        self.lagging: Lagging | None = lagging
         self.patch: Patch | None = None
         self.arrays: list[weakref.ref[Any]] = []
-        self.setting = Setting.of(owing.tables[0].param)
+        self.setting = Setting.of(lagging.tables[0].members[0])
         # A WeakSet would run Python as each version dies, and an interrupt is lost there.
         self._sharers = [weakref.ref(self)]
 
-    def has_counts(self, counts: Sequence[Any]) -> bool:
+    @property
+    def buffers(self) -> Lagging:
+        """`lagging`, for a version that is known to have it still."""
+        assert self.lagging is not None
+        return self.lagging
+
+    @property
+    def num_arrays(self) -> int:
+        """How many deferred arrays stand for it."""
+        return sum(ref() is not None for ref in self.arrays)
+
+    def has_counts(self, counts: Sequence[object]) -> bool:
         """Whether these are the counts that it left with. Only other objects need to be read."""
-        assert self.owing is not None
         if all(x is y for x, y in zip(counts, self.counts)):
             return True
-        now, offsets, counts = jax.device_get((*self.owing.clock[:2], counts))
-        return all(int(now) + int(x) == int(y) for x, y in zip(offsets, counts))
+        now, offsets, given = jax.device_get((*self.buffers.clock[:2], counts))
+        return all(int(now) + int(x) == int(y) for x, y in zip(offsets, given))
 
-    def settled(self, left_to: Patcher | None = None) -> Owing:
+    def settled(self, left_to: Patcher | None = None) -> Lagging:
         """Its arrays, with its patch applied in place, unless the caller will apply that kind."""
         with LOCK:
             if self.patch and self.patch.patcher is not left_to:
-                owing = self.alone()
+                lagging = self.alone()
                 with uninterrupted():
-                    tables = self.patch.patcher.in_place(owing.tables, self.patch.arrays)
-                    self.owing, self.patch = owing._replace(tables=tables), None
-        assert self.owing is not None
-        return self.owing
+                    tables = self.patch.patcher.in_place(lagging.tables, self.patch.arrays)
+                    self.lagging = lagging.with_tables(tables)
+                    self.patch = None
+        return self.buffers
 
-    def alone(self) -> Owing:
+    def alone(self) -> Lagging:
         """Its buffers, once no other version needs them."""
         with LOCK:
             if sum(ref() is not None for ref in self._sharers) > 1:
@@ -140,18 +155,18 @@ class Version:
                 gc.collect(1)
             for other in [ref() for ref in self._sharers]:
                 if other is not None and self.shares_with(other):
-                    other._leave()
+                    other.leave()
             self._sharers = [weakref.ref(self)]
-        assert self.owing is not None
-        return self.owing
+        return self.buffers
 
     def blank_patch(self, patcher: Patcher) -> Patch:
         """One that writes nothing, and lies on its device as a call's would."""
-        assert self.owing is not None
-        now = self.owing.clock.now
-        return Patch(
-            patcher, jax.device_put(patcher.blank(), now.sharding if now.committed else None)
-        )
+        table = self.buffers.tables[0].members[0]
+        with jax.transfer_guard("allow"):
+            return Patch(
+                patcher,
+                jax.device_put(patcher.blank(), table.sharding if table.committed else None),
+            )
 
     def shares_with(self, other: "Version") -> bool:
         return other is not self and other._sharers is self._sharers
@@ -166,39 +181,38 @@ class Version:
             unread = [x for ref in self.arrays if (x := ref()) is not None and x.is_unread]
             if not unread:
                 return
-            owing = self._copy()
+            lagging = self._copy()
+            tables = lagging.tables
             if self.patch:
-                owing = owing._replace(
-                    tables=self.patch.patcher.in_place(owing.tables, self.patch.arrays)
-                )
-            divisions = tuple(Division.of(x.param) for x in owing.tables)
-            tables = _caught_up(self.kind, divisions, owing.tables, owing._replace(tables=[]))
+                tables = self.patch.patcher.in_place(tables, self.patch.arrays)
+            divisions = tuple(Division.of(x.members[0]) for x in tables)
+            tables = _caught_up(divisions, tables, lagging.with_tables([]))
             given = set()
             for x in unread:
-                value = members_of(tables[x.table])[x.member]
+                value = tables[x.table].members[x.member]
                 x.resolve(jnp.copy(value) if (x.table, x.member) in given else value)
                 given.add((x.table, x.member))
 
-    def _leave(self) -> None:
+    def leave(self) -> None:
+        """Lets go of its buffers. Its arrays get copies."""
         if jax.process_count() == 1:
             self.read()
-            self.owing, self.patch = None, None
+            self.lagging = None
+            self.patch = None
         else:  # Another process may have freed this version, and so would join no collective.
-            self.owing = self._copy()
+            self.lagging = self._copy()
         self._sharers = [weakref.ref(self)]
 
-    def _copy(self) -> Owing:
-        assert self.owing is not None
-        return self.owing._replace(tables=jax.tree.map(jnp.copy, self.owing.tables))
+    def _copy(self) -> Lagging:
+        return self.buffers.with_tables(jax.tree.map(jnp.copy, self.buffers.tables))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 @jax.numpy_dtype_promotion("standard")
 def _caught_up(
-    kind: Kind, divisions: tuple[Division | None, ...], tables: list[Table], rest: Owing
+    divisions: tuple[Division | None, ...], tables: list[Table], rest: Lagging
 ) -> list[Table]:
-    known = {k: x for k, x in enumerate(divisions) if x}
-    return caught_up(rest._replace(tables=tables), kind, known)
+    return flushed(rest.with_tables(tables), divisions)
 
 
 def steps_allowed(counts: Sequence[int]) -> int:
@@ -212,21 +226,23 @@ def first_version(
     group: Group, members: Sequence[Sequence[jax.Array]], counts: Sequence[int]
 ) -> Version:
     """One that owes nothing, from each table's members, whose buffers it takes over."""
-    types = owing_types(group, members)
-    tables = [
-        Table(param, slots, jnp.zeros(like.stamps.shape, np.int32, device=like.stamps.sharding))
-        for (param, *slots), like in zip(members, types.tables)
-    ]
-    clock, spoiled = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), types[1:])
-    clock = clock._replace(offsets=tuple(map(np.int32, counts)))
-    clock, spoiled = jax.device_put((clock, spoiled), types.spoiled.sharding)
-    return Version(group.kind, Owing(tables, clock, spoiled), steps_allowed(counts))
+
+    def zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
+        return jnp.zeros(like.shape, like.dtype, device=like.sharding)
+
+    types = lagging_types(group, members)
+    tables = [Table([*own], jax.tree.map(zeros, x.stamps)) for own, x in zip(members, types.tables)]
+    lagging = jax.tree.map(zeros, types.with_tables([])).with_tables(tables)
+    if lagging.clock:
+        offsets = tuple(x + count for x, count in zip(lagging.clock.offsets, counts))
+        lagging = dataclasses.replace(lagging, clock=lagging.clock._replace(offsets=offsets))
+    return Version(lagging, steps_allowed(counts))
 
 
-def owing_types(group: Group, members: Sequence[Sequence[Any]]) -> Any:
-    """An `Owing` of types, with shardings, for these members or their types."""
+def lagging_types(group: Group, members: Sequence[Sequence[Typed]]) -> Lagging:
+    """A `Lagging` of types, with shardings, for these members or their types."""
 
-    def like(array: Any, shape: tuple[int, ...], dtype: Any, axes: int = 0) -> Any:
+    def like(array: Typed, shape: Shape, dtype: DTypeLike, axes: int = 0) -> Any:
         sharding = getattr(array, "sharding", None)
         if isinstance(sharding, NamedSharding):
             sharding = sharding.update(spec=PartitionSpec(*sharding.spec[:axes]))
@@ -234,16 +250,19 @@ def owing_types(group: Group, members: Sequence[Sequence[Any]]) -> Any:
             sharding = None
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
-    catch_up, axes, _ = group.kind
+    catch_up = group.absence.catch_up
+    axes = group.kind.axes
     tables = []
     for own in members:
-        param, *slots = (like(x, x.shape, x.dtype, x.ndim) for x in own)
-        tables.append(Table(param, slots, like(own[0], param.shape[:axes], np.int32, axes)))
+        stamps = like(own[0], own[0].shape[:axes], np.int32, axes) if catch_up else None
+        tables.append(Table([like(x, x.shape, x.dtype, x.ndim) for x in own], stamps))
     first = members[0][0]
-    ring = None
-    if length := group.ring:
-        columns = max(len(recorded_scalars(catch_up.idle)), 1)
-        ring = like(first, (length, columns), catch_up.idle.dtype)
+    spoiled = like(first, (len(members[0]),), np.float32) if group.absence.unfolded else None
+    if catch_up is None:
+        return Lagging(tables, axes, spoiled=spoiled)
+    rows = max(x.num_rows for x in group.families)
+    length = best_ring(catch_up, rows, max(x.entries for x in group.families))
+    ring = like(first, catch_up.ring_shape(length), catch_up.idle.dtype) if length else None
     count = like(first, (), np.int32)
     clock = Clock(count, (count,) * len(group.absence.counters), ring)
-    return Owing(tables, clock, like(first, (len(members[0]),), np.float32))
+    return Lagging(tables, axes, catch_up, clock, spoiled)

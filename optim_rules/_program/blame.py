@@ -1,23 +1,26 @@
 """Naming the line of the user's code at which a table is used."""
 
+import inspect
+import itertools
 import os
 import sys
+import traceback
+import warnings
 from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from optim_rules._jax import open_jaxpr
+from optim_rules._jax import ClosedJaxpr, open_jaxpr
 
 
 def caller_of(call: JaxprEqn, outer: JaxprEqn | None) -> JaxprEqn | None:
     """For the inside of a `jit`: if the function is a library's, the user's call into that."""
-    origin = open_jaxpr(call.params["jaxpr"])[0].debug_info.func_src_info.partition(" at ")[2]
-    return (outer or call) if is_library(origin) else None
+    return (outer or call) if is_library(source_of(call.params["jaxpr"])) else None
 
 
-def use_of(eqn: JaxprEqn, caller: JaxprEqn | None) -> str:
-    where = user_line(caller or eqn)
-    return f"used by `{eqn.primitive.name}` at {where}, which is not a lookup of rows"
+def source_of(closed: ClosedJaxpr) -> str:
+    """The file and line of the function that was traced."""
+    return open_jaxpr(closed)[0].debug_info.func_src_info.partition(" at ")[2]
 
 
 def is_library(file: str) -> bool:
@@ -25,9 +28,21 @@ def is_library(file: str) -> bool:
     return file.startswith(tuple(module.__path__[0] + os.sep for module in modules if module))
 
 
+def warn_at_users_call(message: str) -> None:
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    own = itertools.takewhile(lambda x: not _is_users(x.f_code.co_filename), frames)
+    warnings.warn(message, stacklevel=len([*own]) + 1)
+
+
+def _is_users(file: str) -> bool:
+    return not is_library(file) and not file.endswith("contextlib.py")
+
+
 def user_line(eqn: JaxprEqn) -> str:
+    """The user's innermost line behind an equation, or else the one that is running now."""
     frames: Any = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
-    for frame in frames:
-        if not is_library(frame.file_name) and not frame.file_name.endswith("contextlib.py"):
-            return f"{frame.file_name}:{frame.line_num} ({frame.function_name})"
-    return "an unknown line"
+    traced = ((x.file_name, x.line_num, x.function_name) for x in frames)
+    stack = traceback.walk_stack(inspect.currentframe())
+    running = ((x.f_code.co_filename, line, x.f_code.co_name) for x, line in stack)
+    lines = (x for x in itertools.chain(traced, running) if _is_users(x[0]))
+    return "{}:{} ({})".format(*next(lines, ("an unknown file", 0, "")))

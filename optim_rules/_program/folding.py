@@ -30,6 +30,7 @@ _NUMPY: dict[str, Callable[..., Any]] = {
 
 def constant(aval: Any, number: Any) -> Node:
     """An array that holds one number throughout."""
+    number = number if aval.dtype.kind == "c" else np.real(number)
     number = np.asarray(number).astype(aval.dtype).reshape(())
     fill = functools.partial(jnp.full, aval.shape, number, aval.dtype)
     return Node("constant", aval, params={"value": number}, compute=fill)
@@ -54,7 +55,8 @@ def fold(outputs: Sequence[Node], given: Mapping[Node, Node]) -> list[Node]:
 
 
 def _simplified(node: Node, operands: tuple[Node, ...]) -> Node | None:
-    op, numbers = node.op, [number_of(x) for x in operands]
+    op = node.op
+    numbers = [number_of(x) for x in operands]
     if op in ("literal", "captured"):
         value = node.params["value"]
         is_known = not isinstance(value, jax.core.Tracer) and isinstance(node.aval.dtype, np.dtype)
@@ -77,6 +79,8 @@ def _simplified(node: Node, operands: tuple[Node, ...]) -> Node | None:
             return constant(node.aval, _NUMPY[op](*numbers))
         if op in REDUCTIONS and (numbers[0] == 0 or op not in ("reduce_sum", "reduce_prod")):
             return constant(node.aval, numbers[0])
+    if op in _WITH_NAN and any(x != x for x in numbers):
+        return constant(node.aval, _WITH_NAN[op])
     if (op == "mul" and 0 in numbers) or (op == "div" and numbers[0] == 0):
         return constant(node.aval, 0)
     for k, neutral in _NEUTRAL.get(op, {}).items():
@@ -85,13 +89,30 @@ def _simplified(node: Node, operands: tuple[Node, ...]) -> Node | None:
     return None
 
 
+# The result of each operation that has NaN for an operand, whatever the others are.
+_WITH_NAN = {
+    **dict.fromkeys("add clamp div max min mul sub".split(), np.nan),
+    **{op: op == "ne" for op in "eq ge gt le lt ne".split()},
+}
 # For each operation, the operands that can leave the other as it is, and with what number.
 _NEUTRAL = {"add": {0: 0, 1: 0}, "sub": {1: 0}, "mul": {0: 1, 1: 1}, "div": {1: 1}}
 
 
+def counts_up(old: Node, new: Node) -> bool:
+    """Whether one integer is another plus one, perhaps to a ceiling."""
+    (new,) = fold([new], {})
+    if new.op == "select_n" and len(new.operands) == 3:
+        test, ceiling, new = new.operands
+        limits = [number_of(x) for x in (ceiling, *test.operands[1:])]
+        is_below = test.op == "lt" and test.operands[0] is old
+        if not is_below or limits != [jnp.iinfo(old.aval.dtype).max] * 2:
+            return False
+    return new.op == "add" and [number_of(x) for x in new.operands if x is not old] == [1]
+
+
 def digest(node: Node) -> bytes | None:
-    """The numbers of a constant array whose value is known."""
+    """The numbers of a constant array, and None for any other node."""
     value = node.params.get("value")
-    is_known = value is not None and not isinstance(value, jax.core.Tracer)
-    is_numbers = is_known and isinstance(node.aval.dtype, np.dtype)  # A PRNG key is not.
-    return hashlib.sha256(np.asarray(value).tobytes()).digest() if is_numbers else None
+    if value is None:
+        return None
+    return hashlib.sha256(np.asarray(value).astype(node.aval.dtype).tobytes()).digest()

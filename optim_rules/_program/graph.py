@@ -4,15 +4,15 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from optim_rules._jax import bind, open_jaxpr, producer
+from optim_rules._jax import ClosedJaxpr, bind, has_effects, open_jaxpr, vary, varying_axes
 
 # These change a value's name, place or type annotations, and none of its numbers.
 UNCHANGED = frozenset("copy name pvary reshard sharding_constraint stop_gradient".split())
@@ -66,19 +66,22 @@ class Node:
 Values = dict[Node, jax.Array]
 
 
+class Condition(NamedTuple):
+    """Says that a `cond` takes one of its branches."""
+
+    switch: Node
+    branch: int
+
+
 class Graph:
-    """A jaxpr's `inputs` and `outputs`, and its `effects`, the nodes that print or check.
+    """A jaxpr's `inputs` and `outputs`, and its `effects`, the nodes that print or check."""
 
-    Unless `opened`, a call or a `cond` stays one node.
-    """
-
-    def __init__(self, closed: Any, *, opened: bool = True) -> None:
+    def __init__(self, closed: ClosedJaxpr) -> None:
         self.inputs = [Node("input", v.aval) for v in open_jaxpr(closed)[0].invars]
         self.effects: list[Node] = []
-        self._equation = self._opened if opened else self._whole
         self.outputs = self._inline(closed, self.inputs)
 
-    def _inline(self, closed: Any, operands: Sequence[Node]) -> list[Node]:
+    def _inline(self, closed: ClosedJaxpr, operands: Sequence[Node]) -> list[Node]:
         jaxpr, consts = open_jaxpr(closed)
         env = dict(zip(jaxpr.invars, operands))
         env |= {v: _constant("captured", v.aval, x) for v, x in zip(jaxpr.constvars, consts)}
@@ -87,37 +90,44 @@ class Graph:
             return _constant("literal", v.aval, v.val) if isinstance(v, Literal) else env[v]
 
         for eqn in jaxpr.eqns:
-            env.update(zip(eqn.outvars, self._equation(eqn, [*map(read, eqn.invars)])))
+            env.update(zip(eqn.outvars, self._opened(eqn, [*map(read, eqn.invars)])))
         return [*map(read, jaxpr.outvars)]
 
     def _opened(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
-        name, params, avals = eqn.primitive.name, eqn.params, [v.aval for v in eqn.outvars]
+        name = eqn.primitive.name
+        params = eqn.params
+        avals = [v.aval for v in eqn.outvars]
         if name in ("jit", "remat2", "checkpoint"):
             return self._inline(params["jaxpr"], operands)
-        if name == "cond" and not eqn.effects and not params.get("branches_platforms"):
+        if name == "cond" and not has_effects(eqn) and not params.get("branches_platforms"):
             index, *operands = operands
-            cases = zip(*(self._inline(branch, operands) for branch in params["branches"]))
-            select = functools.partial(Node, "select_n", compute=lax.select_n)
+            branches = enumerate(params["branches"])
+            cases = zip(*(self._branch(Condition(index, k), x, operands) for k, x in branches))
+            select = functools.partial(Node, "select_n", compute=_selected)
             return [select(a, (index, *x)) if len({*x}) > 1 else x[0] for a, x in zip(avals, cases)]
         if name in ("custom_jvp_call", "custom_vjp_call"):
-            label = {"function": open_jaxpr(params["call_jaxpr"])[0].debug_info.func_src_info}
             bodies = enumerate(self._inline(params["call_jaxpr"], operands))
             calls = ((body, lambda *x, k=k: run_equation(eqn, *x[:-1])[k]) for k, body in bodies)
-            return [Node("custom", x.aval, (*operands, x), label, call) for x, call in calls]
+            return [Node("custom", x.aval, (*operands, x), compute=call) for x, call in calls]
         return self._whole(eqn, operands)
 
+    def _branch(self, _: Condition, branch: ClosedJaxpr, operands: list[Node]) -> list[Node]:
+        return self._inline(branch, operands)
+
     def _whole(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
-        name, params, avals = eqn.primitive.name, eqn.params, [v.aval for v in eqn.outvars]
+        name = eqn.primitive.name
+        params = eqn.params
+        avals = [v.aval for v in eqn.outvars]
         run = functools.partial(run_equation, eqn)
-        if len(avals) == 1 and not eqn.effects:
+        if len(avals) == 1 and not has_effects(eqn):
             return [Node(name, avals[0], tuple(operands), params, lambda *x: run(*x)[0])]
         whole = Node(name, None, tuple(operands), params, run)
-        if eqn.effects:
+        if has_effects(eqn):
             self.effects.append(whole)
         return picks(whole, avals)
 
 
-def picks(whole: Node, avals: Sequence[Any]) -> list[Node]:
+def picks(whole: Node, avals: Sequence[object]) -> list[Node]:
     """A node for each of several results."""
     return [
         Node("pick", aval, (whole,), {"index": k}, operator.itemgetter(k))
@@ -125,7 +135,11 @@ def picks(whole: Node, avals: Sequence[Any]) -> list[Node]:
     ]
 
 
-def ordered(outputs: Iterable[Node], enter: Callable[[Node], bool] = lambda _: True) -> list[Node]:
+def ordered(
+    outputs: Iterable[Node],
+    enter: Callable[[Node], bool] = lambda _: True,
+    needs: Callable[[Node], Sequence[Node]] = operator.attrgetter("operands"),
+) -> list[Node]:
     """The nodes that `outputs` need, operands first, without looking behind any not entered."""
     done: dict[Node, None] = {}
     stack = [(node, False) for node in reversed(list(outputs))]
@@ -135,7 +149,7 @@ def ordered(outputs: Iterable[Node], enter: Callable[[Node], bool] = lambda _: T
             done[node] = None
         elif node not in done:
             stack.append((node, True))
-            stack += [(x, False) for x in reversed(node.operands) if enter(node)]
+            stack += [(x, False) for x in reversed(needs(node))] if enter(node) else []
     return list(done)
 
 
@@ -156,17 +170,6 @@ def dependents(nodes: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
     return found
 
 
-def number_alike(nodes: Sequence[Node], numbers: dict[Hashable, int]) -> tuple[int, ...]:
-    """Numbers that are equal for nodes that compute the same. Calls that share `numbers` agree."""
-    for node in ordered(nodes, lambda node: node not in numbers):
-        if node not in numbers:
-            is_unique = node.op == "input" or "callback" in node.op
-            operands = (numbers[x] for x in node.operands)
-            key = node if is_unique else (node.op, node.aval, node.settings, *operands)
-            numbers[node] = numbers.setdefault(key, len(numbers))
-    return tuple(numbers[node] for node in nodes)
-
-
 def applied(function: Callable[..., jax.Array], *operands: Node) -> Node:
     """The node of a function's result, on these operands."""
     types = (jax.ShapeDtypeStruct(x.shape, x.aval.dtype) for x in operands)
@@ -174,23 +177,25 @@ def applied(function: Callable[..., jax.Array], *operands: Node) -> Node:
     return Graph(jaxpr)._inline(jaxpr, operands)[0]
 
 
-def last_equation(x: jax.Array) -> tuple[Node, Values] | None:
-    """How a traced value was made, and the traced values behind the inputs. None if unknown."""
-    if (found := producer(x)) is None:
-        return None
-    if isinstance(found, Literal):
-        return _constant("literal", found.aval, found.val), {}
-    eqn, operands, index = found
-    inputs = {Node("input", jax.typeof(x)): x for x in operands}
-    return Graph(jax.make_jaxpr(lambda: None)())._opened(eqn, [*inputs])[index], inputs
+def _selected(index: jax.Array, *cases: jax.Array) -> jax.Array:
+    """A branch may return an array whose mesh has other axis types than the one in force."""
+    mesh = jax.typeof(cases[0]).sharding.mesh
+    if mesh.empty or mesh == jax.sharding.get_abstract_mesh():
+        return lax.select_n(index, *cases)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return lax.select_n(jax.sharding.reshard(index, jax.P()), *cases)
 
 
-def _constant(op: str, aval: Any, value: Any) -> Node:
+def _constant(op: str, aval: object, value: object) -> Node:
     return Node(op, aval, params={"value": value}, compute=lambda: value)
 
 
 def run_equation(eqn: JaxprEqn, *operands: Any) -> list[Any]:
+    """Also inside a `shard_map`, if the equation was traced outside it."""
     here = jax.sharding.get_abstract_mesh()
+    if here.manual_axes and eqn.primitive.name in ELEMENTWISE:
+        axes = frozenset().union(*map(varying_axes, operands))
+        operands = tuple(vary(x, axes) for x in operands)
     with eqn.ctx.manager:
         if not here.are_all_axes_manual or jax.sharding.get_abstract_mesh() == here:
             return bind(eqn, operands)

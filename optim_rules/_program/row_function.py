@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optim_rules._jax import STATIC, pytree, vary, varying_axes
+from optim_rules._jax import STATIC, ClosedJaxpr, PyTreeDef, pytree, vary, varying_axes
 from optim_rules._program import graph
 from optim_rules._program.graph import ELEMENTWISE, Graph, Node, Values
 
@@ -39,7 +39,7 @@ class Program(NamedTuple):
     def __repr__(self) -> str:
         return f"<{len(self.instructions)} instructions>"
 
-    def run(self, *inputs: Any) -> list[Any]:
+    def run(self, *inputs: jax.Array) -> list[jax.Array]:
         values = list(inputs)
         for instruction in self.instructions[len(inputs) :]:
             values.append(instruction.compute(*(values[i] for i in instruction.operands)))
@@ -68,6 +68,11 @@ class RowFunction:
         """The type of each result."""
         return [self.program.instructions[i].aval for i in self.program.outputs]
 
+    @property
+    def num_rows(self) -> int:
+        """How many it takes."""
+        return sum(x.op == "input" for x in self.program.instructions) - len(self.scalars)
+
     def __call__(self, *rows: jax.Array) -> list[jax.Array]:
         """On one row of each input."""
         avals = [instruction.aval for instruction in self.program.instructions]
@@ -80,7 +85,7 @@ class RowFunction:
         return jax.vmap(lambda *rows: [x[0] for x in self(*rows)])(*arrays)
 
 
-def trace_rows(function: Callable[..., Any], shared: Any, rows: Any) -> RowFunction:
+def trace_rows(function: Callable[..., object], shared: object, rows: object) -> RowFunction:
     """Traces `function(shared, rows)`, where `rows` is a tree of `RowType`s.
 
     If `shared` is None the trace is kept, so the function may close over no array.
@@ -92,7 +97,13 @@ def trace_rows(function: Callable[..., Any], shared: Any, rows: Any) -> RowFunct
     return RowFunction.of(traced.inputs[len(known) :], traced.outputs, known)
 
 
-def _graph(function: Callable[..., Any], shared: Any, tree: Any, rows: Any, _: Hashable) -> Graph:
+def _graph(
+    function: Callable[..., object],
+    shared: object,
+    tree: PyTreeDef,
+    rows: tuple[object, ...],
+    _: Hashable,
+) -> Graph:
     return Graph(jax.make_jaxpr(function)(shared, samples(tree.unflatten(rows))))
 
 
@@ -110,7 +121,8 @@ class RowType:
 
 def samples(rows: Any) -> Any:
     """What to trace on, for a tree of `RowType`s. Each varies wherever any does."""
-    if axes := frozenset().union(*(row.varying for row in jax.tree.leaves(rows))):
+    axes = frozenset().union(*(row.varying for row in jax.tree.leaves(rows)))
+    if axes:
         return jax.tree.map(lambda row: vary(jnp.zeros(row.shape, row.dtype), axes), rows)
     return jax.tree.map(lambda row: jax.ShapeDtypeStruct(row.shape, row.dtype), rows)
 
@@ -141,7 +153,7 @@ def extract(
     return Program(tuple(instructions), tuple(places[node] for node in outputs)), scalars
 
 
-def program_of(jaxpr: Any) -> Program:
+def program_of(jaxpr: ClosedJaxpr) -> Program:
     """All of a jaxpr, with no scalars set apart."""
     whole = Graph(jaxpr)
     return extract(whole.inputs, whole.outputs, set(graph.ordered(whole.outputs)))[0]

@@ -39,7 +39,8 @@ def scatter_rows(table: ArrayLike, indices: ArrayLike, rows: ArrayLike) -> jax.A
         >>> scatter_rows(jnp.zeros(3), jnp.array([2, -1]), jnp.array([5.0, 6.0])).tolist()
         [0.0, 0.0, 5.0]
     """
-    table, rows = jnp.asarray(table), jnp.asarray(rows)
+    table = jnp.asarray(table)
+    rows = jnp.asarray(rows)
     ids = checked_ids(indices, len(table))
     if rows.shape != ids.shape + table.shape[1:]:
         raise ValueError(

@@ -29,7 +29,8 @@ def check_indices(indices: ArrayLike, num_rows: int) -> None:
     """
     ids = widen_ids(jnp.asarray(indices), num_rows)
     stray = jnp.where(is_stray(ids, num_rows), ids, 0)
-    low, high = stray.min(initial=0), stray.max(initial=0)
+    low = stray.min(initial=0)
+    high = stray.max(initial=0)
     message = f"id {{}} is outside a table of {num_rows} rows"
     checkify.debug_check(low == high, message, jnp.where(low < 0, low, high))
 
@@ -102,7 +103,8 @@ def id_dtype(num_rows: int) -> type[np.signedinteger]:
 
 def flatten_entries(ids: jax.Array, values: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """Reshapes ids to a vector, and values to one row for each."""
-    ids, values = jnp.asarray(ids), jnp.asarray(values)
+    ids = jnp.asarray(ids)
+    values = jnp.asarray(values)
     if values.shape[: ids.ndim] != ids.shape:
         raise ValueError(
             f"values has shape {values.shape}, but must hold one row for each of the indices, "
@@ -137,5 +139,6 @@ def split(vector: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
 
 
 def _element_after(shared: tuple[jax.Array, jax.Array], rows: list[jax.Array]) -> list[jax.Array]:
-    vector, place = shared[0], shared[1] + rows[0].reshape(())
+    vector = shared[0]
+    place = shared[1] + rows[0].reshape(())
     return [lax.dynamic_slice(vector, [place], [1], allow_negative_indices=False)]

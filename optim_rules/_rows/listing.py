@@ -9,20 +9,6 @@ import jax
 
 from optim_rules._backends.exchange import Shares
 from optim_rules._backends.operations import Entries, IdGroups, Take
-from optim_rules._rows.seal import Seal
-
-
-class Fetched(NamedTuple):
-    """The listed rows of a table in exact mode, brought up to date.
-
-    Attributes:
-        rows: arrays that have each row's values at its first entry. See `Lagging.fetch`.
-        origin: the arrays that they were worked out from, and for which alone they hold.
-    """
-
-    groups: IdGroups
-    rows: list[jax.Array]
-    origin: list[jax.Array]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,22 +21,14 @@ class Listing:
     Attributes:
         ids: those of `groups`; if `summed`, with padding in place of every repeat.
         extent: the leading axes of the table that the ids run through: two if it is stacked.
-        caught_up: the gradient was taken at rows read through `catch_up`.
         local_axes: axes of the mesh along which the ids may differ.
-        fetched: the rows that the loss read, which spares the step a second catch-up.
-        stepped_lazily: a lazy rule has skipped the absent rows.
-        seal: set if the values make up missed steps.
     """
 
     ids: jax.Array
     groups: IdGroups
     extent: tuple[int, ...]
     summed: bool
-    caught_up: bool
     local_axes: frozenset[Hashable]
-    fetched: Fetched | None = None
-    stepped_lazily: bool = False
-    seal: Seal | None = None
 
     @property
     def num_rows(self) -> int:
@@ -62,9 +40,8 @@ class Listing:
 
     def and_of(self, other: "Listing") -> "Listing":
         """With only the facts that hold of both."""
-        summed, caught_up = self.summed and other.summed, self.caught_up and other.caught_up
         axes = self.local_axes | other.local_axes
-        return dataclasses.replace(self, summed=summed, caught_up=caught_up, local_axes=axes)
+        return dataclasses.replace(self, summed=self.summed and other.summed, local_axes=axes)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Listing) and self.ids is other.ids

@@ -26,16 +26,15 @@ from optim_rules._backends.operations import AddRows, Entries, IdGroups, StepRow
 from optim_rules._program.row_function import RowType, one_row, trace_rows
 from optim_rules._rows import scope
 from optim_rules._rows.ids import checked_ids, flatten_entries, group, split_fields
-from optim_rules._rows.listing import Fetched, Listing, Recipe
-from optim_rules._rows.seal import Seal, named
+from optim_rules._rows.listing import Listing, Recipe
 
 
 class _NamesTheWayOut(type):
     def __repr__(cls) -> str:
         # When stock Optax meets a sparse leaf, this is all of ours that JAX's error prints.
         return (
-            "<class RowSparse, a sparse gradient. Give a stock Optax optimizer to sparse.Trainer, "
-            "or wrap it in sparse.lazy or sparse.exact. For optax.MultiSteps use "
+            "<class RowSparse, a sparse gradient. Wrap a stock Optax optimizer in sparse.lazy, or "
+            "take dense gradients under sparse.jit. For optax.MultiSteps use "
             "sparse.accumulate, and for the labels of optax.partition or a mask, sparse.labels>"
         )
 
@@ -57,7 +56,9 @@ class RowSparse(metaclass=_NamesTheWayOut):
     def __init__(self, listing: Listing, values: jax.Array, recipe: Recipe | None = None) -> None:
         if not isinstance(listing, Listing):
             raise TypeError("Build one with RowSparse.from_rows(indices, values, num_rows).")
-        self._listing, self._values, self._recipe = listing, values, recipe
+        self._listing = listing
+        self._values = values
+        self._recipe = recipe
 
     @classmethod
     def from_rows(
@@ -111,13 +112,17 @@ class RowSparse(metaclass=_NamesTheWayOut):
             )
         if isinstance(other, RowSparse):
             axes = max(self._listing.axes, other._listing.axes)
-            x, y = relisted(self, axes), relisted(other, axes)
-            ids, values = jnp.append(x.indices, y.indices), jnp.concatenate([x.values, y.values])
+            x = relisted(self, axes)
+            y = relisted(other, axes)
+            ids = jnp.append(x.indices, y.indices)
+            values = jnp.concatenate([x.values, y.values])
             return listed_like(x._listing.and_of(y._listing), ids, values)
-        table, (entries, take, shares) = jnp.asarray(other), recipe_of(self)
+        table = jnp.asarray(other)
+        (entries, take, shares) = recipe_of(self)
         if shares and Division.of(table) == shares.division:
             return exchange(functools.partial(_add_arrival, take), [shares], None, written=table)[0]
-        groups, axes = listing_of(self).groups, self._listing.axes
+        groups = listing_of(self).groups
+        axes = self._listing.axes
         step = trace_rows(_added, None, (one_row(self.values), one_row(table, axes)))
         return run(AddRows(step, groups, entries, tables=(table,), take=take, axes=axes))[1][0]
 
@@ -151,27 +156,26 @@ def from_entries(
     extent: tuple[int, ...],
     *,
     summed: bool,
-    caught_up: bool = False,
     local_axes: frozenset[Hashable] | None = None,
-    fetched: Fetched | None = None,
 ) -> RowSparse:
     """Builds a leaf from a vector of ids, or from their groups. See `Listing` for the rest."""
     num_rows = math.prod(extent)
     groups = ids if isinstance(ids, IdGroups) else group([ids], [num_rows])[0]
     local_axes = scope.axes_that_may_vary(groups.ids) if local_axes is None else local_axes
     own = scope.traceable(groups.ids)
-    listing = Listing(own, groups, extent, False, caught_up, local_axes, fetched)
+    listing = Listing(own, groups, extent, False, local_axes)
     recipe = Recipe(entries, Take.SUM)
     if summed:
         return _sum(listing, recipe)
     return RowSparse(listing, keep_rows(groups.ids < num_rows, *entries.computed()), recipe)
 
 
-def from_shares(shares: Shares, *, summed: bool, caught_up: bool) -> RowSparse:
+def from_shares(shares: Shares, *, summed: bool) -> RowSparse:
     """Its ids and values are those of all the devices, and `jit` drops them if nothing looks."""
     assert shares.rows is not None
-    ids, entries = replicate(shares.ids), Entries.stored(shares.rows)
-    rows = from_entries(ids, entries, shares.extent, summed=summed, caught_up=caught_up)
+    ids = replicate(shares.ids)
+    entries = Entries.stored(shares.rows)
+    rows = from_entries(ids, entries, shares.extent, summed=summed)
     return RowSparse(rows._listing, rows.values, recipe_of(rows)._replace(shares=shares))
 
 
@@ -179,7 +183,7 @@ def from_arrival(arrival: Arrival, take: Take) -> RowSparse:
     """What has reached an owner, as a leaf of its shard."""
     _, groups, values, extent = arrival
     assert values is not None
-    listing = Listing(groups.ids, groups, extent, False, False, frozenset())
+    listing = Listing(groups.ids, groups, extent, False, frozenset())
     return RowSparse(listing, values, Recipe(Entries.stored(values), take))
 
 
@@ -191,8 +195,6 @@ def listing_of(rows: RowSparse) -> Listing:
 def recipe_of(rows: RowSparse) -> Recipe:
     if rows._recipe:
         return rows._recipe
-    if rows._listing.seal:
-        rows._listing.seal.check(rows.values)
     if rows.values.shape[:1] != rows._listing.ids.shape:
         raise ValueError(
             f"A RowSparse with {rows._listing.ids.size} ids has values of shape "
@@ -208,11 +210,13 @@ def summed(rows: RowSparse) -> RowSparse:
 
 def relisted(rows: RowSparse, axes: int) -> RowSparse:
     """A stacked table's gradient, by whole fields if `axes` is 1, and by their rows if it is 2."""
-    listing, shape = listing_of(rows), rows.shape
+    listing = listing_of(rows)
+    shape = rows.shape
     if listing.axes == axes:
         return rows
     if axes == 2:
-        ids, values = split_fields(listing.ids, *shape[:2]), lax.collapse(rows.values, 0, 2)
+        ids = split_fields(listing.ids, *shape[:2])
+        values = lax.collapse(rows.values, 0, 2)
     elif listing.ids.size < shape[0]:
         ids, places = jnp.divmod(listing.ids, shape[1])
         values = keep_rows(jax.nn.one_hot(places, shape[1], dtype=bool), rows.values[:, None])
@@ -225,19 +229,15 @@ def relisted(rows: RowSparse, axes: int) -> RowSparse:
 
 def listed_like(listing: Listing, ids: jax.Array, values: jax.Array) -> RowSparse:
     """Other entries, of which all that `listing` says holds too."""
-    facts = {name: getattr(listing, name) for name in ("summed", "caught_up", "local_axes")}
-    return from_entries(ids, Entries.stored(values), listing.extent, **facts)
+    entries = Entries.stored(values)
+    return from_entries(
+        ids, entries, listing.extent, summed=listing.summed, local_axes=listing.local_axes
+    )
 
 
 def with_values(rows: RowSparse, values: jax.Array) -> RowSparse:
     """The same rows, and so the same tree structure, with other values."""
     return RowSparse(rows._listing, values)
-
-
-def sealed(rows: RowSparse) -> RowSparse:
-    """An update that notices if it is changed before it is applied."""
-    listing = dataclasses.replace(rows._listing, seal=Seal(rows.values))
-    return RowSparse(listing, named(rows.values), recipe_of(rows))
 
 
 def _check_treats_rows_alone(values: Any) -> None:
@@ -259,7 +259,8 @@ def _check_treats_rows_alone(values: Any) -> None:
 
 
 def _sum(listing: Listing, recipe: Recipe) -> RowSparse:
-    groups, (row,) = listing.groups, recipe.entries.function.results
+    groups = listing.groups
+    (row,) = recipe.entries.function.results
     step = trace_rows(unchanged, None, [RowType(row.shape, row.dtype)])
     (sums,), _ = run(StepRows(step, groups, recipe.entries))
     ids = scope.traceable(jnp.where(groups.opens, groups.ids, listing.num_rows))

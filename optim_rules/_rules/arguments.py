@@ -73,7 +73,8 @@ BelowOne = Annotated[Hyperparameter, Range("[0, 1)", lambda x: 0 <= x < 1)]
 
 def check_argument(name: str, annotation: Any, value: Any) -> Any:
     """Applies the `Range` or `Refused` that an annotation carries."""
-    origin, members = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    members = typing.get_args(annotation)
     if origin is Annotated:
         return members[1](name, value)
     if origin is tuple:

@@ -35,16 +35,14 @@ def wide_square(x: jax.Array) -> jax.Array:
     return square(x.astype(working_dtype(x.dtype)))
 
 
-@jax.custom_jvp
 def root(x: jax.Array) -> jax.Array:
-    """The square root, with slope 0 at 0 so that gradients through an update stay finite."""
-    return jnp.sqrt(x)
+    """The square root, with slope 0 at 0 so that gradients through an update stay finite.
 
-
-@root.defjvp
-def _root_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    y = root(*primals)
-    return y, tangents[0] * divide(0.5, y)
+    Both selections are between equal values, so they cost nothing unless they are differentiated.
+    """
+    is_positive = x > 0
+    y = jnp.sqrt(lax.select(is_positive, x, lax.stop_gradient(x)))
+    return lax.select(is_positive, y, lax.stop_gradient(y))
 
 
 def divide(numerator: Any, denominator: jax.Array, *floors: Any) -> jax.Array:

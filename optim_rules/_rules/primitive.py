@@ -9,7 +9,8 @@ import jax
 from optim_rules._rules.hyperparameters import Hyperparameter
 
 # What saved state calls a mask's flags, and the step counts of single parameters.
-ROW_MASK, STEP = "row_mask", "step"
+ROW_MASK = "row_mask"
+STEP = "step"
 
 
 @dataclasses.dataclass(frozen=True)

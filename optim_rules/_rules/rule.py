@@ -74,7 +74,8 @@ class Rule:
 
     def __post_init__(self) -> None:
         names = [self.stored_name(name) for p in self.primitives for name in (*p.slots, *p.running)]
-        if shared := sorted({name for name in names if names.count(name) > 1}):
+        shared = sorted({name for name in names if names.count(name) > 1})
+        if shared:
             raise ValueError(f"Two primitives of one rule keep the slots {shared}.")
 
     @property
@@ -136,7 +137,8 @@ class Rule:
         row = Row(arrays, param, slots.get(STEP, count), dtype, as_pairs, squares)
         if self.reading.duplicates is Duplicates.IN_TURN:
             gradient = checkpoint_name(gradient, IN_TURN)
-        x, real = row.load(gradient), jnp.finfo(dtype).dtype
+        x = row.load(gradient)
+        real = jnp.finfo(dtype).dtype
         for primitive in primitives:
             values = _values(primitive, count) | {name: numbers[name] for name in primitive.running}
             # Python floats adapt to the row's precision by themselves.

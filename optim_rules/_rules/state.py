@@ -11,7 +11,7 @@ from optim_rules._rules.masks import row_flags
 from optim_rules._rules.primitive import ROW_MASK, STEP, Slot
 from optim_rules._rules.row import working_dtype
 from optim_rules._rules.rule import Rule
-from optim_rules._state import OurState, RuleState, filled
+from optim_rules._state import RuleState, filled, refuse_stale
 from optim_rules._tree.checks import check_shape, leaves_like, mismatch
 from optim_rules._tree.nodes import Shape, instances, shape_of, unboxed
 from optim_rules._tree.paths import LeafPath, Tree, by_path, flatten
@@ -45,15 +45,18 @@ def init_state(rule: Rule, params: Tree) -> RuleState:
         slots[rule.stored_name(name)] = jax.tree.map(first, unboxed(params))
     if rule.naming.steps:
         slots[STEP] = jax.tree.map(lambda _: jnp.zeros((), jnp.int32), unboxed(params))
-    if (flags := row_flags(rule, params)) is not None:
+    flags = row_flags(rule, params)
+    if flags is not None:
         slots[ROW_MASK] = flags
     return RuleState(count, {rule.name: slots})
 
 
 def check_arguments(rule: Rule, gradients: Tree, state: Tree, params: Tree) -> None:
-    if instances(OurState, gradients):
+    if instances(RuleState, gradients):
         raise TypeError("update takes (grads, state, params), but its first argument is a state.")
-    stored, (paths, leaves, _), columns = _stored_slots(rule, state), flatten(gradients), {}
+    stored = _stored_slots(rule, state)
+    (paths, leaves, _) = flatten(gradients)
+    columns = {}
     for name in (*rule.slots, *rule.running, *sorted(stored.keys() & {ROW_MASK, STEP})):
         slot_paths, columns[name], _ = flatten(tree := stored[rule.stored_name(name)])
         if slot_paths != paths:
@@ -74,6 +77,7 @@ def check_arguments(rule: Rule, gradients: Tree, state: Tree, params: Tree) -> N
 
 def _stored_slots(rule: Rule, state: Tree) -> Mapping[str, Tree]:
     if not isinstance(state, RuleState):
+        refuse_stale(state)
         raise TypeError(
             f"{rule.name} needs the state that its own init returned, but got "
             f"{_describe(state)}. To restore a saved state, give init's result as the target."

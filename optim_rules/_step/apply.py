@@ -6,11 +6,10 @@ import optax
 from jax import lax
 
 from optim_rules._backends.movement import read_rows, write_rows
-from optim_rules._plan.call import Call
-from optim_rules._rows.row_sparse import RowSparse, listing_of, recipe_of, summed
+from optim_rules._rows.row_sparse import RowSparse, listing_of, summed
 from optim_rules._rules.row import working_dtype
 from optim_rules._step.listed_rows import Applied
-from optim_rules._step.update import ours
+from optim_rules._step.update import Update
 from optim_rules._tree.checks import check_shape, leaves_like
 from optim_rules._tree.nodes import shape_of
 from optim_rules._tree.paths import Tree, flatten
@@ -21,8 +20,8 @@ def apply_gradients(
 ) -> tuple[Tree, Tree]:
     """`tx.update`, then `apply_updates`. Returns the new parameters and state.
 
-    For this library's optimizers, `sparse.lazy` and `sparse.exact`, the two are one pass through
-    memory. Any other `tx`, an `optax.chain` included, gives the same result in two.
+    For this library's optimizers, and for tables under `sparse.lazy`, the two are one pass
+    through memory. Any other `tx`, an `optax.chain` included, gives the same result in two.
 
     Args:
         tx: any gradient transformation.
@@ -38,8 +37,8 @@ def apply_gradients(
     """
     if params is None:
         raise TypeError("apply_gradients takes (tx, grads, state, params), and params is None.")
-    if update := ours(tx):
-        updates, state = update.run(Call(grads, state, params, extra_args, fused=True))
+    if isinstance(tx.update, Update):
+        updates, state = tx.update.run(grads, state, params, extra_args, fused=True)
     else:
         updates, state = tx.update(grads, state, params, **extra_args)
     return apply_updates(params, updates), state
@@ -92,7 +91,6 @@ def _add(
     key = jax.random.fold_in(key, index)
     if not isinstance(update, RowSparse):
         return _add_stochastically(param, update, key)
-    recipe_of(update)  # Raises if an update of exact mode has been changed.
     update, axes = summed(update), listing_of(update).axes
     rows = _add_stochastically(read_rows(param, update.indices, axes), update.values, key)
     return write_rows(param, update.indices, rows, axes)
@@ -101,7 +99,8 @@ def _add(
 def _add_stochastically(param: jax.Array, update: jax.Array, key: jax.Array) -> jax.Array:
     """Picks one of the sum's two neighbours, each with the probability that keeps the mean."""
     wide = working_dtype(param.dtype, update.dtype)
-    start, update = param.astype(wide), update.astype(wide)
+    start = param.astype(wide)
+    update = update.astype(wide)
     # The barrier stops XLA from skipping a rounding that is widened again at once.
     nearest = lax.optimization_barrier((start + update).astype(param.dtype))
     fixed = lax.stop_gradient(nearest)

@@ -12,6 +12,7 @@ import optax
 from optim_rules._rules.arguments import check_argument
 from optim_rules._rules.primitive import Primitive
 from optim_rules._rules.rule import Naming, Reading, Rule
+from optim_rules._rules.state import init_state
 from optim_rules._step.rule_update import RuleUpdate
 from optim_rules._step.update import rule_of
 
@@ -29,7 +30,7 @@ class Optimizer(optax.GradientTransformationExtraArgs):
 
 
 def optimizer(rule: Rule) -> Optimizer:
-    return Optimizer(*RuleUpdate(rule).transformation())
+    return Optimizer(functools.partial(init_state, rule), RuleUpdate(rule))
 
 
 def count_per_parameter(tx: optax.GradientTransformation) -> Optimizer:
@@ -46,7 +47,8 @@ def count_per_parameter(tx: optax.GradientTransformation) -> Optimizer:
         >>> round(tx.update({"w": jnp.ones(1)}, state)[0]["w"].item(), 4)
         -0.5
     """
-    if (rule := rule_of(tx)) is None:
+    rule = rule_of(tx)
+    if rule is None:
         raise TypeError("count_per_parameter takes one of our optimizers, inside any wrapper.")
     return _renamed(rule, steps=True)
 
@@ -78,7 +80,8 @@ def dialect(name: str) -> Callable[[Callable[P, Optimizer]], Callable[P, Optimiz
 
 def factory(function: Callable[P, Optimizer], prefix: str = "") -> Callable[P, Optimizer]:
     """Checks a factory's arguments against their annotations, and names its rule after it."""
-    signature, name = inspect.signature(function), prefix + function.__name__
+    signature = inspect.signature(function)
+    name = prefix + function.__name__
 
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> Optimizer:

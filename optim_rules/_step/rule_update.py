@@ -1,9 +1,9 @@
-"""The `update` of one of our rules: its tables by the plan, and its other leaves one by one."""
+"""The `update` of one of our rules, on dense and on sparse gradients."""
 
-import dataclasses
 import functools
 import warnings
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,81 +12,75 @@ import optax
 
 from optim_rules._backends.movement import keep_rows
 from optim_rules._jax import is_static
-from optim_rules._plan.call import Call, Key, SparseType, of_kind
-from optim_rules._plan.from_rule import COUNT, from_rule, slot_keys
-from optim_rules._plan.plan import Plan
-from optim_rules._program.graph import Graph, Values, ordered
+from optim_rules._program.graph import Graph, ordered
 from optim_rules._rows.row_sparse import RowSparse, listing_of, with_values
 from optim_rules._rules.masks import primitives_by_leaf
 from optim_rules._rules.numerics import wide_square
-from optim_rules._rules.primitive import STEP
+from optim_rules._rules.primitive import ROW_MASK, STEP
 from optim_rules._rules.rule import Duplicates, Naming, Primitives, Rule, Slots
-from optim_rules._rules.state import check_arguments, init_state
+from optim_rules._rules.state import check_arguments
 from optim_rules._state import RuleState
-from optim_rules._step.listed_rows import Results, step_elements
-from optim_rules._step.update import FrontEnd
-from optim_rules._tree.paths import LeafPath, Tree, is_leaf
+from optim_rules._step.listed_rows import may_overflow
+from optim_rules._step.rule_kernels import Leaf, step_by_kernels
+from optim_rules._step.update import Update
+from optim_rules._tree.paths import LeafPath, Tree, flatten, is_leaf
 
 # The optimizers that have warned of their cost.
 _warned: weakref.WeakSet[Naming] = weakref.WeakSet()
 
 
-class RuleUpdate(FrontEnd):
+class RuleUpdate(Update):
     rule: Rule
 
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
 
-    def init(self, params: Tree) -> RuleState:
-        return init_state(self.rule, params)
-
-    @jax.numpy_dtype_promotion("standard")
-    def run(self, call: Call) -> tuple[Tree, Tree]:
-        return super().run(call)
-
-    @jax.numpy_dtype_promotion("standard")
-    def prepare(self, call: Call) -> Call:
-        check_arguments(self.rule, call.gradients, call.state, call.params)
-        leaves, structure = jax.tree.flatten(call.gradients, is_leaf)
-        leaves = [g if is_leaf(g) else jnp.asarray(g) for g in leaves]
-        if self.rule.reading.clip:
-            leaves = self.rule.reading.clip(leaves, call.state.count)
-        return dataclasses.replace(call, gradients=jax.tree.unflatten(structure, leaves))
-
-    def plan(self, call: Call) -> Plan:
-        return from_rule(self.rule, call)
-
     @jax.numpy_dtype_promotion("standard")  # Real slots and rates meet complex gradients.
-    def finish(self, plan: Plan, call: Call, known: Values, results: Results) -> tuple[Tree, Tree]:
-        rule, count, gradients = self.rule, call.state.count, of_kind("gradient", call.leaves)
-        results = results | step_elements(plan, call, known) | {COUNT: optax.safe_increment(count)}
-        jitted = jax.jit(rule.step, static_argnums=0)  # Leaves of one type share a trace.
-        enabled = primitives_by_leaf(rule, call.params, len(gradients))
-        for (path, gradient), primitives in zip(gradients.items(), enabled):
-            keys, key = slot_keys(rule, call, path), Key("gradient", path)
-            slots = {name: call.leaves[x] for name, x in keys.items()}
+    def run(
+        self, gradients: Tree, state: Tree, params: Tree, extra: Mapping[str, object], fused: bool
+    ) -> tuple[Tree, Tree]:
+        rule = self.rule
+        check_arguments(rule, gradients, state, params)
+        paths, updates, structure = flatten(gradients)
+        updates = [g if is_leaf(g) else jnp.asarray(g) for g in updates]
+        if rule.reading.clip:
+            updates = rule.reading.clip(updates, state.count)
+        stored = state.slots[rule.name]
+        trees = {x: stored.get(rule.stored_name(x)) for x in (*rule.slots, *rule.numbers, ROW_MASK)}
+        columns = {name: flatten(x)[1] for name, x in trees.items() if x is not None}
+        own = [None] * len(paths) if params is None else flatten(params)[1]
+        leaves = []
+        for i, primitives in enumerate(primitives_by_leaf(rule, params, len(paths))):
+            slots = {name: x[i] for name, x in columns.items() if x[i] is not None}
+            leaves.append(Leaf(primitives, updates[i], own[i], slots))
+
+        stepped: dict[int, tuple[Tree, Slots]] = step_by_kernels(rule, state.count, leaves, fused)
+        jitted = jax.jit(rule.step, static_argnums=0, inline=True)  # Equal leaves share a trace.
+        for i, (primitives, gradient, param, slots) in enumerate(leaves):
             if gradient is None:
-                self._check_own_count(path, primitives, slots)
+                self._check_own_count(paths[i], primitives, slots)
                 continue
-            new = rule.numbers_after(primitives, count, slots)
-            if key not in results:
+            if i not in stepped:
                 step = jitted if isinstance(gradient, jax.core.Tracer) else rule.step
                 if isinstance(gradient, RowSparse):
-                    self._warn_of_cost(path, gradient)
-                    step = functools.partial(_on_all_rows, rule, call.tables[path])
-                param = call.leaves[Key("param", path)]
-                results[key], stepped = step(primitives, count, gradient, param, slots)
-                new |= stepped
-            results |= {keys[name]: x for name, x in new.items()}
-        return call.trees(results)
+                    self._warn_of_cost(paths[i], gradient)
+                    step = functools.partial(_on_all_rows, rule)
+                stepped[i] = step(primitives, state.count, gradient, param, slots)
+            updates[i], new = stepped[i]
+            for name, x in (new | rule.numbers_after(primitives, state.count, slots)).items():
+                columns[name][i] = x
+        new = {rule.stored_name(k): flatten(trees[k])[2].unflatten(x) for k, x in columns.items()}
+        later = RuleState(optax.safe_increment(state.count), {rule.name: stored | new})
+        return structure.unflatten(updates), later
 
     def _warn_of_cost(self, path: LeafPath, gradient: RowSparse) -> None:
-        entries, rows = gradient.values.shape[0], listing_of(gradient).num_rows
+        entries = gradient.values.shape[0]
+        rows = listing_of(gradient).num_rows
         if self.rule.naming not in _warned and (not is_static(entries) or entries < rows):
             _warned.add(self.rule.naming)
             warnings.warn(
                 f"A step of {self.rule.name} costs all {rows:,} rows of {path or 'the table'!r}: "
-                "as in its framework, absent rows keep moving. sparse.Trainer or sparse.exact "
+                "as in its framework, absent rows keep moving. A dense step under sparse.jit "
                 "gives the same result at the cost of the rows read.",
                 stacklevel=2,
             )
@@ -112,7 +106,6 @@ class RuleUpdate(FrontEnd):
 
 def _on_all_rows(
     rule: Rule,
-    table: SparseType,
     primitives: Primitives,
     count: jax.Array,
     gradient: RowSparse,
@@ -121,16 +114,18 @@ def _on_all_rows(
 ) -> tuple[jax.Array, Slots]:
     """Spreads the gradient over the table, for a framework whose sparse step is dense."""
     like: Any = next((slots[name] for name in rule.slots), param)
-    moves, values, squares = rule.reading.absent_rows_move, gradient.values, None
+    moves = rule.reading.absent_rows_move
+    values = gradient.values
+    squares = None
 
     def spread(values: jax.Array) -> jax.Array:
         return jnp.zeros_like(like, values.dtype) + with_values(gradient, values)
 
-    if not table.summed and rule.reading.duplicates is Duplicates.SQUARED_FIRST:
+    if not listing_of(gradient).summed and rule.reading.duplicates is Duplicates.SQUARED_FIRST:
         squares = spread(wide_square(values))
-    summed = spread(values.astype(jnp.float32) if table.may_overflow else values)
+    summed = spread(values.astype(jnp.float32) if may_overflow(gradient) else values)
     update, new = rule.step(primitives, count, summed, param, slots, squares)
-    if table.may_overflow:
+    if may_overflow(gradient):
         update = update.astype((values if param is None else param).dtype)
     if moves is True:
         return update, new

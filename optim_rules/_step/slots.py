@@ -1,8 +1,7 @@
 """Moving state in and out under a framework's slot names."""
 
 import collections
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +9,11 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from optim_rules._plan.call import Key
-from optim_rules._plan.from_optax import counts_up
-from optim_rules._program.graph import Node
+from optim_rules._program.folding import counts_up
+from optim_rules._program.graph import Graph, Node
 from optim_rules._rules.primitive import ROW_MASK, STEP
-from optim_rules._state import AnyExactState, OurState, RuleState
-from optim_rules._step.exact_plans import update_trace
+from optim_rules._state import RuleState, refuse_stale
+from optim_rules._step.extra_args import first_update
 from optim_rules._step.update import rule_of
 from optim_rules._tree.nodes import instances, map_instances, unboxed
 from optim_rules._tree.paths import LeafPath, Tree, by_path, replace_by_path
@@ -27,19 +25,35 @@ _TRANSPOSED = (
 )
 
 
-class Origin(NamedTuple):
-    """The note on a slot's name from a file: its rule, and those of ours that can resume it."""
+@jax.tree_util.register_pytree_node_class
+class SavedSlots(dict[str, Tree]):
+    """Slots from a file that shows its rule, so that `import_slots` can refuse another.
 
-    source: str
-    rules: frozenset[str]
+    They stay so under `jax.tree.map`. A plain `dict` of them fits any rule.
+
+    Attributes:
+        source: the rule, as its framework names it.
+        rules: the names of our optimizers that can resume it, such as "pytorch.adam".
+    """
+
+    def __init__(self, slots: Mapping[str, Tree], source: str, rules: Iterable[str]) -> None:
+        super().__init__(slots)
+        self.source = source
+        self.rules = frozenset(rules)
+
+    def tree_flatten(self) -> tuple[tuple[Tree], tuple[str, frozenset[str]]]:
+        return (dict(self),), (self.source, self.rules)
+
+    @classmethod
+    def tree_unflatten(cls, origin: tuple[str, frozenset[str]], slots: tuple[Tree]) -> "SavedSlots":
+        return cls(slots[0], *origin)
 
 
 def export_slots(tx: optax.GradientTransformation, state: Tree) -> dict[str, Tree]:
     """Returns `{slot name: tree like the parameters}`, with the framework's names and signs.
 
     `tx` may be wrapped in `optax.chain`, `partition` and the like. A parameter whose group lacks
-    a slot has None there. Slots that cannot affect later steps are left out. In exact mode, call
-    `sparse.flush` first.
+    a slot has None there. Slots that cannot affect later steps are left out.
 
     Examples:
         >>> tx = dialects.tf1.rmsprop(0.1)
@@ -47,10 +61,10 @@ def export_slots(tx: optax.GradientTransformation, state: Tree) -> dict[str, Tre
         {'rms': {'w': Array([1., 1.], dtype=float32)}}
     """
     slots: dict[str, Tree] = {}
-    for node in instances(AnyExactState, state):
-        _check_flushed(node)
+    refuse_stale(state)
     for node in _rule_states(state):
-        if (rule := rule_of(tx)) and rule.name not in node.slots:
+        rule = rule_of(tx)
+        if rule and rule.name not in node.slots:
             raise ValueError(f"The state is that of {list(node.slots)}, but tx is {rule.name}.")
         for name, tree in _named_slots(node).items():
             if tree is not None and name != ROW_MASK:
@@ -92,16 +106,14 @@ def import_slots(
         raise ValueError(f"step must be the number of updates already made, got {step!r}.")
     fresh = tx.init(params)
     rules = {name for node in _rule_states(fresh) for name in node.slots}
-    origins: set[Origin] = {note for name in slots if (note := getattr(name, "note", None))}
-    for origin in origins:
-        if rules.isdisjoint(origin.rules):
-            fitting = " or ".join(sorted(origin.rules)) or "no optimizer here"
-            raise ValueError(
-                f"The slots are from {origin.source}, which {fitting} resumes, "
-                f"and not {sorted(rules)}."
-            )
+    if isinstance(slots, SavedSlots) and slots and rules.isdisjoint(slots.rules):
+        fitting = " or ".join(sorted(slots.rules)) or "no optimizer here"
+        raise ValueError(
+            f"The slots are from {slots.source}, which {fitting} resumes, and not {sorted(rules)}."
+        )
     known = sorted({STEP, *(name for node in _rule_states(fresh) for name in _named_slots(node))})
-    if unknown := sorted(set(slots) - set(known)):
+    unknown = sorted(set(slots) - set(known))
+    if unknown:
         raise ValueError(
             f"Unknown slots {unknown}: this optimizer has {known}. Check that its arguments, such "
             "as momentum and centered, are those of the saved run."
@@ -109,31 +121,29 @@ def import_slots(
     paths = by_path(params).keys()
     given = {name: _under(paths, by_path(tree)) for name, tree in slots.items()}
     for name, leaves in given.items():
-        if strays := sorted(leaves.keys() - paths):
+        strays = sorted(leaves.keys() - paths)
+        if strays:
             raise ValueError(f"Slot {name!r} has {strays}, but the parameters are {[*paths]}.")
     export_slots(tx, fresh)  # Raises if one name would go to two stages.
     names = [afresh] if isinstance(afresh, str) else afresh
     new = _under(paths, {LeafPath([name]): 0 for name in names})
-    if strays := sorted(new.keys() - paths):
+    strays = sorted(new.keys() - paths)
+    if strays:
         raise ValueError(f"afresh has {strays}, but the parameters are {[*paths]}.")
     if new and any(rule.startswith("pytorch.") for rule in rules):
         given[STEP] = (given.get(STEP) or dict.fromkeys(paths, int(step))) | new
     counts = given.get(STEP, {}).items()
     late = {path for path, n in counts if not isinstance(n, jax.core.Tracer) and n == 0} | {*new}
 
-    def fill(node: OurState) -> OurState:
-        if isinstance(node, RuleState):
-            ((rule_name, slots),) = node.slots.items()
-            values = {STEP: dict.fromkeys(paths, int(step))} | given
-            filled = {k: _fill(k, x, values, late) for k, x in slots.items() if k != ROW_MASK}
-            return RuleState(node.count + int(step), {rule_name: slots | filled})
-        times = {k: getattr(node, k) for k in ("stamps", "clock") if k in node._fields}
-        times = jax.tree.map(lambda x: x + int(step), times)
-        return node._replace(inner=map_instances(OurState, fill, node.inner), **times)
+    def fill(node: RuleState) -> RuleState:
+        ((rule_name, slots),) = node.slots.items()
+        values = {STEP: dict.fromkeys(paths, int(step))} | given
+        filled = {k: _fill(k, x, values, late) for k, x in slots.items() if k != ROW_MASK}
+        return RuleState(node.count + int(step), {rule_name: slots | filled})
 
     counters = _step_counters(tx, params, fresh)
     fresh = with_step_counts(fresh) if STEP in given else fresh
-    state = map_instances(OurState, fill, fresh)
+    state = map_instances(RuleState, fill, fresh)
     return replace_by_path(state, {k: jnp.full_like(x, int(step)) for k, x in counters.items()})
 
 
@@ -193,26 +203,27 @@ def _step_counters(
     """The counts of Optax's stages that go up with each update, unlike `reduce_on_plateau`'s."""
     leaves = by_path(map_instances(RuleState, lambda _: None, state))
     counts = {path: x for path, x in leaves.items() if path[-1:] == ("count",) and not np.ndim(x)}
-    if not counts:
-        return {}
-    trace = update_trace(tx, params)
-    keys = {path: Key("state", path) for path in counts}
-    return {
-        k: counts[k]
-        for k, key in keys.items()
-        if _only_rises(trace.inputs[key], trace.outputs[key])
-    }
+    first = counts and first_update(tx, params)
+    if not first:
+        return counts
+    old, _, jaxpr = first
+    graph = Graph(jaxpr)
+    rises = dict(zip(by_path(old), map(_only_rises, graph.inputs, graph.outputs)))
+    return {path: x for path, x in counts.items() if rises[path]}
 
 
 def _only_rises(old: Node, new: Node) -> bool:
     """Whether a count goes up by one, or stands still as while gradients accumulate."""
+    if new.shape or not jnp.issubdtype(new.aval.dtype, jnp.integer):
+        return False
     if new is old or counts_up(old, new):
         return True
     return new.op == "select_n" and all(_only_rises(old, case) for case in new.operands[1:])
 
 
 def _rule_states(state: Tree) -> list[RuleState]:
-    if states := instances(RuleState, state):
+    states = instances(RuleState, state)
+    if states:
         return states
     raise TypeError("There is no optim_rules optimizer in this transformation or state.")
 
@@ -223,14 +234,7 @@ def _named_slots(state: RuleState) -> dict[str, Tree]:
 
 
 def _merge(name: str, a: Tree, b: Tree) -> Tree:
-    if shared := sorted(by_path(a).keys() & by_path(b).keys()):
+    shared = sorted(by_path(a).keys() & by_path(b).keys())
+    if shared:
         raise ValueError(f"Two stages of the chain keep a slot {name!r} for {shared}.")
     return jax.tree.map(lambda x, y: y if x is None else x, a, b, is_leaf=lambda x: x is None)
-
-
-def _check_flushed(state: AnyExactState) -> None:
-    for path, stamps in by_path(state.stamps).items():
-        if isinstance(stamps, jax.core.Tracer):
-            raise TypeError("Export exact mode's slots outside jit, after sparse.flush.")
-        if (stamps != state.now).any():
-            raise ValueError(f"Rows of {path!r} still owe steps: call sparse.flush first.")

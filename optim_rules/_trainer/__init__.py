@@ -10,20 +10,23 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optim_rules._state import Run, Stateful
-from optim_rules._step.ledger import stamps_of, tag_of, tagged
-from optim_rules._trainer import batches, editing, explaining, starting
+from optim_rules._jax import is_tracing
+from optim_rules._state import AveragedState, Run, Stateful
+from optim_rules._trainer import batches, editing, report, starting
 from optim_rules._trainer.chains import Chains
 from optim_rules._trainer.compiled import Layouts
 from optim_rules._trainer.contents import contents
-from optim_rules._trainer.donation import Donor, check_usable
+from optim_rules._trainer.donation import Donor, check_usable, take_back_buffers
+from optim_rules._trainer.finding import Finder
 from optim_rules._trainer.guard import Guard
+from optim_rules._trainer.lending import deferred_state
 from optim_rules._trainer.objective import Objective
 from optim_rules._trainer.optimizer import dense_state
 from optim_rules._trainer.programs import Programs
 from optim_rules._trainer.run import merge
 from optim_rules._trainer.store import Folder, Store
-from optim_rules._tree.paths import LeafPath, Tree, by_path
+from optim_rules._trainer.upgrading import upgraded_run
+from optim_rules._tree.paths import LeafPath, Static, Tree, by_path
 from optim_rules._tree.selection import Tables, select
 
 _CALLS_BETWEEN_LOOKS = 2**16  # Reading a run's counts waits for its step.
@@ -77,9 +80,11 @@ class Trainer:
         if not isinstance(microbatches, int) or microbatches < 1:
             raise ValueError(f"microbatches must be a positive integer, got {microbatches!r}.")
         objective = Objective(loss_fn, has_aux, has_state, microbatches)
-        self._programs = programs = Programs(objective, Chains(tx, exact, average), tables)
-        self._donor, self._guard = Donor(), Guard(programs)
-        self._layouts = Layouts(programs, self._donor)
+        self._programs = Programs(objective, Chains(tx, exact, average), Finder(tables))
+        self._donor = Donor()
+        self._guard = Guard(self._programs)
+        self._layouts = Layouts(self._programs, self._donor)
+        self._is_inside_jit = False
         self._calls = itertools.count()
 
     @property
@@ -115,8 +120,7 @@ class Trainer:
 
     def step(self, run: Run, batch: Tree, **extra_args: Any) -> tuple[Run, Any]:
         """The next run and the loss. `tx.update` gets `extra_args`, and the loss as `value`."""
-        if run is None or run is not self._donor.last:
-            run = self._guard.checked(run)
+        run = self._checked(run)
         self._guard.check_batch(run, batch)
         if next(self._calls) % _CALLS_BETWEEN_LOOKS == 0:
             self._seen(run)
@@ -132,7 +136,7 @@ class Trainer:
 
         It sees the moving average if `averaged`. What it does to the model's state is dropped.
         """
-        run = self._guard.checked(run, averaged=averaged)
+        run = self._checked(run, averaged)
         self._guard.note_function(function)
         apply = self._layouts.of(run).apply
         batches.check_integers(batch, lambda: apply.trace(function, averaged, run, batch).jaxpr)
@@ -142,13 +146,20 @@ class Trainer:
 
     def params(self, run: Run, *, averaged: bool = False) -> Tree:
         """A copy of the up-to-date parameters, or of their moving average. It costs the tables."""
-        run = self._guard.checked(run, averaged=averaged)
+        run = self._checked(run, averaged)
         return merge(*self._layouts.of(run).params(averaged, run))
 
     def opt_state(self, run: Run) -> Tree:
-        """A copy of the state of `tx`, as a dense loop would hold it now. It costs the tables."""
-        run = self._guard.checked(run)
-        state = self._layouts.of(run).opt_state(run)
+        """A copy of the state of `tx`, as a dense loop would hold it now.
+
+        A slot costs its table only if it is read, or is still alive at the next step.
+        """
+        run = self._checked(run)
+        if self._is_inside_jit:  # That jit may donate the run, and nothing would tell us.
+            state = self._layouts.of(run).opt_state(run)
+        else:
+            state = deferred_state(run, self._programs.ledger(run))
+        state = state.inner if isinstance(state, AveragedState) else state
         return self._programs.chains.as_given(state, run.stored, run.rest)
 
     def model_state(self, run: Run) -> Tree:
@@ -161,7 +172,7 @@ class Trainer:
 
     def flush(self, run: Run) -> Run:
         """Brings every row up to date, in place. The run then owes nothing to this chain."""
-        run = self._guard.checked(run)
+        run = self._checked(run)
         return self._donor.call(self._layouts.of(run).flush, run)[0]
 
     def save(self, folder: Folder, run: Run) -> Run:
@@ -170,7 +181,8 @@ class Trainer:
         `folder` is a path or a URL. Each save writes a numbered subfolder, and removes the one
         before once that is whole.
         """
-        store, run = Store(folder), check_usable(run)
+        store = Store(folder)
+        run = self._checked(run)
         store.check_writable(contents(run.stored, run.rest, dense_state(run.state)))
         run = self.flush(run)
         store.write(contents(run.stored, run.rest, dense_state(run.state)))
@@ -190,30 +202,57 @@ class Trainer:
         restore = functools.partial(starting.restore, self._programs, params, batch, model_state)
         return self._seen(Store(folder).with_newest(restore))
 
+    def upgrade(
+        self, saved: Tree, params: Tree, *, batch: Tree = None, model_state: Tree = None
+    ) -> Run:
+        """The run that an earlier release saved as its own tree, under the same chain.
+
+        Such a file cannot show whether the chain's constants are the same. One of this release
+        can, by its `state.fingerprint_else_upgrade`. That may also change with the release of JAX
+        or Optax; to open the run all the same, set it to None first.
+
+        Args:
+            saved: a pickle's objects, or the plain tree that Orbax or
+                `flax.serialization.msgpack_restore` gives with no target.
+            params: gives the containers and the shardings.
+            batch: as in `init`. Without it, the tables are those of the saved run.
+            model_state: gives the containers, if `has_state`.
+        """
+        run = upgraded_run(self._programs, saved, params, batch, model_state)
+        return self._seen(self._guard.checked(run))
+
     def set_rows(self, run: Run, table: str, ids: ArrayLike, rows: ArrayLike) -> Run:
         """Replaces distinct rows of a table. They start afresh, owing nothing for earlier steps."""
-        path = self._path(run := self._guard.checked(run), table)
+        run = self._checked(run)
+        path = self._path(run, table)
         for part in editing.chunks(by_path(run.stored)[path], ids, rows):
-            new, _ = self._donor.call(self._layouts.of(run).set_rows, run, path, *part)
-            # jit returns the tag that it was traced with.
-            run = self._donor.kept(new._replace(state=tagged(new.state, tag_of(run.state))))
+            run, _ = self._donor.call(self._layouts.of(run).set_rows, run, path, *part)
         return run
 
     def grow(self, run: Run, table: str, rows: ArrayLike) -> Run:
         """Appends fresh rows to a table. It costs the tables, and the step is compiled anew."""
-        path = self._path(run := self._guard.checked(run), table)
-        chain, run = (
-            self._programs.chain(run),
-            jax.tree.map(jnp.copy, self._layouts.of(run).flushed(run)),
-        )
-        return starting.run_of(chain, *editing.grow(chain, path, run, rows), stamps_of(run.state))
+        run = self._checked(run)
+        path = self._path(run, table)
+        flushed = jax.tree.map(jnp.copy, self._layouts.of(run).flushed(run))
+        grown = Run(*editing.grow(self._programs.chain(run), path, flushed, rows))
+        tables = self._programs.finder.named(grown.stored) or self._programs.ledger(run).tables
+        return starting.run_of(self._programs, grown, tables)
 
     def explain(self, run: Run, batch: Tree, **extra_args: Any) -> str:
         """A line for each table and large leaf: how a step on this batch treats it, and why."""
-        run = self._guard.checked(run)
-        compiled = self._layouts.of(run)
-        code = compiled.step.function.lower(run, batch, extra_args).compile().as_text() or ""
-        return "\n".join(explaining.lines(compiled.programs, run, batch, extra_args, code))
+        run = self._checked(run)
+        programs = self._layouts.of(run).programs
+        lines = jax.eval_shape(
+            lambda *x: Static([*report.lines(programs, *x)]), run, batch, extra_args
+        )
+        return "\n".join(lines.value) or "There is no table, and no large leaf."
+
+    def _checked(self, run: Run, averaged: bool = False) -> Run:
+        if is_tracing():
+            self._is_inside_jit = True
+            take_back_buffers()
+        is_known = run is not None and run is self._donor.last and not averaged
+        return check_usable(run) if is_known else self._guard.checked(run, averaged=averaged)
 
     def _seen(self, run: Run) -> Run:
         self._layouts.of(run)
@@ -222,7 +261,7 @@ class Trainer:
 
     def _path(self, run: Run, table: str) -> LeafPath:
         leaves = by_path(run.stored)
-        tables = self._programs.named(run.stored) or leaves
+        tables = self._programs.finder.named(run.stored) or leaves
         found = [path for path in select(table, leaves) if path in tables]
         if len(found) != 1:
             raise ValueError(f"table must name one of {[*tables]}, but {table!r} names {found}.")

@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec
 from optim_rules._backends.dispatch import operation_p
 from optim_rules._backends.movement import explicit_sharding
 from optim_rules._backends.operations import PoolRows
-from optim_rules._grad.traced import Traced
-from optim_rules._jax import raw_value
+from optim_rules._engine.traced import Traced
+from optim_rules._jax import ClosedJaxpr, raw_value
 from optim_rules._program.graph import Graph, ordered
 from optim_rules._tree.nodes import Shape, instances
 from optim_rules._tree.paths import Tree
@@ -21,7 +21,7 @@ from optim_rules._tree.paths import Tree
 T = TypeVar("T")
 
 
-def check_integers(batch: Tree, trace: Callable[[], Any]) -> None:
+def check_integers(batch: Tree, trace: Callable[[], ClosedJaxpr]) -> None:
     """Refuses 64-bit NumPy integers that `jit` would wrap around, if they are used.
 
     Args:
@@ -93,7 +93,7 @@ def one_part(batch: Tree, count: int, raw_keys: bool) -> Tree:
 def in_parts(batch: Tree, count: int, traced: Traced) -> Tree:
     """With a new first axis, for a loss that was traced on `one_part`. Each gets its own key."""
 
-    def cut(x: jax.Array, part: Any) -> jax.Array:
+    def cut(x: jax.Array, part: jax.core.ShapedArray) -> jax.Array:
         if x.shape != part.shape or not x.size:
             return _cut(x, count, part.shape)
         is_key = x.ndim or jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
@@ -105,7 +105,8 @@ def in_parts(batch: Tree, count: int, traced: Traced) -> Tree:
 
 def _cut(x: jax.Array, count: int, shape: Shape) -> jax.Array:
     """On an Explicit mesh, each part is divided as the whole was, if it can be."""
-    if sharding := explicit_sharding(x):
+    sharding = explicit_sharding(x)
+    if sharding:
         first, *others = sharding.spec
         devices = len(x) // sharding.shard_shape(x.shape)[0] if len(x) else 1
         spec = PartitionSpec(None, None if shape[0] % devices else first, *others)
@@ -115,7 +116,8 @@ def _cut(x: jax.Array, count: int, shape: Shape) -> jax.Array:
 
 def offsets_in(traced: Traced, size: int) -> list[int]:
     """Which of its last `size` inputs, the batch's leaves, say where ragged bags start."""
-    graph, bounds = Graph(traced.jaxpr), []
+    graph = Graph(traced.jaxpr)
+    bounds = []
     for node in ordered(graph.outputs):
         ops = (
             node.params["structure"].unflatten(node.operands) if node.op == operation_p.name else ()

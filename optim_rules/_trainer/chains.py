@@ -1,21 +1,19 @@
 """Fitting a user's transformation to an NNX module's trees, and to a state from elsewhere."""
 
 import sys
-from typing import Any
 
 import jax
 import optax
 
 from optim_rules._jax import PyTreeDef
 from optim_rules._rules.primitive import STEP
-from optim_rules._step.exact import Exact
 from optim_rules._step.factories import count_per_parameter
 from optim_rules._step.slots import with_step_counts
-from optim_rules._step.update import Paths, Update, ours, rule_of
+from optim_rules._step.update import rule_of
 from optim_rules._trainer.optimizer import Chain, Transformation
 from optim_rules._trainer.run import merge, nnx_structure
 from optim_rules._tree.nodes import unboxed
-from optim_rules._tree.paths import Tree, by_path, filled_from
+from optim_rules._tree.paths import Paths, Tree, by_path, filled_from
 
 
 class Chains:
@@ -26,19 +24,17 @@ class Chains:
     ) -> None:
         if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
             raise TypeError(f"tx must be an Optax transformation, got {type(tx).__name__}.")
-        if isinstance(ours(tx), Exact):
-            raise TypeError("tx must be that of dense training: the Trainer adds sparse.exact.")
         if average is not None and not (isinstance(average, int | float) and 0 <= average < 1):
             raise ValueError(f"average must be a decay in [0, 1), such as 0.999; got {average!r}.")
-        self.tx, self.exact, self.average = optax.with_extra_args_support(tx), exact, average
+        self.tx = optax.with_extra_args_support(tx)
+        self.exact = exact
+        self.average = average
         self._chains: dict[tuple[PyTreeDef, bool], Chain] = {}
-
-    def has(self, update: Update | None) -> bool:
-        return any(chain.update is update for chain in self._chains.values())
 
     def for_model(self, weights: Tree, rest: Tree, state: Paths) -> Chain:
         """`state` has the paths of a state that it must go on from, if any."""
-        tx, boxes = self.tx, nnx_structure(rest)
+        tx = self.tx
+        boxes = nnx_structure(rest)
         # A run holds a module's parameters as dicts, which some masks and labels do not fit.
         if boxes is not None and not _fits(tx, weights) and _fits(_boxed(tx, boxes), weights):
             tx = _boxed(tx, boxes)
@@ -52,14 +48,16 @@ class Chains:
 
     def as_given(self, state: Tree, weights: Tree, rest: Tree) -> Tree:
         """A chain's state as a dense loop holds it: for a module, as `nnx.Optimizer` does."""
-        boxes, nnx = nnx_structure(rest), sys.modules.get("flax.nnx")
+        boxes = nnx_structure(rest)
+        nnx = sys.modules.get("flax.nnx")
         if not nnx or boxes is None or not _fits(_boxed(self.tx, boxes), weights):
             return state
 
         def of_optimizer(weights: Tree, rest: Tree) -> Tree:
             return nnx.Optimizer(merge(weights, rest), self.tx, wrt=nnx.Param).opt_state
 
-        like, leaves = jax.eval_shape(of_optimizer, weights, rest), by_path(state)
+        like = jax.eval_shape(of_optimizer, weights, rest)
+        leaves = by_path(state)
         return filled_from(like, leaves) if by_path(like).keys() == leaves.keys() else state
 
 
@@ -84,7 +82,7 @@ def _fits(tx: Transformation, weights: Tree) -> bool:
 
 def _boxed(tx: Transformation, boxes: PyTreeDef) -> Transformation:
     """Hands `tx` what `nnx.Optimizer` does: variables at `init`, and then a `State` of arrays."""
-    nnx: Any = sys.modules["flax.nnx"]
+    nnx = sys.modules["flax.nnx"]
 
     def init(params: Tree) -> Tree:
         return unboxed(tx.init(boxes.unflatten(jax.tree.leaves(params))))

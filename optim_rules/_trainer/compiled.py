@@ -1,32 +1,38 @@
 """A `Trainer`'s jitted functions, for each way in which its runs lie on their devices."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 import jax
 import numpy as np
 
 from optim_rules._backends.division import Division
-from optim_rules._catch_up.tables import Divisions, divisions_of
-from optim_rules._grad.traced import Leaves
 from optim_rules._state import Run
 from optim_rules._trainer.donation import Donor
 from optim_rules._trainer.programs import Programs
-from optim_rules._tree.paths import by_path
+from optim_rules._tree.paths import LeafPath, Leaves, by_path
 
 _NEAR_CEILING = 2**31 - 2**24
+Divisions = Mapping[LeafPath, Division]
+
+
+def divisions_of(leaves: Leaves) -> Divisions:
+    found = {path: Division.of(x) for path, x in leaves.items()}
+    return {path: division for path, division in found.items() if division}
 
 
 class Compiled:
     """`step`, `flush` and `set_rows` reuse the run's memory, and are called through the donor."""
 
     def __init__(self, programs: Programs, donor: Donor) -> None:
-        self.programs, self.step = programs, donor.jit(programs.step)
+        self.programs = programs
+        self.step = donor.jit(programs.step)
         self.flush = donor.jit(lambda run: (programs.flushed(run), None))
         self.set_rows = donor.jit(programs.set_rows, static_argnums=1)
         self.apply = jax.jit(programs.evaluate, static_argnums=(0, 1))
         self.params = jax.jit(programs.params, static_argnums=0)
-        self.opt_state, self.flushed = jax.jit(programs.opt_state), jax.jit(programs.flushed)
+        self.opt_state = jax.jit(programs.opt_state)
+        self.flushed = jax.jit(programs.flushed)
 
 
 class Layouts:
@@ -36,7 +42,8 @@ class Layouts:
     """
 
     def __init__(self, programs: Programs, donor: Donor) -> None:
-        self._programs, self._donor = programs, donor
+        self._programs = programs
+        self._donor = donor
         self._by_divisions: dict[Hashable, Compiled] = {}
         self._by_shardings: dict[Hashable, Compiled] = {}
         self._latest = self._for_divisions({})
@@ -49,7 +56,8 @@ class Layouts:
         if leaves and isinstance(leaves[0], jax.core.Tracer):
             return self._for_divisions(self._under_jit(by_path(run.stored)))
         key = structure, *(getattr(x, "sharding", None) for x in leaves)
-        if (found := self._by_shardings.get(key)) is None:
+        found = self._by_shardings.get(key)
+        if found is None:
             found = self._by_shardings[key] = self._for_divisions(divisions_of(by_path(run.stored)))
         self._latest = found
         return found
@@ -61,7 +69,7 @@ class Layouts:
         """
         counts = [x for x in jax.tree.leaves(run.state) if np.ndim(x) == 0 and x.dtype == np.int32]
         known = jax.device_get([x for x in counts if not isinstance(x, jax.core.Tracer)])
-        if max(known, default=0) >= _NEAR_CEILING and not self._programs.counts_may_stop:
+        if any(not 0 <= x < _NEAR_CEILING for x in known) and not self._programs.counts_may_stop:
             self._programs = dataclasses.replace(self._programs, counts_may_stop=True)
             self._by_divisions.clear()
             self._by_shardings.clear()
@@ -80,7 +88,8 @@ class Layouts:
         return {**hidden, **divisions_of(leaves)}
 
     def _for_divisions(self, divisions: Divisions) -> Compiled:
-        if (key := frozenset(divisions.items())) not in self._by_divisions:
+        key = frozenset(divisions.items())
+        if key not in self._by_divisions:
             programs = dataclasses.replace(self._programs, divisions=divisions)
             self._by_divisions[key] = Compiled(programs, self._donor)
         return self._by_divisions[key]

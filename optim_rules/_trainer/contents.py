@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from optim_rules._grad.traced import Leaves
 from optim_rules._state import AveragedState, Stateful
 from optim_rules._trainer.run import nnx_structure, rest_of_model
 from optim_rules._tree.nodes import unboxed
-from optim_rules._tree.paths import LeafPath, Tree, by_path, filled_from, replace_by_path
+from optim_rules._tree.paths import LeafPath, Leaves, Tree, by_path, filled_from, replace_by_path
 
 
 def contents(weights: Tree, rest: Tree, state: Tree) -> dict[str, Tree]:
     """The parts of a checkpoint, from a flushed run's weights, rest and dense state."""
-    own, parts = rest_of_model(rest), dict(params=weights, opt_state=state)
+    own = rest_of_model(rest)
+    parts = dict(params=weights, opt_state=state)
     if nnx_structure(rest) is not None:
         parts["nnx_state"] = own.values
     elif own is not None:
@@ -35,7 +35,8 @@ def from_contents(weights: Tree, rest: Tree, state: Tree, leaves: Leaves) -> tup
     def part(name: str, tree: Tree) -> Tree:
         return filled_from(tree, below(name, leaves))
 
-    own, is_nnx = rest_of_model(rest), nnx_structure(rest) is not None
+    own = rest_of_model(rest)
+    is_nnx = nnx_structure(rest) is not None
     own = own._replace(values=part("nnx_state", own.values)) if is_nnx else part("params", own)
     if isinstance(rest, Stateful):
         own = Stateful(own, part("model_state", rest.model_state))
@@ -62,7 +63,8 @@ def shardings(leaves: Leaves) -> dict[LeafPath, Sharding]:
 
     def place(path: LeafPath, leaf: jax.Array) -> Sharding:
         ends = (LeafPath(path[k:]) for k in range(len(path) + 1))
-        if (param := next((placed[end] for end in ends if end in placed), None)) is None:
+        param = next((placed[end] for end in ends if end in placed), None)
+        if param is None:
             return leaf.sharding if _is_on_mesh(leaf) else whole
         shared = sum(itertools.takewhile(bool, map(operator.eq, leaf.shape, param.shape)))
         return param.sharding.update(spec=PartitionSpec(*param.sharding.spec[:shared]))

@@ -2,14 +2,25 @@
 
 import dataclasses
 import itertools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from optim_rules._interrupts import uninterrupted
-from optim_rules._jax import PyTreeDef
+from optim_rules._jax import Jitting, PyTreeDef
+from optim_rules._jit.versions import Version
 from optim_rules._state import Run
+from optim_rules._tree.paths import Tree
+
+# The versions whose deferred arrays still use the buffers of some run.
+lent: weakref.WeakSet[Version] = weakref.WeakSet()
+
+
+def take_back_buffers() -> None:
+    while lent:
+        lent.pop().leave()
 
 
 class Donor:
@@ -30,17 +41,18 @@ class Donor:
             self._collect()
         return self._last
 
-    def jit(self, function: Callable[..., tuple[Run, Any]], **options: Any) -> Any:
+    def jit(self, function: Callable[..., tuple[Run, Tree]], **options: Any) -> "_Jitted":
         """The run is the first argument."""
 
-        def flat(*args: Any) -> dict[_Structure, list[jax.Array]]:
+        def flat(*args: object) -> dict[_Structure, list[jax.Array]]:
             leaves, structure = jax.tree.flatten(function(*args))
             return {_Structure(structure): leaves}
 
         flat.__name__ = function.__name__
         return _Jitted(jax.jit(flat, donate_argnums=0, **options))
 
-    def call(self, jitted: "_Jitted", *args: Any) -> tuple[Run, Any]:
+    def call(self, jitted: "_Jitted", *args: object) -> tuple[Run, Tree]:
+        take_back_buffers()
         results = itertools.starmap(jitted.function, [args])
         if jitted.runs_python:
             with uninterrupted():
@@ -56,7 +68,7 @@ class Donor:
             self._last = run
         return run
 
-    def _collect(self) -> tuple[Run, Any]:
+    def _collect(self) -> tuple[Run, Tree]:
         ((structure, leaves),) = self._results[-1].items()
         run, other = structure.value.unflatten(leaves)
         self.kept(run, leaves)
@@ -75,7 +87,7 @@ class _Structure:
 class _Jitted:
     """JAX itself runs Python after a first call, and after one that prints or calls back."""
 
-    function: Any
+    function: Jitting
     runs_python: bool = True
 
 

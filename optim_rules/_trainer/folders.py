@@ -16,7 +16,8 @@ _NUMBERED = re.compile(rf"([0-9]+)({re.escape(ocp.utils.TMP_DIR_SUFFIX)}.*)?")
 _DATA = re.compile(
     r"_sharding|array_metadatas|commit_success\.txt|d|manifest\.ocdbt.*|ocdbt\.process_[0-9]+"
 )
-_STARTED, _TREE = "_CHECKPOINT_METADATA", "_METADATA"
+_STARTED = "_CHECKPOINT_METADATA"
+_TREE = "_METADATA"
 
 
 def as_path(folder: str | os.PathLike[str]) -> epath.Path:

@@ -2,24 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optim_rules._catch_up.tables import Lagging
-from optim_rules._grad.survey import passed_through
-from optim_rules._grad.traced import Leaves, Traced, as_loss
-from optim_rules._grad.transport import accumulate_with_state
+from optim_rules._engine.traced import Traced, kept
+from optim_rules._grad.gradients import as_loss
+from optim_rules._grad.transport import summed_in_turn
 from optim_rules._program.graph import Graph, dependents, ordered
-from optim_rules._state import Run, Stateful
-from optim_rules._step.update import Paths
+from optim_rules._state import Stateful
 from optim_rules._trainer import batches
 from optim_rules._trainer.run import arguments, nnx_structure, rest_of_model, split, statistics
-from optim_rules._trainer.strategy import Strategy
-from optim_rules._tree.paths import LeafPath, Tree, by_path, only, replace_by_path
+from optim_rules._tree.paths import LeafPath, Leaves, Paths, Tree, by_path, replace_by_path
 
 
 class Outcome(NamedTuple):
@@ -40,7 +37,7 @@ class Outcome(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    loss_fn: Callable[..., Any]
+    loss_fn: Callable[..., Tree]
     has_aux: bool
     has_state: bool
     microbatches: int
@@ -48,14 +45,16 @@ class Objective:
     def trace(self, weights: Tree, rest: Tree, batch: Tree) -> Traced:
         """A function of the weights, the rest and one microbatch, which returns an `Outcome`."""
 
-        def outcome(same: Paths, leaves: Leaves, rest: Tree, batch: Tree) -> Outcome:
-            leaves = {**leaves, **{k: lax.stop_gradient(leaves[k]) for k in statistics(weights)}}
+        def outcome(same: Paths, weights: Tree, rest: Tree, batch: Tree) -> Outcome:
+            leaves = by_path(weights)
+            leaves |= {k: lax.stop_gradient(leaves[k]) for k in statistics(weights)}
             model, *state = arguments(replace_by_path(weights, leaves), rest)
             call = functools.partial(self.loss_fn, model, *state, batch)
             result, changes = batches.with_changes(call, batch)
             loss, state, aux = self._parts(result)
             if nnx_structure(rest) is None:
-                new, rest = leaves, rest_of_model(rest)
+                new = leaves
+                rest = rest_of_model(rest)
             else:
                 new, rest = split(model, leaves)
                 new = by_path(new)
@@ -67,7 +66,7 @@ class Objective:
 
         def traced(same: Paths, raw_keys: bool) -> Traced:
             part = batches.one_part(batch, self.microbatches, raw_keys)
-            return Traced(functools.partial(outcome, same), by_path(weights), rest, part)
+            return Traced(functools.partial(outcome, same), weights, rest, part)
 
         try:
             first = traced((), raw_keys := False)
@@ -76,39 +75,37 @@ class Objective:
             if self.microbatches == 1 or not any(map(batches.is_raw_key, jax.tree.leaves(batch))):
                 raise
             first = traced((), raw_keys := True)
-        _check_statistics_stand_still(first, statistics(weights), len(jax.tree.leaves(batch)))
-        # A transformation such as `nnx.remat` assigns each parameter its own value.
-        sources = passed_through(first).written if first.types.written else {}
-        same = [path for path, source in sources.items() if path == source]
+        _check_statistics_stand_still(first, weights, len(jax.tree.leaves(batch)))
+        same = _assigned_their_own_values(first, weights)
         return traced(same, raw_keys) if same else first
 
     def gradient(
-        self, traced: Traced, run: Run, batch: Tree, strategy: Strategy, lagging: Sequence[Lagging]
+        self, traced: Traced, weights: Tree, rest: Tree, batch: Tree
     ) -> tuple[Outcome, Tree]:
-        leaves, tables = by_path(run.stored), [*strategy.entries, *strategy.scattered]
-        gradient = functools.partial(
-            traced.gradient,
-            divisions=strategy.exchanged,
-            summed=not strategy.plan.takes_entries,
-            as_dense=strategy.scattered,
-        )
+        """The dense gradient of a loss from `trace`, over all the microbatches."""
+
+        def loss(weights: Tree, rest: Tree, batch: Tree) -> tuple[jax.Array, Outcome]:
+            outcome = traced(weights, rest, batch)
+            return outcome.loss, kept(outcome)
 
         def part(state: tuple[Tree, Leaves], batch: Tree) -> tuple[Tree, Tree, Tree]:
             rest, written = state
-            outcome, grads = gradient({**leaves, **written}, (rest, batch), tables, lagging)
+            grads, outcome = jax.grad(loss, has_aux=True)(
+                replace_by_path(weights, written), rest, batch
+            )
             state = outcome.rest, outcome.written
-            return state, (outcome.loss, only(run.stored, grads)), (outcome.changes, outcome.aux)
+            return state, (outcome.loss, grads), (outcome.changes, outcome.aux)
 
-        state = run.rest, {path: leaves[path] for path in traced.types.written}
+        state = rest, {path: by_path(weights)[path] for path in traced.types.written}
         if self.microbatches == 1:
-            state, (loss, grads), (changes, aux) = part(state, batch)
+            state, (value, grads), (changes, aux) = part(state, batch)
         else:
             parts = batches.in_parts(batch, self.microbatches, traced)
-            state, (loss, grads), (changes, aux) = accumulate_with_state(part, state, parts)
+            state, (value, grads), (changes, aux) = summed_in_turn(part, state, parts)
             changes = {i: _of_last_part(x) for i, x in changes.items()}
-        return Outcome(loss, state[0], state[1], changes, aux), grads
+        return Outcome(value, state[0], state[1], changes, aux), grads
 
-    def _parts(self, result: Any) -> tuple[Tree, Tree, Tree]:
+    def _parts(self, result: Tree) -> tuple[Tree, Tree, Tree]:
         """The loss, the model's state and the auxiliary results."""
         names = ["model_state"] * self.has_state + ["aux"] * self.has_aux
         if not names and not isinstance(result, tuple | list):
@@ -132,15 +129,26 @@ def _of_last_part(changes: jax.Array) -> jax.Array:
     return changes[-1]
 
 
-def _check_statistics_stand_still(traced: Traced, paths: Paths, batch_leaves: int) -> None:
+def _assigned_their_own_values(traced: Traced, weights: Tree) -> list[LeafPath]:
+    """A transformation such as `nnx.remat` does that to each parameter."""
+    if not traced.types.written:
+        return []
+    graph = Graph(traced.jaxpr)
+    written = traced.result(graph.outputs).written
+    return [path for path, x in zip(by_path(weights), graph.inputs) if written.get(path) is x]
+
+
+def _check_statistics_stand_still(traced: Traced, weights: Tree, batch_leaves: int) -> None:
     """Refuses statistics among the parameters, unless the loss only reads them."""
+    paths = statistics(weights)
     if not paths:
         return
     graph = Graph(traced.jaxpr)
     batch = graph.inputs[len(graph.inputs) - batch_leaves :]
     nodes = ordered([*graph.outputs, *graph.effects])
-    behind_loss, after_batch = set(ordered(graph.outputs[:1])), dependents(nodes, batch)
-    for path, leaf in zip(traced.paths, graph.inputs):
+    behind_loss = set(ordered(graph.outputs[:1]))
+    after_batch = dependents(nodes, batch)
+    for path, leaf in zip(by_path(weights), graph.inputs):
         if path not in paths:
             continue
         # A layer in training mode leaves them out of the loss, or blends the batch's own in.

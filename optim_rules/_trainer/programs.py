@@ -2,33 +2,43 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jax import lax
 
-from optim_rules._catch_up.tables import Divisions
-from optim_rules._grad.survey import exchangeable, survey
-from optim_rules._grad.traced import Leaves, Traced
-from optim_rules._jax import is_empty, never, on_one_device
-from optim_rules._plan.call import Call
+from optim_rules._backends.division import Division
+from optim_rules._engine.analysis import Analysis
+from optim_rules._engine.families import Hints
+from optim_rules._engine.planning import Plan, Terms, plan_of
+from optim_rules._engine.running import Runner
+from optim_rules._engine.traced import Traced
+from optim_rules._grad.lazy import takes_entries
 from optim_rules._program.graph import Graph, ordered
-from optim_rules._rows.row_sparse import RowSparse, recipe_of
-from optim_rules._state import AnyExactState, AveragedState, Run
-from optim_rules._step.apply import apply_updates
-from optim_rules._step.ledger import stamps_of
-from optim_rules._step.update import Paths
+from optim_rules._state import Run, RunState
 from optim_rules._trainer import batches, editing
 from optim_rules._trainer.chains import Chains
+from optim_rules._trainer.dense_step import Analysed, DenseStep, stepped
+from optim_rules._trainer.finding import Finder
+from optim_rules._trainer.ledger import Ledger, leaves_of
 from optim_rules._trainer.objective import Objective
-from optim_rules._trainer.optimizer import Chain, dense_state, with_own_remedies
+from optim_rules._trainer.optimizer import Chain, dense_state
 from optim_rules._trainer.run import arguments, rest_of_model, statistics
-from optim_rules._trainer.strategy import Strategy, choose, found_tables, near_ceiling
-from optim_rules._tree.paths import LeafPath, Static, Tree, by_path, replace_by_path
-from optim_rules._tree.selection import Tables, select
+from optim_rules._tree.paths import LeafPath, Static, Tree, by_path
+
+FOREIGN = np.uint32(1)  # The fingerprint of a run that was stepped while it owed another chain.
+
+
+class Planned(NamedTuple):
+    """A step on one batch, with its plan. `in_turn` has the tables if their rule takes entries."""
+
+    step: DenseStep
+    analysed: Analysed
+    plan: Plan
+    in_turn: list[LeafPath]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,96 +46,117 @@ class Programs:
     """For runs that lie on their devices in one way.
 
     Attributes:
-        tables: None if the Trainer finds them.
-        found: the tables that have been found so far, by the paths of a model's leaves. A lazy run
-            does not record them, and a batch need not read them all.
-        counts_may_stop: a count is near its ceiling.
+        divisions: those of the weights, where they are known.
+        counts_may_stop: a count is negative, or near its ceiling.
     """
 
     objective: Objective
     chains: Chains
-    tables: Tables | None
-    divisions: Divisions = dataclasses.field(default_factory=dict)
-    found: dict[tuple[LeafPath, ...], set[LeafPath]] = dataclasses.field(default_factory=dict)
+    finder: Finder
+    divisions: Mapping[LeafPath, Division] = dataclasses.field(default_factory=dict)
     counts_may_stop: bool = False
 
     def chain(self, run: Run) -> Chain:
         return self.chains.for_model(run.stored, run.rest, by_path(run.state))
 
-    def named(self, weights: Tree) -> Paths | None:
-        if self.tables is None:
-            return None
-        is_empty = isinstance(self.tables, list | tuple) and not self.tables
-        return () if is_empty else select(self.tables, by_path(weights))
+    def ledger(self, run: Run) -> Ledger:
+        stamps = by_path(run.state.stamps) if isinstance(run.state, RunState) else {}
+        axes = {path: x.ndim for path, x in stamps.items()}
+        return self.finder.ledger(self.chain(run), run.stored, dense_state(run.state), axes)
 
-    def planned(self, run: Run, batch: Tree, extra: dict[str, Any]) -> tuple[Traced, Strategy]:
-        traced = self.objective.trace(run.stored, run.rest, batch)
-        chain, named = self.chain(run), self.named(run.stored)
-        if chain.is_exact:
-            plan = chain.update.plan(Call(None, run.state, run.stored))
-        else:
-            tables = stamps_of(run.state) if isinstance(run.state, AnyExactState) else named
-            tables = self._lazy_tables(chain, run.stored, traced) if tables is None else tables
-            axes = {k: max({1, *x.axes}) for k, x in survey(traced).items() if k in tables}
-            with with_own_remedies():
-                plan = chain.plan(run.stored, axes, {"value": traced.types.loss} | extra)
-        divisions = {} if plan.takes_entries else self._exchangeable(traced, run)
-        parts = self.objective.microbatches
-        strategy = choose(plan, run, traced, named is not None, parts, divisions)
-        return traced, near_ceiling(strategy) if self.counts_may_stop else strategy
-
-    def step(self, run: Run, batch: Tree, extra: dict[str, Any]) -> tuple[Run, Any]:
-        _check_taken(self.chain(run), run.stored, extra)
-        update, (traced, strategy) = self.chain(run).update, self.planned(run, batch, extra)
-        current = {k: x.ndim for k, x in stamps_of(run.state).items() if k in strategy.dense}
-        weights, state = run.stored, run.state
-        if current and strategy.entries:
-            weights, state = update.flush(weights, state, self.divisions, current)
-        elif current:
-            weights, state = update.settled(weights, state, self.divisions)
-        lagging = [x.among(strategy.entries) for x in update.lagging(weights, state)]
-        outcome, grads = self.objective.gradient(
-            traced, Run(weights, run.rest, state), batch, strategy, lagging
+    def planned(self, run: Run, batch: Tree, extra: Mapping[str, object]) -> Planned:
+        chain = self.chain(run)
+        step = DenseStep(self.objective, chain, run, batch, extra)
+        analysed, tables = self.finder.in_step(chain, step, run, self.counts_may_stop)
+        leaves = leaves_of(run)
+        families = [x for x in analysed.analysis.families if x.arguments[0] in tables]
+        in_turn = not chain.is_exact and any(map(takes_entries, families))
+        if in_turn and chain.has_stamps:
+            raise ValueError(
+                "This optimizer steps once for each of a row's entries, which a moving average "
+                "cannot follow. Leave average= out, or use exact=True, which sums the entries."
+            )
+        # A dense gradient would sum a narrow table's entries in its own dtype.
+        required = [i for i in tables if in_turn or leaves[i].dtype.itemsize < 4]
+        terms = Terms(tables, [*required, *analysed.twins], overwritten=len(leaves))
+        divisions = self._divisions(run)
+        divisions |= {i: divisions[k] for i, k in analysed.twins.items() if k in divisions}
+        plan = plan_of(
+            analysed.analysis, self.ledger(run).held, {} if in_turn else divisions, terms
         )
+        paths = [*by_path(run.stored)]
+        return Planned(step, analysed, plan, [paths[x.arguments[0]] for x in families if in_turn])
 
-        weights, extra = replace_by_path(weights, outcome.written), {"value": outcome.loss} | extra
-        call = Call(grads, state, weights, extra, True, current, _after(outcome.loss, grads))
-        with with_own_remedies():
-            updates, state = update.run(call)
-        updates = replace_by_path(updates, dict.fromkeys(statistics(weights)))
-        run = Run(apply_updates(weights, updates), outcome.rest, state)
-        result = (outcome.loss, outcome.aux) if self.objective.has_aux else outcome.loss
-        return run, (result, outcome.changes)
+    def step(self, run: Run, batch: Tree, extra: dict[str, object]) -> tuple[Run, Tree]:
+        _check_taken(self.chain(run), run.stored, extra)
+        step, analysed, plan, in_turn = self.planned(run, batch, extra)
+        if in_turn:
+            new, outcome = step.entry_by_entry(in_turn)
+        else:
+            new, outcome = stepped(run, self.ledger(run), analysed, plan, self._divisions(run))
+        is_owing = any(group.absence.catch_up for group in plan.groups)
+        loss = self._unless_foreign(run, outcome.loss)
+        result = (loss, outcome.aux) if self.objective.has_aux else loss
+        return self._signed(run, new, is_owing), (result, outcome.changes)
 
-    def evaluate(self, function: Callable[..., Any], averaged: bool, run: Run, batch: Tree) -> Any:
-        lagging = self.chain(run).update.lagging(run.stored, run.state)
-        lagging = [dataclasses.replace(x, shown=-1) for x in lagging] if averaged else lagging
+    def evaluate(
+        self, function: Callable[..., Tree], averaged: bool, run: Run, batch: Tree
+    ) -> Tree:
+        """Calls a function on the weights. A table is flushed only if that needs it whole."""
+        ledger = self.ledger(run)
+        sources = _positions_of_weights(run, averaged)
+        divisions = self._divisions(run)
 
-        def of_leaves(leaves: Leaves) -> Any:
-            weights = optax.tree.cast_like(replace_by_path(run.stored, leaves), run.stored)
+        def of_weights(arrays: list[jax.Array]) -> Tree:
+            weights = jax.tree.unflatten(jax.tree.structure(run.stored), arrays)
             own = jax.tree.map(lambda x: x, batch)  # NNX lets a trace change only its own objects.
-            call = functools.partial(function, *arguments(weights, run.rest), own)
+            call = functools.partial(
+                function, *arguments(optax.tree.cast_like(weights, run.stored), run.rest), own
+            )
             return batches.with_changes(call, own)
 
-        leaves = _weights(run, averaged)
-        traced, stale = Traced(of_leaves, leaves), [x for x in lagging if x.is_stale]
-        return traced.at_current_rows(leaves, stale, self._exchangeable(traced, run))
+        leaves = leaves_of(run)
+        traced = Traced(of_weights, [leaves[i] for i in sources])
+        held = {k: ledger.held[i] for k, i in enumerate(sources) if i in ledger.held}
+        candidates: dict[int, int | None] = {
+            k: None
+            for k, x in enumerate(leaves[: len(sources)])
+            if x.ndim and not isinstance(run.state, RunState)
+        }
+        candidates |= {k: x.kind.axes for k, x in held.items()}
+        analysis = Analysis(traced.jaxpr, Hints(candidates, only_reads=True))
+        plan = plan_of(
+            analysis,
+            held,
+            {k: divisions[i] for k, i in enumerate(sources) if i in divisions},
+            Terms(),
+        )
+        books = ledger.opened(run)
+        whole = leaves_of(ledger.caught_up(run, held.keys() - plan.held.keys(), divisions))
+        runner = Runner(analysis, plan, ())
+        results, _ = runner.on_all([books[k] for k in plan.read], [whole[i] for i in sources])
+        result, changes = traced.result(results)
+        return self._unless_foreign(run, result), changes
 
     def flushed(self, run: Run) -> Run:
-        weights, state = self.chain(run).update.settled(run.stored, run.state, self.divisions)
-        return Run(weights, run.rest, state)
+        ledger = self.ledger(run)
+        return self._signed(run, ledger.caught_up(run, ledger.held, self._divisions(run)), False)
 
     def params(self, averaged: bool, run: Run) -> tuple[Tree, Tree]:
-        weights = replace_by_path(run.stored, _weights(self.flushed(run), averaged))
-        weights = optax.tree.cast_like(weights, run.stored)
-        return jax.tree.map(jnp.copy, (weights, rest_of_model(run.rest)))
+        leaves = leaves_of(self.flushed(run))
+        arrays = (leaves[i] for i in _positions_of_weights(run, averaged))
+        weights = optax.tree.cast_like(
+            jax.tree.unflatten(jax.tree.structure(run.stored), arrays), run.stored
+        )
+        return jax.tree.map(jnp.copy, (self._unless_foreign(run, weights), rest_of_model(run.rest)))
 
     def opt_state(self, run: Run) -> Tree:
-        state = dense_state(self.flushed(run).state)
-        return jax.tree.map(jnp.copy, state.inner if isinstance(state, AveragedState) else state)
+        return jax.tree.map(
+            jnp.copy, self._unless_foreign(run, dense_state(self.flushed(run).state))
+        )
 
     def set_rows(self, run: Run, path: LeafPath, ids: Tree, rows: Tree) -> tuple[Run, None]:
-        return editing.set_rows(self.chain(run), path, run, ids, rows), None
+        return editing.set_rows(self.chain(run), self.ledger(run), path, run, ids, rows), None
 
     def offsets(self, run: Run, batch: Tree) -> Static:
         traced = self.objective.trace(run.stored, run.rest, batch)
@@ -134,36 +165,50 @@ class Programs:
     def loss_jaxpr(self, run: Run, batch: Tree) -> Static:
         return Static(self.objective.trace(run.stored, run.rest, batch).jaxpr)
 
-    def _lazy_tables(self, chain: Chain, weights: Tree, traced: Traced) -> set[LeafPath]:
-        """Those that this batch reads by row, and known ones that it does not read at all."""
-        tables = set(found_tables(chain, weights, traced))
-        unread = {k for k, x in survey(traced).items() if not (x.elements or x.misuse)}
-        unread = {k for k in unread - set(statistics(weights)) if by_path(weights)[k].ndim}
-        if unread and tuple(traced.paths) not in self.found:
-            raise ValueError(
-                f"This batch does not read {sorted(unread)}, and a lazy run does not record which "
-                "leaves are tables. Call trainer.init with an example batch, or name `tables`."
-            )
-        known = self.found.setdefault(tuple(traced.paths), set())
-        known |= tables
-        return tables | (known & unread)
-
-    def _exchangeable(self, traced: Traced, run: Run) -> Divisions:
+    def _divisions(self, run: Run) -> dict[int, Division]:
+        """An Auto mesh hides them under `jit`. There a slot or average follows its parameter."""
         if not self.divisions:
             return {}
-        lagging = self.chain(run).update.lagging(run.stored, run.state)
-        return exchangeable(traced, by_path(run.stored), self.divisions, lagging)
+        found = {}
+        for i, (path, x) in enumerate(by_path((run.stored, dense_state(run.state))).items()):
+            ends = (LeafPath(path[k:]) for k in range(1, len(path) + 1))
+            division = Division.of(x) or next(
+                (self.divisions[k] for k in ends if k in self.divisions), None
+            )
+            if division and (division.mesh.auto_axes or Division.of(x)):
+                found[i] = division
+        return found
+
+    def _is_foreign(self, run: Run) -> jax.Array:
+        """Whether its rows owe steps to another chain. Under a user's `jit`, that cannot raise."""
+        fingerprint = run.state.fingerprint_else_upgrade
+        return (fingerprint != 0) & (fingerprint != self.ledger(run).fingerprint)
+
+    def _unless_foreign(self, run: Run, tree: Tree) -> Tree:
+        def marked(x: object) -> object:
+            if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact):
+                return jnp.where(self._is_foreign(run), jnp.nan, x)
+            return x
+
+        return jax.tree.map(marked, tree) if isinstance(run.state, RunState) else tree
+
+    def _signed(self, old: Run, new: Run, is_owing: bool) -> Run:
+        if not isinstance(new.state, RunState):
+            return new
+        own = self.ledger(old).fingerprint * np.uint32(is_owing)
+        fingerprint = jnp.where(self._is_foreign(old), FOREIGN, own)
+        return new._replace(state=new.state._replace(fingerprint_else_upgrade=fingerprint))
 
 
-def _check_taken(chain: Chain, weights: Tree, extra: dict[str, Any]) -> None:
+def _check_taken(chain: Chain, weights: Tree, extra: dict[str, object]) -> None:
     """Refuses a keyword of `step` that nothing in the chain reads."""
     if not extra:
         return
 
-    def update(extra: dict[str, Any], weights: Tree, state: Tree) -> Tree:
-        return chain.dense.update(weights, state, weights, **{"value": jnp.zeros(()), **extra})
+    def update(extra: dict[str, object], weights: Tree, state: Tree) -> Tree:
+        return chain.tx.update(weights, state, weights, **{"value": jnp.zeros(()), **extra})
 
-    state = jax.eval_shape(chain.dense.init, weights)
+    state = jax.eval_shape(chain.tx.init, weights)
     graph = Graph(jax.make_jaxpr(update)(extra, weights, state))
     used = set(ordered([*graph.outputs, *graph.effects]))
     inputs = iter(graph.inputs)
@@ -176,18 +221,9 @@ def _check_taken(chain: Chain, weights: Tree, extra: dict[str, Any]) -> None:
             )
 
 
-def _after(loss: jax.Array, grads: Tree) -> jax.Array:
-    """False, once the forward and the backward pass are done."""
-    arrays = [loss]
-    for x in by_path(grads).values():
-        arrays += [recipe_of(x).entries.sources[0].array if isinstance(x, RowSparse) else x]
-    usable = (x for x in arrays if on_one_device(x) and not is_empty(x))
-    firsts = (lax.slice(x, [0] * x.ndim, [1] * x.ndim).reshape(()) for x in usable)
-    return never(sum((x.real.astype(jnp.float32) for x in firsts), jnp.float32(0)))
-
-
-def _weights(run: Run, averaged: bool) -> Leaves:
-    leaves = by_path(run.stored)
-    if not averaged:
-        return leaves
-    return by_path(dense_state(run.state).average) | {k: leaves[k] for k in statistics(run.stored)}
+def _positions_of_weights(run: Run, averaged: bool) -> list[int]:
+    """Among `leaves_of`. The average comes last, and a model's statistics have none."""
+    paths = by_path(run.stored)
+    first = len(leaves_of(run)) - len(paths) if averaged else 0
+    unaveraged = statistics(run.stored)
+    return [i if path in unaveraged else first + i for i, path in enumerate(paths)]

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +29,7 @@ def split(model: Tree, paths: Collection[LeafPath] | None = None) -> tuple[Tree,
         model: the parameters or the module.
         paths: those of the trained arrays, if the model comes from a run.
     """
-    nnx: Any = sys.modules.get("flax.nnx")
+    nnx = sys.modules.get("flax.nnx")
     if nnx and instances(nnx.Module, model):
         if paths is None:
             model = jax.tree.map(_float_as_array, model, is_leaf=lambda x: _is_nnx(nnx, x))
@@ -46,7 +47,7 @@ def split(model: Tree, paths: Collection[LeafPath] | None = None) -> tuple[Tree,
     return only(model, trained), only(model, rest) if rest else None
 
 
-def _is_nnx(nnx: Any, x: object) -> bool:
+def _is_nnx(nnx: ModuleType, x: object) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable)
 
 
@@ -87,7 +88,7 @@ def arguments(weights: Tree, rest: Tree) -> tuple[Tree, ...]:
 
 def statistics(weights: Tree) -> list[LeafPath]:
     """The leaves that are a model's state by Linen's or Equinox's conventions, and not weights."""
-    equinox: Any = sys.modules.get("equinox")
+    equinox = sys.modules.get("equinox")
     kinds = (equinox.nn.State, equinox.nn.StateIndex) if equinox else ()
     others = by_path(map_instances(kinds, lambda _: None, weights))
     return [path for path in by_path(weights) if path not in others or "batch_stats" in path]

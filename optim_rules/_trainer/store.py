@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.multihost_utils import sync_global_devices
 
-from optim_rules._grad.traced import Leaves
 from optim_rules._interrupts import uninterrupted
 from optim_rules._trainer.contents import shardings
 from optim_rules._tree.checks import differences
-from optim_rules._tree.paths import LeafPath, Tree, by_path, replace_by_path
+from optim_rules._tree.paths import LeafPath, Leaves, Tree, by_path, replace_by_path
 
 VERSION = 3
 Folder = str | os.PathLike[str]
@@ -29,8 +28,10 @@ class Saved:
     """
 
     def __init__(self, checkpointer: Any, path: Any) -> None:
-        self._checkpointer, self._path = checkpointer, path
-        if (metadata := checkpointer.metadata(path).item_metadata) is None:
+        self._checkpointer = checkpointer
+        self._path = path
+        metadata = checkpointer.metadata(path).item_metadata
+        if metadata is None:
             raise ValueError(f"The checkpoint at {path} is damaged: Orbax cannot read its arrays.")
         self._tree = metadata.tree
         self.types: dict[LeafPath, Any] = by_path(self._tree | {"version": None})
@@ -50,7 +51,8 @@ class Saved:
         }
         target = replace_by_path(self._tree, types) | {"version": 0}
         restored = self._checkpointer.restore(self._path, target)
-        if (version := restored["version"]) > VERSION:
+        version = restored["version"]
+        if version > VERSION:
             raise ValueError(f"{self._path} has format version {version}, from a later release.")
         return by_path(restored) | empty
 
@@ -59,12 +61,14 @@ class Saved:
             {k: x for k, x in leaves.items() if k[0] not in ("opt_state", "average")}
             for leaves in (wanted, saved)
         )
-        if problems := differences(expected, given) or _other_dtypes(expected, given):
+        problems = differences(expected, given) or _other_dtypes(expected, given)
+        if problems:
             raise ValueError(
                 f"The checkpoint at {self._path} does not fit this model. In the checkpoint, "
                 f"{problems}. Restore it with the saved shapes and dtypes, and then change them."
             )
-        if problems := differences(wanted, saved) or _other_dtypes(wanted, saved):
+        problems = differences(wanted, saved) or _other_dtypes(wanted, saved)
+        if problems:
             raise ValueError(
                 f"The checkpoint at {self._path} does not fit this Trainer. In the checkpoint, "
                 f"{problems}. To go on under a chain with other slots, restore with the old one, "
@@ -90,11 +94,13 @@ class Store:
 
     def check_writable(self, parts: Mapping[str, Tree]) -> None:
         names = collections.Counter(".".join(path) for path in by_path(parts))
-        if twice := [name for name, count in names.items() if count > 1]:
+        twice = [name for name, count in names.items() if count > 1]
+        if twice:
             raise ValueError(
                 f"Orbax would save two leaves as {twice[0]!r}. Rename one of their keys."
             )
-        if others := self._folders.foreign(self._path):
+        others = self._folders.foreign(self._path)
+        if others:
             raise FileExistsError(
                 f"{others[0]} holds something other than a checkpoint from trainer.save. Name "
                 "another folder."

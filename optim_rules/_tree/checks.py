@@ -20,8 +20,10 @@ def leaves_like(reference: Tree, reference_name: str, tree: Tree, name: str) -> 
 
 
 def mismatch(reference: Tree, reference_name: str, tree: Tree, name: str) -> ValueError:
-    (ours, _, structure), (theirs, _, expected) = flatten(tree), flatten(reference)
-    if missing := [path for path in theirs if path not in ours]:
+    (ours, _, structure) = flatten(tree)
+    (theirs, _, expected) = flatten(reference)
+    missing = [path for path in theirs if path not in ours]
+    if missing:
         problem = f"{missing} missing from {name}"
     elif missing := [path for path in ours if path not in theirs]:
         problem = f"{missing} missing from {reference_name}"

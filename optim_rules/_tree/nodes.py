@@ -11,6 +11,7 @@ from optim_rules._jax import raw_value
 from optim_rules._tree.paths import Tree
 
 Shape = tuple[int, ...]
+Typed = jax.Array | jax.ShapeDtypeStruct
 
 
 def is_array(x: object) -> TypeGuard[jax.Array]:

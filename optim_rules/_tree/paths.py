@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -31,6 +31,10 @@ class LeafPath(tuple[str, ...]):
 
     def __repr__(self) -> str:
         return repr(str(self))
+
+
+Paths = Collection[LeafPath]
+Leaves = Mapping[LeafPath, jax.Array]
 
 
 def is_leaf(x: object) -> bool:

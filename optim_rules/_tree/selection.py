@@ -47,7 +47,8 @@ def select(tables: Tables, leaves: Mapping[LeafPath, T]) -> dict[LeafPath, T]:
         if not any(_matches(selector, str(path), leaf) for path, leaf in leaves.items()):
             raise ValueError(f"tables={selector!r} selects nothing. The paths are {[*leaves]}.")
     chosen = matching(tables, leaves)
-    if scalars := [path for path, leaf in chosen.items() if not shape_of(leaf)]:
+    scalars = [path for path, leaf in chosen.items() if not shape_of(leaf)]
+    if scalars:
         raise ValueError(f"tables selects {scalars[0]!r}, a scalar. A table needs rows.")
     return chosen
 

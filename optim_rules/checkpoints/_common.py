@@ -1,29 +1,11 @@
 """What every helper returns, and the checks that they share."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from optim_rules._state import NotedKey
-from optim_rules._step.slots import Origin
-
 Arrays = dict[str, np.ndarray]
-
-
-def of_rule(slots: Mapping[str, Arrays], source: str, rules: Iterable[str]) -> dict[str, Arrays]:
-    """Slots from a file that shows its rule, so that `import_slots` can refuse another.
-
-    The names carry it, which leaves a plain dict, and outlasts transposing the arrays.
-
-    Args:
-        slots: by name.
-        source: the rule, as its framework names it.
-        rules: the names of our optimizers that can resume it, such as "pytorch.adam".
-    """
-    origin = Origin(source, frozenset(rules))
-    return {NotedKey(name, origin): arrays for name, arrays in slots.items()}
 
 
 @dataclasses.dataclass(frozen=True)

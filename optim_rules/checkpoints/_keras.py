@@ -5,7 +5,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from optim_rules.checkpoints._common import Arrays, Checkpoint, of_rule, to_array
+from optim_rules._step.slots import SavedSlots
+from optim_rules.checkpoints._common import Arrays, Checkpoint, to_array
 
 # With the same arguments, Adam and AdamW are one rule in Keras.
 _RULES = {
@@ -42,7 +43,8 @@ def from_keras(
     # The optimizer's own list has the order of its slots; the model's changes with freezing.
     built_for = optimizer._trainable_variables
     known = {id(variable) for variable in model.variables}
-    if strays := [getattr(v, "path", v.name) for v in built_for if id(v) not in known]:
+    strays = [getattr(v, "path", v.name) for v in built_for if id(v) not in known]
+    if strays:
         raise ValueError(f"The optimizer also trains {strays}, which are not in the model.")
     trained = {names[id(v)]: v for v in built_for if id(v) in names}
     _check_variables(trained, ignore_constraints)
@@ -58,7 +60,7 @@ def from_keras(
 
     return Checkpoint(
         {names[id(v)]: to_array(v) for v in model.trainable_variables},
-        of_rule(slots, f"Keras's {type(optimizer).__name__}", rules),
+        SavedSlots(slots, f"Keras's {type(optimizer).__name__}", rules),
         int(to_array(optimizer.iterations)),
         _groups(optimizer, trained),
     )
@@ -136,7 +138,8 @@ def _names(model: Any) -> dict[int, str]:
     paths = {id(v): v.path.removeprefix(f"{model.name}/") for v in model.trainable_variables}
     uses = Counter(paths.values())
     names = {key: path for key, path in paths.items() if uses[path] == 1}
-    taken, nested = set(names.values()), dict(_nested_paths(model, ""))
+    taken = set(names.values())
+    nested = dict(_nested_paths(model, ""))
     for key in [key for key in paths if key not in names]:
         name = stem = nested.get(key, paths[key])
         number = 0
@@ -158,7 +161,8 @@ def _nested_paths(model: Any, prefix: str) -> Iterator[tuple[int, str]]:
 
 
 def _check_variables(trained: dict[str, Any], ignore_constraints: bool) -> None:
-    if overwritten := [name for name, v in trained.items() if v.overwrite_with_gradient]:
+    overwritten = [name for name, v in trained.items() if v.overwrite_with_gradient]
+    if overwritten:
         raise ValueError(
             f"Keras overwrites {overwritten} with their gradients (overwrite_with_gradient), "
             "which no optimizer here does."

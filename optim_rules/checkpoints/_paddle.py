@@ -9,8 +9,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from optim_rules._step.slots import SavedSlots
 from optim_rules.checkpoints import _powers
-from optim_rules.checkpoints._common import Arrays, Checkpoint, of_rule, slot_like, to_array
+from optim_rules.checkpoints._common import Arrays, Checkpoint, slot_like, to_array
 
 _NAME_TABLE = "StructuredToParameterName@@"
 _POWERS = {"beta1_pow_acc": "beta1", "beta2_pow_acc": "beta2"}
@@ -67,7 +68,8 @@ def from_paddle(
     keys = _slot_keys(optimizer, names)
     found = {slot for slot, _ in keys}
     kind = next((kind for kind, (slots, _) in _KINDS.items() if found <= slots), None)
-    source, rules = f"Paddle's {kind or sorted(found)}", _KINDS[kind][1] if kind else []
+    source = f"Paddle's {kind or sorted(found)}"
+    rules = _KINDS[kind][1] if kind else []
     slots: dict[str, dict[str, Any]] = defaultdict(dict)
     powers: dict[str, dict[str, np.floating]] = defaultdict(dict)
     for (slot, name), key in keys.items():
@@ -91,7 +93,7 @@ def from_paddle(
             "step, so write yours to go on from that state.",
             stacklevel=2,
         )
-    arrays: dict[str, Arrays] = of_rule(slots, source, rules) if found else {}
+    arrays: dict[str, Arrays] = SavedSlots(slots, source, rules) if found else {}
     return Checkpoint(params, arrays, step)
 
 
@@ -102,7 +104,8 @@ def _array(tensor: Any) -> np.ndarray:
 
 def _names(model: Mapping[str, Any]) -> dict[str, str]:
     """The parameters' names by the internal ones, which the optimizer uses."""
-    table, names = model.get(_NAME_TABLE, {}), dict[str, str]()
+    table = model.get(_NAME_TABLE, {})
+    names = dict[str, str]()
     for name, tensor in model.items():
         if name == _NAME_TABLE:
             continue
@@ -145,7 +148,8 @@ def _slot_keys(optimizer: Mapping[str, Any], names: dict[str, str]) -> dict[tupl
     tail = min(shared, key=len)
     keys: dict[tuple[str, str], str] = {}
     for key, (slot, owners) in parsed.items():
-        if (other := keys.setdefault((slot, owners[tail]), key)) != key:
+        other = keys.setdefault((slot, owners[tail]), key)
+        if other != key:
             raise ValueError(f"{other!r} and {key!r} are two optimizers' state for one parameter.")
     return keys
 

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from optim_rules._step.slots import SavedSlots
 from optim_rules._tree.paths import Tree, flatten
-from optim_rules.checkpoints._common import Checkpoint, of_rule, slot_like, to_array
+from optim_rules.checkpoints._common import Checkpoint, slot_like, to_array
 from optim_rules.checkpoints._pytorch_files import parts_of
 from optim_rules.checkpoints._pytorch_names import owners, respell, stated_names
 from optim_rules.checkpoints._pytorch_rules import SCALARS, arguments_of, needed_slots, rules_of
@@ -64,20 +65,23 @@ def from_pytorch(
             if slot != "step":
                 slots[slot][name] = _slot(params[name], slot, value, name)
 
-    if counts := [int(entries["step"]) for entries in states.values() if "step" in entries]:
+    counts = [int(entries["step"]) for entries in states.values() if "step" in entries]
+    if counts:
         step = max(*counts, step or 0)
     elif step is None and "sgd" not in rules and not slots:
         step = 0
     elif step is None and steps_per_epoch and isinstance(scheduler, Mapping):
         step = updates_made(scheduler, pace)
-    if own_counts := _own_counts(saved, states, step):
+    own_counts = _own_counts(saved, states, step)
+    if own_counts:
         slots["step"] = {name_of[key]: count for key, count in own_counts.items()}
 
     owned = ([name_of[key] for key in group["params"]] for group in saved)
     schedules = (scheduled(group, scheduler, step, pace) for group in saved)
     groups = [(own, a | b) for own, a, b in zip(owned, arguments, schedules)]
-    source, ours = f"PyTorch's {' or '.join(rules)}", [f"pytorch.{rule}" for rule in rules]
-    return Checkpoint(params, of_rule(slots, source, ours), step, groups)
+    source = f"PyTorch's {' or '.join(rules)}"
+    ours = [f"pytorch.{rule}" for rule in rules]
+    return Checkpoint(params, SavedSlots(slots, source, ours), step, groups)
 
 
 def to_pytorch(
@@ -108,7 +112,8 @@ def to_pytorch(
     saved["state"] = {}
     for group, live in zip(saved["param_groups"], optimizer.param_groups):
         for key, tensor in zip(group["params"], live["params"]):
-            name, count = name_of[key], int(values[key].pop("step", step))
+            name = name_of[key]
+            count = int(values[key].pop("step", step))
             if count and (values[key] or not slots):  # None in every slot marks a frozen parameter.
                 _check_slots(group, values[key].keys(), name)
             entries = {
@@ -126,7 +131,8 @@ def to_pytorch(
 
 def _rules(group: Mapping[str, Any], states: Mapping[Any, Mapping[str, Any]]) -> list[str]:
     slots = {slot for key in group["params"] for slot in states.get(key, ())} - {"step"}
-    if rules := rules_of(group, slots):
+    rules = rules_of(group, slots)
+    if rules:
         return rules
     raise ValueError(
         f"No rule of the PyTorch dialect has the slots {sorted(slots)} and the arguments "
@@ -138,7 +144,8 @@ def _own_counts(
     groups: Sequence[Mapping[str, Any]], states: Mapping[Any, Mapping[str, Any]], step: int | None
 ) -> dict[Any, int]:
     """Each parameter's count of updates, if one shared count does not serve."""
-    counts, needed = {}, False
+    counts = {}
+    needed = False
     for group in groups:
         plain_sgd = not group.keys() & {"eps", "betas"} and not group.get("momentum")
         for key in group["params"]:

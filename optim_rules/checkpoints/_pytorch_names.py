@@ -21,13 +21,15 @@ def owners(
     in_order: bool,
 ) -> dict[Any, str]:
     """The model's name for each key of the optimizer's state."""
-    if strays := optimizer["state"].keys() - set(_keys(optimizer)):
+    strays = optimizer["state"].keys() - set(_keys(optimizer))
+    if strays:
         raise ValueError(f"The optimizer has state for {strays}, which no group lists.")
     stated = stated_names(optimizer, names)
     found = respell(stated, model, "the model") if stated else _infer(model, optimizer, in_order)
     seen: dict[Any, Any] = {}
     for key, name in found.items():
-        if (first := seen.setdefault(_storage(model[name]), key)) != key:
+        first = seen.setdefault(_storage(model[name]), key)
+        if first != key:
             tied = "" if found[first] == name else f", which is tied to {found[first]!r}"
             raise ValueError(
                 f"The optimizer's entries {first!r} and {key!r} both belong to {name!r}{tied}. A "
@@ -52,7 +54,8 @@ def stated_names(optimizer: Mapping[str, Any], names: Sequence[str] | None) -> d
     names = own if names is None else list(names)
     if len(set(names)) != len(keys) or len(names) != len(keys):
         raise ValueError(f"The optimizer has {len(keys)} parameters, but names is {names}.")
-    theirs, ours = [_bare(name) for name in own], [_bare(name) for name in names]
+    theirs = [_bare(name) for name in own]
+    ours = [_bare(name) for name in names]
     if theirs != ours and sorted(theirs) == sorted(ours):
         raise ValueError(f"names is {names}, but the optimizer says {own}. Leave names out.")
     return dict(zip(keys, names))
@@ -65,7 +68,8 @@ def respell(names: Mapping[Any, str], known: Collection[str], where: str) -> dic
     spellings = defaultdict(list)
     for name in known:
         spellings[_bare(name)].append(name)
-    if unknown := [name for name in names.values() if len(spellings[_bare(name)]) != 1]:
+    unknown = [name for name in names.values() if len(spellings[_bare(name)]) != 1]
+    if unknown:
         raise ValueError(
             f"{unknown} are not in {where}, which has {list(known)}. If they were renamed on "
             "saving, as Transformers does, load the model and take its state_dict()."
@@ -82,7 +86,8 @@ def _infer(
     for name, shape in candidates.items():
         by_shape[shape].append(name)
     shapes = {key: _shape(optimizer["state"].get(key, {})) for key in _keys(optimizer)}
-    if lost := {k: shape for k, shape in shapes.items() if shape not in (None, *by_shape)}:
+    lost = {k: shape for k, shape in shapes.items() if shape not in (None, *by_shape)}
+    if lost:
         raise ValueError(
             f"No parameter of the model has the shape of the optimizer's entries {lost}. Check "
             "that the two files are from one run, and gather state that is sharded or flattened."
@@ -116,7 +121,8 @@ def _in_order(
     shapes: Iterable[tuple[Any, Any]], candidates: Iterable[tuple[str, Any]]
 ) -> dict[Any, str]:
     """Gives each entry the next candidate that fits it; empty if they run out."""
-    found, remaining = {}, iter(candidates)
+    found = {}
+    remaining = iter(candidates)
     for key, wanted in shapes:
         name = next((name for name, shape in remaining if wanted in (None, shape)), None)
         if name is None:

@@ -37,13 +37,15 @@ _FOREIGN = frozenset(
 def arguments_of(group: Mapping[str, Any]) -> dict[str, Any]:
     """A group's entries that a dialect takes. Those that may change the arithmetic are refused."""
     others = group.keys() - _ANY_ARGUMENT - SCHEDULER_KEYS - {"params", "param_names"}
-    if foreign := {key: group[key] for key in sorted(others & _FOREIGN)}:
+    foreign = {key: group[key] for key in sorted(others & _FOREIGN)}
+    if foreign:
         raise ValueError(
             f"A parameter group has {foreign}, so its rule is none of the PyTorch dialect's "
             f"{list(_RULES)} and cannot be carried over. To accept other numbers, pass "
             f"ignore={list(foreign)}."
         )
-    if unknown := sorted(key for key in others if not isinstance(group[key], str | None)):
+    unknown = sorted(key for key in others if not isinstance(group[key], str | None))
+    if unknown:
         raise ValueError(
             f"A parameter group has {unknown}, which no rule here reads, so they cannot be carried "
             f"over. Apply them to its arguments yourself, and pass ignore={unknown}."

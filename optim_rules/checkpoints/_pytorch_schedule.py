@@ -51,7 +51,8 @@ def scheduled(
 ) -> dict[str, Any]:
     """The arguments of a group that its scheduler sets, as functions of the count of updates."""
     if scheduler is None:
-        if notes := sorted(group.keys() & SCHEDULER_KEYS):
+        notes = sorted(group.keys() & SCHEDULER_KEYS)
+        if notes:
             raise ValueError(
                 f"A parameter group has {notes}, so a scheduler sets its rate. Pass scheduler=, "
                 f"its state dict or {_AS_FUNCTION}; or ignore={notes} to freeze the rate."
@@ -61,7 +62,9 @@ def scheduled(
         rate = scheduler(float(group.get("initial_lr", group["lr"])))
         if not callable(rate):
             raise TypeError(f"scheduler must be {_AS_FUNCTION}, but it returned {rate!r}.")
-        period, stride, lead = pace.steps_per_epoch or 1, pace.scheduler_steps or 1, 0
+        period = pace.steps_per_epoch or 1
+        stride = pace.scheduler_steps or 1
+        lead = 0
         position = None if step is None else step // period * stride
     else:
         rate = _rebuild(scheduler, group)
@@ -109,7 +112,8 @@ def _is_saved_rate(rate: float, group: Mapping[str, Any]) -> bool:
 
 def _fitted(pace: Pace, position: int, step: int | None) -> tuple[int, int, int]:
     """The updates to a call of the scheduler, its steps in a call, and how many it is ahead."""
-    period, stride = pace.steps_per_epoch or 1, pace.scheduler_steps or 1
+    period = pace.steps_per_epoch or 1
+    stride = pace.scheduler_steps or 1
     if period == 1 and pace.scheduler_steps is None and step and position % step == 0:
         stride = max(position // step, 1)
         if 0 < position - step <= _MOST_SKIPPED:
@@ -171,7 +175,8 @@ def _rebuild(state: Mapping[str, Any], group: Mapping[str, Any]) -> Any:
     if "_milestones" in state and not any("_schedule_phases" in part for part in parts):
         return schedulers.sequential_lr([_rebuild(p, group) for p in parts], state["_milestones"])
     arguments = {k: v for k, v in state.items() if k not in _PROGRESS and not k.startswith("_")}
-    if (build := _BY_ARGUMENTS.get(frozenset(arguments))) is None:
+    build = _BY_ARGUMENTS.get(frozenset(arguments))
+    if build is None:
         kind = "LambdaLR, whose function is not saved," if "lr_lambdas" in state else list(state)
         raise ValueError(
             f"The scheduler {kind} cannot be rebuilt from its state. As scheduler=, pass "

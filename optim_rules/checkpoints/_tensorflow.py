@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from optim_rules._step.slots import SavedSlots
 from optim_rules.checkpoints import _powers
-from optim_rules.checkpoints._common import Arrays, Checkpoint, of_rule
+from optim_rules.checkpoints._common import Arrays, Checkpoint
 
-_RMSPROP, _ADAM = ["tf1.rmsprop", "tf_contrib.rmsprop"], ["tf1.adam", "tf_contrib.lazy_adam"]
+_RMSPROP = ["tf1.rmsprop", "tf_contrib.rmsprop"]
+_ADAM = ["tf1.adam", "tf_contrib.lazy_adam"]
 # A rule's slots in the order of their creation, which is how TensorFlow 1 numbers them.
 _TF1: dict[str, tuple[list[str], list[str]]] = {
     "Adadelta": (["accum accum_update"], ["tf1.adadelta"]),
@@ -99,7 +101,8 @@ def from_tensorflow(
     seen: dict[str, dict[str, str]] = {}
     for part in found:
         for name, keys in part.slots.items():
-            if (other := seen.setdefault(name, keys)) is not keys:
+            other = seen.setdefault(name, keys)
+            if other is not keys:
                 both = [*other.values(), *keys.values()]
                 raise ValueError(f"{name!r} has the slots of two optimizers, {both}. {_CHOOSE}")
             for slot, key in keys.items():
@@ -117,7 +120,9 @@ def from_tensorflow(
     rules = [rule for part in found for rule in part.rules] if all(p.rules for p in found) else []
     groups = [(list(part.slots), part.arguments) for part in found]
     has_arguments = any(part.arguments for part in found)
-    return Checkpoint(params, of_rule(slots, source, rules), step, groups if has_arguments else [])
+    return Checkpoint(
+        params, SavedSlots(slots, source, rules), step, groups if has_arguments else []
+    )
 
 
 def _kind(leaf: str, renamed: Mapping[str, str]) -> tuple[str, int] | None:
@@ -198,7 +203,8 @@ def _by_scope(arrays: Arrays) -> list[_Found]:
         lambda: defaultdict(dict)
     )
     for key, array in arrays.items():
-        if match := _SCOPED.fullmatch(key):
+        match = _SCOPED.fullmatch(key)
+        if match:
             scope, kind, variable, slot = match.groups()
             if variable in arrays and arrays[variable].shape == array.shape:
                 scopes[scope, kind][variable][slot] = key
@@ -219,7 +225,8 @@ def _by_object(arrays: Arrays, graph: np.ndarray) -> list[_Found]:
     """A `Checkpoint`'s slots are `<variable>/.OPTIMIZER_SLOT/<optimizer>/<slot>`."""
     scopes: dict[str, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
     for key in arrays:
-        if match := re.fullmatch(r"(.+)/\.OPTIMIZER_SLOT/(.+)/([^/]+)", key):
+        match = re.fullmatch(r"(.+)/\.OPTIMIZER_SLOT/(.+)/([^/]+)", key)
+        if match:
             scopes[match[2]][match[1]][match[3]] = key
     return [_identified(scope, slots, arrays, graph.item()) for scope, slots in scopes.items()]
 
@@ -254,7 +261,8 @@ def _step(arrays: Arrays, found: list[_Found], betas: _powers.Betas) -> int | No
     pairs: dict[str, dict[str, np.floating]] = defaultdict(dict)
     if any(part.rules == _ADAM for part in found):
         for key, array in arrays.items():
-            if match := _POWER.fullmatch(key):
+            match = _POWER.fullmatch(key)
+            if match:
                 pairs[key.replace("beta2_power", "beta1_power")][match[2]] = array.flat[0]
     steps |= {key: _adam_step(key, pair, betas, shared) for key, pair in pairs.items()}
     if len(set(steps.values())) > 1:

@@ -19,7 +19,9 @@ import optax
 from optim_rules import sparse
 from optim_rules.demo._corpus import NEGATIVES, Batch, Corpus, read_text
 
-BUCKETS, WIDTH, BATCH_SIZE = 2**20, 64, 512
+BUCKETS = 2**20
+WIDTH = 64
+BATCH_SIZE = 512
 OPTIMIZERS: dict[str, dict[str, float]] = {
     "rmsprop": dict(learning_rate=1e-3, momentum=0.9),
     "adadelta": dict(learning_rate=3.0),
@@ -46,9 +48,11 @@ def loss_fn(params: Params, batch: Batch) -> jax.Array:
 
 def train(step: Callable[..., Any], run: Any, corpus: Corpus, steps: int) -> tuple[Any, float]:
     """Returns the last run and the median time of a step, in ms."""
-    rng, times = np.random.default_rng(1), []
+    rng = np.random.default_rng(1)
+    times = []
     for i in range(1, steps + 1):
-        batch, started = corpus.batch(rng, BATCH_SIZE), time.perf_counter()
+        batch = corpus.batch(rng, BATCH_SIZE)
+        started = time.perf_counter()
         run, loss = jax.block_until_ready(step(run, batch))
         times.append(time.perf_counter() - started)
         if steps >= 10 and i % (steps // 10) == 0:

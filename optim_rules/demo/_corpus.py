@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-SUBWORDS, NEGATIVES, WINDOW = 16, 5, 4
+SUBWORDS = 16
+NEGATIVES = 5
+WINDOW = 4
 MAX_VOCABULARY = 50_000
 # Scripts written without spaces: each character counts as a word.
 UNSPACED = "CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR"
@@ -35,10 +37,12 @@ def read_text(path: Path | None, encoding: str = "utf-8") -> str:
     text = data.decode(encoding, errors="replace")  # Corpora have stray bytes.
     if text.count("\0") > len(text) / 100:
         raise ValueError(f"it is not {encoding} text; name its --encoding, such as utf-16")
-    if word := re.search(r"\w\N{REPLACEMENT CHARACTER}|\N{REPLACEMENT CHARACTER}\w", text):
+    word = re.search(r"\w\N{REPLACEMENT CHARACTER}|\N{REPLACEMENT CHARACTER}\w", text)
+    if word:
         near = text[max(word.start() - 10, 0) : word.end() + 10]
         raise ValueError(f"{near!r} is not {encoding} text; name its --encoding, such as cp1252")
-    if lost := text.count("\N{REPLACEMENT CHARACTER}"):
+    lost = text.count("\N{REPLACEMENT CHARACTER}")
+    if lost:
         message = f"{path} has {lost:,} characters that are not {encoding}; check --encoding."
         warnings.warn(message, stacklevel=2)
     return text
@@ -72,7 +76,8 @@ class Corpus:
         ids = {word: i for i, word in enumerate(self.vocabulary)}
         tokens = np.array([ids[word] for word in words if word in ids], np.int32)
         # As in word2vec, most occurrences of the commonest words are dropped.
-        counts, rng = np.bincount(tokens), np.random.default_rng(0)
+        counts = np.bincount(tokens)
+        rng = np.random.default_rng(0)
         tokens = tokens[rng.random(len(tokens)) ** 2 < max(len(tokens) / 2000, 50) / counts[tokens]]
         held_out = np.arange(len(tokens)) // min(100, len(tokens) // 10) % 10 == 9
         self._parts = tokens[~held_out], tokens[held_out]

@@ -50,7 +50,7 @@ def rmsprop(
     gradient_accumulation_steps: Accumulation = None,
     name: str | None = None,
 ) -> Optimizer:
-    """`RMSprop`: epsilon is inside the root. A sparse step costs the table; see `sparse.exact`."""
+    """`RMSprop`: epsilon is inside the root. A sparse step costs the table; see `sparse.jit`."""
     return chain(
         scale_by_rms(rho, epsilon, centered=centered),
         scale(learning_rate),
@@ -78,7 +78,7 @@ def adadelta(
     gradient_accumulation_steps: Accumulation = None,
     name: str | None = None,
 ) -> Optimizer:
-    """`Adadelta`. A sparse step costs the table; see `sparse.exact`."""
+    """`Adadelta`. A sparse step costs the table; see `sparse.jit`."""
     return chain(
         scale_by_adadelta(rho, epsilon),
         scale_by_learning_rate(learning_rate),
@@ -106,7 +106,7 @@ def sgd(
 ) -> Optimizer:
     """`SGD`: the rate is inside the buffer.
 
-    With momentum or weight decay a sparse step costs the table; see `sparse.exact`.
+    With momentum or weight decay a sparse step costs the table; see `sparse.jit`.
     """
     return chain(
         scale_by_learning_rate(learning_rate),
@@ -135,7 +135,7 @@ def adagrad(
 ) -> Optimizer:
     """`Adagrad`: epsilon is inside the root.
 
-    With weight decay a sparse step costs the table; see `sparse.exact`.
+    With weight decay a sparse step costs the table; see `sparse.jit`.
     """
     return chain(
         scale_by_rss(initial_accumulator_value, epsilon),
@@ -166,7 +166,7 @@ def adam(
 ) -> Optimizer:
     """`Adam`: epsilon is added before the bias correction.
 
-    A sparse step costs the table; see `sparse.exact`.
+    A sparse step costs the table; see `sparse.jit`.
     """
     return chain(
         adam_moments(beta_1, beta_2, epsilon, amsgrad=amsgrad, eps_before_correction=True),
@@ -195,7 +195,7 @@ def adamw(
     gradient_accumulation_steps: Accumulation = None,
     name: str | None = None,
 ) -> Optimizer:
-    """`AdamW`: `adam` with decay on. A sparse step costs the table; see `sparse.exact`."""
+    """`AdamW`: `adam` with decay on. A sparse step costs the table; see `sparse.jit`."""
     clips = clipnorm, clipvalue, global_clipnorm
     return adam(learning_rate, beta_1, beta_2, epsilon, amsgrad, weight_decay, *clips)
 
@@ -220,7 +220,7 @@ def ftrl(
     gradient_accumulation_steps: Accumulation = None,
     name: str | None = None,
 ) -> Optimizer:
-    """`Ftrl`. A sparse step costs the table and zeroes rows never listed; see `sparse.exact`."""
+    """`Ftrl`. A sparse step costs the table and zeroes rows never listed; see `sparse.jit`."""
     rule = follow_leader(
         learning_rate,
         learning_rate_power,
@@ -250,7 +250,7 @@ def lion(
     gradient_accumulation_steps: Accumulation = None,
     name: str | None = None,
 ) -> Optimizer:
-    """`Lion`. A sparse step costs the table; see `sparse.exact`."""
+    """`Lion`. A sparse step costs the table; see `sparse.jit`."""
     return chain(
         sign_of_momentum(beta_1, beta_2),
         scale_by_learning_rate(learning_rate),

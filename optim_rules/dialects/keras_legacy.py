@@ -41,7 +41,7 @@ def rmsprop(
     """`RMSprop`, which is two rules.
 
     With momentum, epsilon is inside the root and a sparse step is lazy. Without, epsilon is
-    outside, and a sparse step is dense and costs the table; see `sparse.exact`.
+    outside, and a sparse step is dense and costs the table; see `sparse.jit`.
     """
     with_momentum: Any = is_on(momentum)
     return chain(
@@ -146,7 +146,7 @@ def adam(
 ) -> Optimizer:
     """`Adam`: epsilon is added before the bias correction.
 
-    A sparse step is dense and costs the table; see `sparse.exact`.
+    A sparse step is dense and costs the table; see `sparse.jit`.
     """
     epsilon = _epsilon(epsilon)
     return chain(

@@ -1,7 +1,7 @@
 """`paddle.optimizer` of PaddlePaddle 3.
 
 A sparse step is dense, as in Paddle, and costs the table unless a docstring says otherwise;
-`sparse.exact` gives the same at the rows' cost. The faults of Paddle's kernels are not copied.
+`sparse.jit` gives the same at the rows' cost. The faults of Paddle's kernels are not copied.
 """
 
 from typing import Annotated, Any
@@ -23,7 +23,8 @@ class _DecayRange(Range):
 
     def __call__(self, name: str, value: Any) -> Hyperparameter:
         if hasattr(value, "_coeff"):
-            if (kind := type(value).__name__) != "L2Decay":
+            kind = type(value).__name__
+            if kind != "L2Decay":
                 raise ValueError(f"{name}={kind} is not supported. Add its penalty to the loss.")
             value = value._coeff
         return super().__call__(name, value)
@@ -55,7 +56,7 @@ def rmsprop(
     grad_clip: GradClip = None,
     name: str | None = None,
 ) -> Optimizer:
-    """`RMSProp`: epsilon is inside the root. A sparse step costs the table; see `sparse.exact`."""
+    """`RMSProp`: epsilon is inside the root. A sparse step costs the table; see `sparse.jit`."""
     return chain(
         _decay(weight_decay),
         scale_by_rms(rho, epsilon, centered=centered),
@@ -102,7 +103,7 @@ def sgd(
 ) -> Optimizer:
     """`Momentum`; Paddle's `SGD` is `momentum=0`.
 
-    With momentum or weight decay a sparse step costs the table; see `sparse.exact`.
+    With momentum or weight decay a sparse step costs the table; see `sparse.jit`.
     `rescale_grad` scales every gradient, as documented; Paddle's dense CPU kernel ignores it.
     """
     return chain(
@@ -151,7 +152,7 @@ def adam(
     amsgrad: bool = False,
     name: str | None = None,
 ) -> Optimizer:
-    """`Adam`. Without `lazy_mode` a sparse step costs the table; see `sparse.exact`.
+    """`Adam`. Without `lazy_mode` a sparse step costs the table; see `sparse.jit`.
 
     With weight decay Paddle refuses sparse gradients, and ours is lazy.
     """

@@ -125,7 +125,7 @@ def sgd(
 ) -> Optimizer:
     """`SGD`: the rate is outside the buffer.
 
-    With momentum, a sparse step is dense and costs the table; `sparse.exact` gives the same at
+    With momentum, a sparse step is dense and costs the table; `sparse.jit` gives the same at
     the rows' cost. With weight decay PyTorch refuses sparse gradients, and ours is lazy.
     """
     momentum = cycled(lr, momentum)

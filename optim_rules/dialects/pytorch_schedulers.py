@@ -50,7 +50,8 @@ def multi_step_lr(
         >>> [float(multi_step_lr(8.0, [1, 3], gamma=0.5)(count)) for count in range(4)]
         [8.0, 4.0, 4.0, 2.0]
     """
-    lr, gamma = _number("lr", lr), _number("gamma", gamma)
+    lr = _number("lr", lr)
+    gamma = _number("gamma", gamma)
     steps = sorted(_milestones(milestones))
     rates = [optax.constant_schedule(lr * gamma**i) for i in range(len(steps) + 1)]
     return _schedule(optax.join_schedules(rates, steps), last_epoch)
@@ -59,7 +60,8 @@ def multi_step_lr(
 def exponential_lr(lr: float, gamma: float, last_epoch: int = -1) -> Schedule:
     """`ExponentialLR`: multiplies the rate by `gamma` every step."""
     # Optax rounds gamma to float32 first, an error that grows with the count.
-    lr, log = _number("lr", lr), math.log(_number("gamma", gamma, Positive))
+    lr = _number("lr", lr)
+    log = math.log(_number("gamma", gamma, Positive))
     return _schedule(lambda t: lr * jnp.exp(t.astype(float) * log), last_epoch)
 
 
@@ -67,7 +69,8 @@ def constant_lr(
     lr: float, factor: float = 1.0 / 3, total_iters: int = 5, last_epoch: int = -1
 ) -> Schedule:
     """`ConstantLR`: `lr * factor` for `total_iters` steps, then `lr`."""
-    lr, factor = _number("lr", lr), _number("factor", factor, Fraction)
+    lr = _number("lr", lr)
+    factor = _number("factor", factor, Fraction)
     total_iters = _whole("total_iters", total_iters)
     return _schedule(lambda t: jnp.where(t < total_iters, lr * factor, lr), last_epoch)
 
@@ -91,7 +94,8 @@ def polynomial_lr(
     lr: float, total_iters: int = 5, power: float = 1.0, last_epoch: int = -1
 ) -> Schedule:
     """`PolynomialLR`: `lr * (1 - count / total_iters) ** power`, then 0."""
-    lr, power = _number("lr", lr), _number("power", power)
+    lr = _number("lr", lr)
+    power = _number("power", power)
     total = _whole("total_iters", total_iters, 0)
 
     def rate(t: jax.Array) -> ArrayLike:
@@ -105,7 +109,9 @@ def cosine_annealing_lr(
     lr: float, T_max: int, eta_min: float = 0.0, last_epoch: int = -1
 ) -> Schedule:
     """`CosineAnnealingLR`. After `T_max` the rate rises again, where Optax's stays down."""
-    lr, eta_min, T_max = _number("lr", lr), _number("eta_min", eta_min), _whole("T_max", T_max)
+    lr = _number("lr", lr)
+    eta_min = _number("eta_min", eta_min)
+    T_max = _whole("T_max", T_max)
     period = min(2 * T_max, _MAX_COUNT)
     return _schedule(lambda t: _cosine(lr, eta_min, (t % period).astype(float) / T_max), last_epoch)
 
@@ -114,15 +120,19 @@ def cosine_annealing_warm_restarts(
     lr: float, T_0: int, T_mult: int = 1, eta_min: float = 0.0, last_epoch: int = -1
 ) -> Schedule:
     """`CosineAnnealingWarmRestarts`: each cycle is `T_mult` times as long as the last."""
-    lr, eta_min = _number("lr", lr), _number("eta_min", eta_min)
-    T_0, T_mult = _whole("T_0", T_0), _whole("T_mult", T_mult)
+    lr = _number("lr", lr)
+    eta_min = _number("eta_min", eta_min)
+    T_0 = _whole("T_0", T_0)
+    T_mult = _whole("T_mult", T_mult)
 
     def rate(t: jax.Array) -> jax.Array:
         done = (t % T_0).astype(float) / T_0
-        start, length = T_0, T_0 * T_mult
+        start = T_0
+        length = T_0 * T_mult
         while T_mult > 1 and start <= _MAX_COUNT:  # A logarithm would misplace some restarts.
             done = jnp.where(t < start, done, (t - start).astype(float) / float(length))
-            start, length = start + length, length * T_mult
+            start = start + length
+            length = length * T_mult
         return _cosine(lr, eta_min, done)
 
     return _schedule(rate, last_epoch)

@@ -98,7 +98,7 @@ def adam(
 ) -> Optimizer:
     """`AdamOptimizer`: epsilon is added before the bias correction.
 
-    A sparse step is dense and costs the table; `sparse.exact` gives the same at the rows' cost.
+    A sparse step is dense and costs the table; `sparse.jit` gives the same at the rows' cost.
     """
     return chain(
         adam_moments(beta1, beta2, epsilon, eps_before_correction=True),

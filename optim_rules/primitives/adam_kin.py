@@ -33,8 +33,10 @@ def nadam_moments(b1: Any, b2: Any, eps: Any, momentum_decay: Any) -> Optimizer:
     def step(
         g: jax.Array, row: Row, b2: Any, eps: Any, mu_product: Any, **values: Any
     ) -> jax.Array:
-        t, (g, mu, nu) = row.step_number, _moments(g, row, values["b1"], b2)
-        now, later = momentum(t, **values), momentum(t + 1, **values)
+        t = row.step_number
+        (g, mu, nu) = _moments(g, row, values["b1"], b2)
+        now = momentum(t, **values)
+        later = momentum(t + 1, **values)
         mean = g * ((1 - now) / (1 - mu_product)) + mu * (later / (1 - mu_product * later))
         return divide_by_root(mean, nu * (1 / bias(b2, t)), 0.0, eps)
 
@@ -47,11 +49,14 @@ def radam_moments(b1: Any, b2: Any, eps: Any) -> Optimizer:
     """Adam, rectified by how many squares `nu` has seen, and momentum until there are 5."""
 
     def step(g: jax.Array, row: Row, b1: Any, b2: Any, eps: Any) -> jax.Array:
-        t, (g, mu, nu) = row.step_number, _moments(g, row, b1, b2)
-        limit, rate = 2 / (1 - b2) - 1, -jnp.log1p(jnp.asarray(b2 - 1, t.dtype))
+        t = row.step_number
+        (g, mu, nu) = _moments(g, row, b1, b2)
+        limit = 2 / (1 - b2) - 1
+        rate = -jnp.log1p(jnp.asarray(b2 - 1, t.dtype))
         # limit - 2 * t * b2**t / (1 - b2**t), which as written costs float32 four digits.
         length = 1 + 2 * (t * _gap(t * rate) - _gap(rate))
-        enough, limit = length > 5, jnp.maximum(jnp.asarray(limit, t.dtype), 5)
+        enough = length > 5
+        limit = jnp.maximum(jnp.asarray(limit, t.dtype), 5)
         length = jnp.maximum(length, 5)
         share = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
         mean = mu * (1 / bias(b1, t))
@@ -68,6 +73,7 @@ def _moments(g: jax.Array, row: Row, b1: Any, b2: Any) -> tuple[jax.Array, jax.A
 
 def _gap(x: jax.Array) -> jax.Array:
     """1 / x - 1 / expm1(x), by its series where the two nearly cancel."""
-    small, large = jnp.minimum(x, 0.1), jnp.maximum(x, 0.1)
+    small = jnp.minimum(x, 0.1)
+    large = jnp.maximum(x, 0.1)
     series = 1 / 2 - small / 12 + small**3 / 720 - small**5 / 30_240 + small**7 / 1_209_600
     return jnp.where(x < 0.1, series, 1 / large + jnp.exp(-large) / jnp.expm1(-large))

@@ -39,4 +39,4 @@ def clipping(by_value: Any, by_norm: Any, by_global_norm: Any) -> Clip | None:
 
 
 def _shrinkage(arrays: list[jax.Array], limit: Any) -> jax.Array:
-    return limit / jnp.maximum(root(sum((square(x).sum() for x in arrays), 0.0)), limit)
+    return limit / jnp.maximum(root(jnp.asarray(sum(square(x).sum() for x in arrays))), limit)

@@ -39,7 +39,8 @@ def _step(
     decay: Any,
 ) -> jax.Array:
     g, squares = bounded_with_square(g, row)
-    param, old = row.param * (1 - rate * decay), row.load(row.slots["accumulator"])
+    param = row.param * (1 - rate * decay)
+    old = row.load(row.slots["accumulator"])
     new = row.accumulate("accumulator", 1.0, squares)
     if isinstance(power, float) and power == -0.5:
         scale = root(new)

@@ -2,6 +2,7 @@
 
 from optim_rules._grad.embedding_bag import embedding_bag
 from optim_rules._grad.gradients import grad, value_and_grad
+from optim_rules._grad.lazy import lazy
 from optim_rules._grad.transport import accumulate, add, pack, pmean, psum, unpack
 from optim_rules._jit import jit
 from optim_rules._jit.keras_fit import jit_keras
@@ -9,9 +10,8 @@ from optim_rules._rows.helpers import gather_rows, scatter_rows, segment_sum_row
 from optim_rules._rows.ids import check_indices
 from optim_rules._rows.row_sparse import RowSparse
 from optim_rules._state import Run
-from optim_rules._step.exact_mode import catch_up, current_params, exact, flush
-from optim_rules._step.lazy import lazy
 from optim_rules._trainer import Trainer
+from optim_rules._trainer.upgrading import upgrade
 from optim_rules._tree.selection import labels
 
 __all__ = [
@@ -20,12 +20,8 @@ __all__ = [
     "Trainer",
     "accumulate",
     "add",
-    "catch_up",
     "check_indices",
-    "current_params",
     "embedding_bag",
-    "exact",
-    "flush",
     "gather_rows",
     "grad",
     "jit",
@@ -38,5 +34,6 @@ __all__ = [
     "scatter_rows",
     "segment_sum_rows",
     "unpack",
+    "upgrade",
     "value_and_grad",
 ]

@@ -50,9 +50,9 @@ COUNTED = {
     "lazy": (optax.adamw(COSINE), False, 3, 0),
     "exact": (optax.adamw(COSINE), True, 4, 0),
     "clipped": (optax.chain(optax.clip_by_global_norm(1), optax.sgd(0.1, 0.9)), True, 3, 0),
-    "ours": (rules.adamw(COSINE), True, 4, 1),
+    "ours": (rules.adamw(COSINE), True, 4, 0),
     "endless schedule": (optax.adamw(lambda t: 1e-3 / jnp.sqrt(t + 1)), True, 4, 1),
-    "ours, endless": (rules.adamw(lambda t: 1e-3 / jnp.sqrt(t + 1)), True, 4, 2),
+    "ours, endless": (rules.adamw(lambda t: 1e-3 / jnp.sqrt(t + 1)), True, 4, 1),
     "replay": (optax.chain(optax.add_decayed_weights(0.1), optax.adam(0.1)), True, 4, 1),
     "in turn": (rules.dialects.caffe2.adagrad(0.1), False, 2, 0),
 }

@@ -24,7 +24,7 @@ LIBC = {"bzero", "cosf", "free", "madvise", "malloc", "memcpy", "memset", "powf"
 
 def loss(params, ids):
     rows = params["large"][ids[:, 0]] + sparse.embedding_bag(params["large"], ids)
-    return jnp.sum(rows.astype("float32") ** 2) + params["small"][ids % 4].sum()
+    return jnp.sum(rows.astype("float32") ** 2) + params["small"][ids % 4].sum() + params["w"].sum()
 
 
 def generated(dtype):
@@ -32,7 +32,11 @@ def generated(dtype):
     shared, found = ir.Module(), []
     threads.define(shared)
     pages.define(shared)
-    params = {"large": jnp.ones((40_000, 70), dtype), "small": jnp.ones((4, 70))}
+    params = {
+        "large": jnp.ones((40_000, 70), dtype),
+        "small": jnp.ones((4, 70)),
+        "w": jnp.ones(2**15),
+    }
     ids = jnp.zeros((64, 3), "int32")
     with pytest.MonkeyPatch.context() as patch, jax.numpy_dtype_promotion("standard"):
         patch.setattr(compiler, "register", lambda x, kind: found.append((kind, str(x))) or kind)

@@ -44,7 +44,7 @@ def on_one_device(rule):
         ("exact momentum", "replicated"),
     ],
 )
-def test_sharded_tables(rule, layout, axis_type):
+def test_sharded_tables(rule, layout, axis_type, by_row):
     params, state, hlo = train_on_mesh(rule, SPECS[layout], axis_type)
     assert_close((params, state), on_one_device(rule), 1e-4, 1e-5)
     assert not moves_a_table(hlo)
@@ -59,11 +59,12 @@ def test_sharded_tables(rule, layout, axis_type):
 def test_slots_follow_their_table_from_init_on():
     mesh = jax.make_mesh((4,), ("x",), axis_types=(AxisType.Auto,))
     params = {"t": jax.device_put(jnp.ones((8, 4)), jax.NamedSharding(mesh, P("x")))}
-    tx = sparse.exact(rules.adagrad(0.1), "t")
+    tx = rules.adagrad(0.1)
     imported = rules.import_slots(tx, params, {"sum_of_squares": {"t": np.ones((8, 4))}}, 3)
-    for state in (tx.init(params), jax.jit(tx.init)(params), imported):
-        for x in jax.tree.leaves((state.inner.slots, state.stamps)):
-            assert x.sharding.shard_shape(x.shape)[0] == 2
+    trainer = sparse.Trainer(lambda p, row: p["t"][row].sum(), rules.sgd(0.1, 0.9), "t")
+    runs = trainer.init(params), jax.jit(trainer.init)(params)
+    for x in jax.tree.leaves([tx.init(params), jax.jit(tx.init)(params), imported, runs]):
+        assert not x.ndim or x.sharding.shard_shape(x.shape)[0] == 2
 
 
 def test_the_check_for_moved_tables_can_fail():

@@ -45,6 +45,7 @@ def check(
     shape=(4,),
     spec=X,
     batch=X,
+    has_kernel=True,
     **options,
 ):
     """Trains on a mesh, and compares. Returns the Trainer, the run and the explanation."""
@@ -64,7 +65,7 @@ def check(
         assert_close(score, loss(expected[2], np.asarray(batches[0])), 1e-4)
     for x, old in zip(jax.tree.leaves(got["t"]), jax.tree.leaves(start["t"])):
         assert x.sharding.is_equivalent_to(old.sharding, x.ndim)
-    assert "whole batch" not in explanation and "XLA" not in explanation
+    assert "whole batch" not in explanation and ("XLA" not in explanation) == has_kernel
     return trainer, run, explanation
 
 
@@ -166,7 +167,7 @@ def test_each_way_to_read(case, kind):
     def loss(params, ids):
         return jnp.sin(READS[case](params["t"], ids, params["w"]) * params["w"]).mean()
 
-    check(kind, optax.sgd(2.0, 0.5), loss)
+    check(kind, optax.sgd(2.0, 0.5), loss, has_kernel=case != "cast")  # No kernel is complex.
 
 
 @pytest.mark.quick("spec1-auto")
@@ -217,8 +218,7 @@ def test_a_table_of_scalars(kind):
 
 
 def own_step(tx, fused, params, state, ids):
-    read = None if hasattr(tx, "rule") else sparse.catch_up(tx, state)
-    grads = sparse.grad(pooled, "t", read=read)(params, ids)
+    grads = sparse.grad(pooled, "t")(params, ids)
     if fused:
         return rules.apply_gradients(tx, grads, state, params), None
     updates, state = tx.update(grads, state, params)
@@ -226,14 +226,11 @@ def own_step(tx, fused, params, state, ids):
 
 
 @pytest.mark.quick("False-True")
-@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("stock", [False, True])
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_loop_of_the_users_own_on_an_explicit_mesh(fused, exact):
-    tx = (
-        sparse.exact(rules.sgd(1.0, 0.5), "t")
-        if exact
-        else rules.rmsprop(0.01, momentum=0.9, eps=1e-2)
-    )
+def test_a_loop_of_the_users_own_on_an_explicit_mesh(fused, stock):
+    tx = (optax if stock else rules).rmsprop(0.01, momentum=0.9, eps=1e-2)
+    tx = sparse.lazy(tx) if stock else tx
 
     def train(params, batches):
         return jax.lax.scan(

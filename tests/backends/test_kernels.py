@@ -243,10 +243,11 @@ def test_values_or_slots_of_another_length_raise_before_any_kernel_runs():
     rows = jax.tree.map(lambda x: x.sum(0), RowSparse.from_rows([0, 1, 2], jnp.ones((3, 2)), 5))
     with pytest.raises(ValueError, match=r"3 ids has values of shape \(2,\)"):
         rows.todense()
-    tx, params = sparse.exact(rules.sgd(0.1, 0.9), "t"), {"t": jnp.ones((5, 2))}
-    state = jax.tree.map(lambda x: x[:3] if x.ndim == 2 else x, tx.init(params))
-    with pytest.raises(ValueError, match=r"slot has shape \(3, 2\)"):
-        sparse.flush(tx, params, state)
+    trainer = sparse.Trainer(lambda p, row: p["t"][row].sum(), rules.sgd(0.1, 0.9), "t")
+    run = trainer.init({"t": jnp.ones((5, 2))})
+    state = jax.tree.map(lambda x: x[:3] if x.ndim == 2 else x, run.state)
+    with pytest.raises(ValueError, match=r"has shape \(3, 2\)"):
+        trainer.flush(run._replace(state=state))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -7,14 +7,14 @@ import optax
 import pytest
 from helpers import assert_close, normal
 from jax.experimental import checkify
-from training import assert_equals_dense, changing, loss, plan_of, skewed_ids, start, train
+from training import assert_equals_dense, changing, keeps_history, loss, skewed_ids, start, train
 
 import optim_rules as rules
 from optim_rules import sparse
 from optim_rules._catch_up.choice import CatchUp
 from optim_rules.dialects import pytorch
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion", "by_row")
 
 clip, plateau = optax.clip_by_global_norm(0.3), optax.contrib.reduce_on_plateau
 cycle = optax.linear_onecycle_schedule(100, 0.95, div_factor=1.1, final_div_factor=1.1)
@@ -68,8 +68,9 @@ REPLAYED = {
 @pytest.mark.quick("scheduled momentum", "coupled L2", "injected")
 @pytest.mark.parametrize("case", CLOSED | REPLAYED)
 def test_equals_dense_training(case, x64):
-    exact = assert_equals_dense((CLOSED | REPLAYED)[case](), start(), skewed_ids(320))
-    assert plan_of(exact, start()).keeps_history == (case in REPLAYED)
+    tx = (CLOSED | REPLAYED)[case]()
+    assert_equals_dense(tx, start(), skewed_ids(320))
+    assert keeps_history(tx) == (case in REPLAYED)
 
 
 @pytest.mark.slow
@@ -87,11 +88,11 @@ def test_in_float32_on_each_path_with_bags(case, backend):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["adamw", "two momenta"])
 def test_a_closed_form_equals_the_replay(case, x64, monkeypatch):
-    closed, replayed = (sparse.exact(CLOSED[case](), "embed") for _ in range(2))
-    expected = sparse.current_params(closed, *train(closed, start(), skewed_ids(300)))
+    tx = CLOSED[case]()
+    expected = train(tx, start(), skewed_ids(300))
     monkeypatch.setattr(CatchUp, "_find_shortcut", lambda *_: False)
-    got = sparse.current_params(replayed, *train(replayed, start(), skewed_ids(300)))
-    assert plan_of(replayed, start()).keeps_history
+    got = train(tx, start(), skewed_ids(300))
+    assert keeps_history(tx)
     assert_close(got, expected, 1e-8, 1e-8)
 
 
@@ -148,25 +149,18 @@ def test_tables_whose_steps_differ_only_by_an_index_keep_their_own_plans():
 
     rates, params = jnp.array([0.01, 0.1]), {"a": normal(0, 300, 2), "b": normal(1, 300, 2)}
     dense = optax.partition(dict(a=scaled(0), b=scaled(1)), dict(a="a", b="b"))
-    tx = sparse.exact(dense, ["a", "b"])
-    got = sparse.current_params(tx, *train(tx, params, skewed_ids(9), both, ["a", "b"]))
+    got = train(dense, params, skewed_ids(9), both, ["a", "b"])[0]
     assert_close(got, train(dense, params, skewed_ids(9), both, None)[0], 1e-4, 1e-5)
 
 
 @pytest.mark.slow
 def test_a_cut_on_a_plateau():
-    tx = sparse.exact(optax.chain(optax.sgd(1.0, 0.9), plateau(factor=0.5, patience=1)), "t")
-    params = {"t": jnp.zeros(2)}
-    state = tx.init(params)
+    tx = optax.chain(optax.sgd(1.0, 0.9), plateau(factor=0.5, patience=1))
+    trainer = sparse.Trainer(lambda p, row: p["t"][row], tx, "t")
+    run = trainer.init({"t": jnp.zeros(2)})
     for row in (0, 1, 1, 1, 0):
-        grads = sparse.grad(lambda p, i: p["t"][i], "t", read=sparse.catch_up(tx, state))(
-            params, row
-        )
-        updates, state = tx.update(grads, state, params, value=1.0)
-        params = optax.apply_updates(params, updates)
-    assert_close(
-        sparse.current_params(tx, params, state)["t"], np.array([-1.85, -1.47]), atol=0.005
-    )
+        run, _ = trainer.step(run, row, value=1.0)
+    assert_close(trainer.params(run)["t"], np.array([-1.85, -1.47]), atol=0.005)
 
 
 @pytest.mark.slow
@@ -175,53 +169,41 @@ def test_skipped_steps_are_no_gap(x64):
         return loss(params, ids) * jnp.where(ids[0] % 5 == 3, jnp.nan, 1)
 
     tx = optax.apply_if_finite(optax.chain(clip, optax.adamw(changing(0.01))), 99)
-    exact = assert_equals_dense(tx, start(), skewed_ids(100), poisoned)
-    assert not plan_of(exact, start()).keeps_history
+    assert_equals_dense(tx, start(), skewed_ids(100), poisoned)
+    assert not keeps_history(tx)
 
 
-@pytest.mark.quick("False")
-@pytest.mark.parametrize("inside", [True, False])
-def test_several_rules_under_partition(inside, x64):
+def test_several_rules_under_partition(x64):
     def two(params, ids):
         return loss(params, ids) + jnp.sin(params["other"][ids // 2]).mean()
 
     params, labels = start() | {"other": normal(5, 200)}, dict(embed="a", other="b", w="b")
-    parts = dict(a=rules.adam(0.01), b=optax.lion(0.01))
-    exacts = dict(a=sparse.exact(parts["a"], "embed"), b=sparse.exact(parts["b"], "other"))
-    dense = optax.partition(parts, labels)
-    tx = sparse.exact(dense, ["embed", "other"]) if inside else optax.partition(exacts, labels)
-    run = train(tx, params, skewed_ids(50), two, ["embed", "other"])
-    expected = train(dense, params, skewed_ids(50), two, None)[0]
-    assert_close(sparse.current_params(tx, *run), expected, 1e-8, 1e-8)
-    if not inside:
-        assert_close(sparse.current_params(exacts["a"], *sparse.flush(exacts["b"], *run)), expected)
+    tx = optax.partition(dict(a=rules.adam(0.01), b=optax.lion(0.01)), labels)
+    got = train(tx, params, skewed_ids(50), two, ["embed", "other"])
+    assert_close(got, train(tx, params, skewed_ids(50), two, None), 1e-8, 1e-8)
 
 
 @pytest.mark.quick("tx[02]")
 @pytest.mark.parametrize("tx", [rules.sgd(0.1, 0.9), optax.sgd(0.1, 0.9), optax.lion(0.1)])
 def test_idle_rows_keep_moving_at_the_last_count(tx):
-    exact, batches, late = sparse.exact(tx, "embed"), skewed_ids(12), 2**31 - 5
-    state = jax.tree.map(lambda x: x + late if x.dtype == "int32" else x, exact.init(start()))
-    got = sparse.current_params(exact, *train(exact, start(), batches, state=state))
+    batches, trainer = skewed_ids(12), sparse.Trainer(loss, tx, "embed")
+    run = jax.tree.map(
+        lambda x: x + (2**31 - 5) if x.dtype == "int32" else x, trainer.init(start())
+    )
+    got = trainer.params(jax.lax.scan(trainer.step, run, batches)[0])
     assert_close(got, train(tx, start(), batches, tables=None)[0], 1e-4, 1e-5)
 
 
 @pytest.mark.slow
 def test_debugging_modes_raise_no_false_alarm(backend):
-    tx = sparse.exact(rules.adamw(lambda count: 0.1 * (1 - count / 1000) ** 0.9), "embed")
-    params = start()
-
-    def step(params, state, ids):
-        grads = sparse.grad(loss, "embed", read=sparse.catch_up(tx, state))(params, ids)
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
-
+    tx = rules.adamw(lambda count: 0.1 * (1 - count / 1000) ** 0.9)
+    trainer = sparse.Trainer(loss, tx, "embed")
     with jax.debug_nans(True), jax.debug_infs(True):
-        run = params, tx.init(params)
+        run = trainer.init(start())
         for ids in skewed_ids(4):
-            run = step(*run, ids)
-        sparse.flush(tx, *run)
-    error, _ = jax.jit(checkify.checkify(step, checkify.float_checks))(*run, ids)
+            run, _ = trainer.step(run, ids)
+        trainer.params(run)
+    error, _ = jax.jit(checkify.checkify(trainer.step, checkify.float_checks))(run, ids)
     assert error.get() is None
 
 

@@ -11,18 +11,16 @@ import optim_rules as rules
 from optim_rules import sparse
 from optim_rules.dialects import pytorch
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion", "by_row")
 
 
 @pytest.mark.quick("kernels-closed-shape0", "xla-replay-shape1")
 @pytest.mark.parametrize("shape", [(10**8, 1), (10**6, 64)])
 @pytest.mark.parametrize("tx", [rules.adam(0.1), optax.lion(0.1)], ids=["closed", "replay"])
 def test_a_flush_works_in_place(tx, shape, cpu_backend):
-    exact, params = sparse.exact(tx, "t"), {"t": jax.ShapeDtypeStruct(shape, "float32")}
-    flush = lambda params, state: sparse.flush(exact, params, state)  # noqa: E731
-    assert_costs_rows(
-        flush, params, jax.eval_shape(exact.init, params), rows=shape[0], scratch=64e6
-    )
+    trainer = sparse.Trainer(lambda p, row: p["t"][row].sum(), tx, "t")
+    run = jax.eval_shape(trainer.init, {"t": jax.ShapeDtypeStruct(shape, "float32")})
+    assert_costs_rows(lambda run, _: trainer.flush(run), run, (), rows=shape[0], scratch=64e6)
 
 
 def test_a_flush_in_overlapping_chunks(monkeypatch):

@@ -44,7 +44,7 @@ def stand_in(variables, kind="SGD", built_for=None, **config):
 
 
 def resuming(saved):
-    return next(iter(saved.slots)).note.rules
+    return saved.slots.rules
 
 
 def test_slots_follow_their_variables_when_names_collide():

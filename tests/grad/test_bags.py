@@ -69,7 +69,10 @@ POOLED = {
     "filled": lambda t, i, w: (t.at[i + 4].get(mode="fill", fill_value=2) * w[..., None]).sum(1),
     "clamped": lambda t, i, w: t[i * 4].sum(1),
     "twice, and plainly": lambda t, i, w: t[i].sum(1) * t[i[:, 0]] + t[i // 2].mean(1),
-    "scan": lambda t, i, w: jax.lax.map(lambda x: x[1] @ t[x[0]], (i, w)),
+    "scan": lambda t, i, w: jax.lax.map(lambda i: jnp.cos(i) @ t[i], i),
+    "scan of bags": lambda t, i, w: jax.lax.map(
+        lambda x: sparse.embedding_bag(t, x[0], weights=x[1]), (i, w)
+    ),
     "scan of max": lambda t, i, w: jax.lax.map(lambda i: sparse.embedding_bag(t, i, mode="max"), i),
     "cond": lambda t, i, w: jax.lax.cond(
         w[0, 0] > 0, lambda: t[i].sum(1), lambda: t[i + 1].mean(1)
@@ -78,6 +81,8 @@ POOLED = {
     "max bag": lambda t, i, w: sparse.embedding_bag(t, i, mode="max"),
 }
 NOT_POOLED = {
+    # The loop keeps its rows for the gradient of the weights.
+    "weights in a scan": lambda t, i, w: jax.lax.map(lambda x: x[1] @ t[x[0]], (i, w)),
     "weights in a cond": lambda t, i, w: jax.lax.cond(
         w[0, 0] > 0, lambda: w[0] @ t[i], lambda: t[i[:, 0]]
     ),

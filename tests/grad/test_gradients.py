@@ -53,6 +53,8 @@ LOOKUPS = {
         * jax.checkpoint(scanned)(t, i)[:, None]
     ),
     "cast": lambda t, i: t.astype(jnp.float16)[i[1]].astype(float),
+    "scaled": lambda t, i: (t * 4)[i],
+    "custom_jvp": lambda t, i: jax.nn.relu(t)[i],
     "stop_gradient": lambda t, i: t[i] * lax.stop_gradient(t)[i],
     "no ids": lambda t, i: t[i[:0]],
     "unused": lambda t, i: jnp.ones(3),
@@ -187,12 +189,9 @@ def test_under_vmap_and_grad():
 MISUSES = {
     "tied": lambda t, i: t[i[0]] @ t.T,
     "l2": lambda t, i: jnp.linalg.norm(t),
-    "scaled": lambda t, i: (t * 4)[i],
     "column": lambda t, i: t[:, 0],
     "other axis": lambda t, i: jnp.take(t, i, axis=1),
     "scanned": lambda t, i: lax.map(jnp.sum, t),
-    "while": lambda t, i: lax.while_loop(lambda x: x < 0, lambda x: x + t[0, 0], 0.0),
-    "custom_jvp": lambda t, i: jax.nn.relu(t)[i],
 }
 
 
@@ -202,6 +201,14 @@ def test_other_uses_raise_with_the_path_the_line_and_the_way_out(kind):
     jax.jit(MISUSES["l2"])(normal(0, 9, 4), IDS)
     with pytest.raises(ValueError, match=rf"'t' is used .*test_gradients.py:{line} .*leave it out"):
         sparse.grad(loss_of(MISUSES[kind]), "t")({"t": normal(0, 9, 4), "w": 1.0}, IDS)
+
+
+def test_a_lookup_in_a_while_loop_raises_as_under_jax_grad():
+    def loss(params):
+        return lax.while_loop(lambda x: x < 0, lambda x: x + params["t"][0], 0.0)
+
+    with pytest.raises(ValueError, match="while_loop"):
+        sparse.grad(loss, "t")({"t": jnp.ones(3)})
 
 
 def test_bad_selectors_and_losses():

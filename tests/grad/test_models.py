@@ -51,24 +51,20 @@ def test_nnx_keeps_batch_norm_and_dropout_state(kind):
 
 
 @pytest.mark.slow
-def test_nnx_in_exact_mode():
-    tx, models = sparse.exact(rules.sgd(0.1, 0.9), "embed"), (Net(), Net())
-    ours, theirs = (
-        nnx.Optimizer(m, t, wrt=nnx.Param) for m, t in zip(models, (tx, optax.sgd(0.1, 0.9)))
-    )
+def test_nnx_in_exact_mode(by_row):
+    def step(model, optimizer, ids):
+        optimizer.update(model, nnx.grad(Net.__call__)(model, ids))
 
-    @nnx.jit
-    def step(models, ours, theirs, ids):
-        read = sparse.catch_up(tx, ours.opt_state)
-        ours.update(models[0], sparse.grad(Net.__call__, "embed", read=read)(models[0], ids))
-        theirs.update(models[1], nnx.grad(Net.__call__)(models[1], ids))
-
+    tx, models = rules.sgd(0.1, 0.9), (Net(20_000), Net(20_000))
+    ours = nnx.Optimizer(models[0], tx, wrt=nnx.Param)
+    theirs = nnx.Optimizer(models[1], optax.sgd(0.1, 0.9), wrt=nnx.Param)
     for ids in BATCHES:
-        step(models, ours, theirs, ids)
-    params, ours.opt_state = sparse.flush(tx, nnx.state(models[0], nnx.Param), ours.opt_state)
-    nnx.update(models[0], params)
+        sparse.jit(step)(models[0], ours, ids)
+        nnx.jit(step)(models[1], theirs, ids)
     assert_close(arrays(models[0]), arrays(models[1]), 1e-4, 1e-5)
-    slots, resumed = rules.export_slots(tx, ours.opt_state), nnx.Optimizer(Net(), tx, wrt=nnx.Param)
+    slots = rules.export_slots(tx, ours.opt_state)
+    resumed = nnx.Optimizer(Net(20_000), tx, wrt=nnx.Param)
+    params = nnx.state(models[0], nnx.Param)
     nnx.update(resumed.opt_state, nnx.state(rules.import_slots(tx, params, slots, 3)))
     assert_close(resumed.opt_state, ours.opt_state, 0, 0)
 
@@ -173,7 +169,7 @@ def test_nnx_modules_in_a_container_and_changes_to_their_params():
 @pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_a_sharded_nnx_table_with_state_of_one_number_a_row(axis_type):
-    tx = sparse.exact(rules.dialects.caffe2.rowwise_adagrad(0.5, 0.0), "embedding")
+    tx = rules.dialects.caffe2.rowwise_adagrad(0.5, 0.0)
     placement = jax.P() if axis_type == jax.sharding.AxisType.Explicit else None
 
     @nnx.jit

@@ -178,6 +178,7 @@ def test_the_steady_program_from_shapes_alone(steps):
     assert "optim_rules_step_rows" in compiled.as_text()
     assert not re.search(r"\[100000000[,\]]\S* copy\(", compiled.as_text())
     assert step.explain(state, ids).splitlines() == [
-        "state/0/embed: 100,000,000 x 4, by row (closed form), 64 rows listed a step",
+        "state/0/embed: 100,000,000 x 4, by row, exact (closed form), generated kernel, "
+        "64 rows listed a step; nothing table-sized",
         "state/1/1/0/trace/embed: 100,000,000 x 4, by row, with state/0/embed",
     ]

@@ -250,7 +250,7 @@ DENSE = {
 @pytest.mark.quick("tied", "noise")
 @pytest.mark.parametrize("name", DENSE)
 def test_a_table_that_stays_dense_warns_once_with_the_users_line(name, monkeypatch):
-    monkeypatch.setattr("optim_rules._engine.planning._WORTH_A_WARNING", 0)
+    monkeypatch.setattr("optim_rules._engine.analysis._WORTH_A_WARNING", 0)
     with pytest.warns(UserWarning, match=r"0/embed is trained densely.*steps\.py:\d+") as caught:
         ours, state = assert_same(DENSE[name], start, by_row=False)
     assert len(caught) == 1

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import OTHER_RULES, assert_close, make, normal
-from training import assert_equals_dense, changing, plan_of, skewed_ids, start
+from training import assert_equals_dense, changing, keeps_history, skewed_ids, start
 
 import optim_rules as rules
 from optim_rules import sparse
@@ -18,10 +18,9 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize("case", OTHER_RULES)
 def test_other_rules_equal_dense_training(case, x64):
     name, kwargs = OTHER_RULES[case]
-    exact = assert_equals_dense(make(name, changing(0.05), **kwargs), start(), skewed_ids(60))
-    assert plan_of(exact, start()).keeps_history == (
-        case not in ("ftrl", "keras.ftrl", "radam", "decouple")
-    )
+    tx = make(name, changing(0.05), **kwargs)
+    assert_equals_dense(tx, start(), skewed_ids(60))
+    assert keeps_history(tx) == (case not in ("ftrl", "keras.ftrl", "radam", "decouple"))
 
 
 @pytest.mark.parametrize("exact", [True, False])

@@ -17,26 +17,21 @@ from sharded_training import BATCHES, PARAMS, loss
 import optim_rules as rules
 from optim_rules import sparse
 
-EXACT = sparse.exact(rules.dialects.paddle.rmsprop(0.01, momentum=0.9), "embed")
-TX = optax.chain(rules.scale_by_learning_rate(0.5, flip_sign=False), EXACT)
-
-
-@jax.jit
-def step(params, state, ids):
-    grads = sparse.grad(loss, "embed", read=sparse.catch_up(EXACT, state))(params, ids)
-    updates, state = TX.update(grads, state, params)
-    return optax.apply_updates(params, updates), state
+TX = optax.chain(
+    rules.scale_by_learning_rate(0.5, flip_sign=False),
+    rules.dialects.paddle.rmsprop(0.01, momentum=0.9),
+)
+TRAINER = sparse.Trainer(loss, TX, "embed")
+pytestmark = pytest.mark.usefixtures("standard_dtypes", "by_row")
 
 
 def advance(run, batches):
-    for ids in batches:
-        run = step(*run, ids)
-    return run
+    return jax.lax.scan(TRAINER.step, run, batches)[0]
 
 
 def fresh(devices):
     mesh = jax.make_mesh((devices,), ("x",), (AxisType.Auto,), devices=jax.devices()[:devices])
-    run = PARAMS, TX.init(PARAMS)
+    run = TRAINER.init(PARAMS)
     return jax.tree.map(
         lambda x: jax.device_put(x, jax.NamedSharding(mesh, P("x") if x.size > 8 else P())), run
     )
@@ -61,7 +56,7 @@ def test_a_resumed_run_equals_an_unbroken_one(library, devices, tmp_path):
             else pickle.loads(pickle.dumps(stopped))
         )
         restored = jax.tree.map(lambda x, like: jax.device_put(x, like.sharding), restored, target)
-    assert len(restored[0]["embed"].devices()) == devices
+    assert len(restored.stored["embed"].devices()) == devices
     moved = jax.tree.map(lambda x, like: jax.device_put(x, like.sharding), stopped, target)
     assert_close(advance(restored, BATCHES[2:]), advance(moved, BATCHES[2:]), 0, 0)
     assert_close(advance(restored, BATCHES[2:]), advance(stopped, BATCHES[2:]), 1e-6, 1e-7)
@@ -69,9 +64,14 @@ def test_a_resumed_run_equals_an_unbroken_one(library, devices, tmp_path):
 
 def test_released_states_open_whole_and_carry_on():
     saved = flax.serialization.msgpack_restore(released.STATES.read_bytes())
-    assert saved.keys() == released.OPTIMIZERS.keys(), "run python tests/released.py"
+    assert saved.keys() == (released.OPTIMIZERS | released.EXACT).keys(), (
+        "run python tests/released.py"
+    )
     runs = {}
     for name, entry in saved.items():
+        if name in released.EXACT:
+            runs[name] = sparse.upgrade(released.EXACT[name], entry["params"], entry["state"])
+            continue
         target = released.OPTIMIZERS[name].init(released.PARAMS)
         state = flax.serialization.from_state_dict(target, entry["state"])
         assert_close(flax.serialization.to_state_dict(state), entry["state"], 0, 0)
@@ -92,28 +92,26 @@ def test_released_runs_open_whole_and_carry_on(name):
         flax.serialization.msgpack_restore(released.RUNS.read_bytes())[name],
     )
     with jax.numpy_dtype_promotion("standard"):
-        run = flax.serialization.from_state_dict(trainer.init(released.PARAMS), saved["run"])
-        assert_close(flax.serialization.to_state_dict(run), saved["run"], 0, 0)
+        run = trainer.upgrade(saved["run"], released.PARAMS)
+        if name == "lazy":  # Its tree is as it was.
+            assert_close(flax.serialization.to_state_dict(run), saved["run"], 0, 0)
         assert_close(trainer.params(released.advance_run(name, run)), saved["later"])
 
 
 @pytest.mark.parametrize("library", ["pickle", "orbax"])
 def test_files_that_the_first_release_wrote_carry_on(library):
     saved = pickle.loads((first_format.FOLDER / "first.pickle").read_bytes())
-    runs = jax.tree.map(jax.numpy.asarray, saved["runs"])
+    runs = saved["runs"]
     if library == "orbax":
-        target = {name: first_format.fresh(name) for name in runs}
-        params, state = target["stacked"]
-        by_field = state.stamps | {"t": state.stamps["t"][:, 0]}
-        target["stacked"] = params, state._replace(stamps=by_field)
         with ocp.StandardCheckpointer() as checkpointer:
-            runs = checkpointer.restore(first_format.FOLDER.resolve() / "first.orbax", target)
-        assert_close(runs, saved["runs"], 0, 0)
+            runs = checkpointer.restore(first_format.FOLDER.resolve() / "first.orbax")
     for name, run in runs.items():
-        later = first_format.advance(name, run, first_format.BATCHES[3:])
-        assert_close(first_format.settled(name, later), saved["later"][name])
+        run = sparse.upgrade(first_format.OPTIMIZERS[name], *run)
+        assert_close(
+            first_format.advance(name, run, first_format.BATCHES[3:]), saved["later"][name]
+        )
 
 
 def test_pickles_find_the_state_classes():
-    for kind in ("RuleState", "ExactState", "ClockedState", "AveragedState", "Run"):
+    for kind in ("RuleState", "ExactState", "ClockedState", "RunState", "AveragedState", "Run"):
         assert pickle.loads(f"coptim_rules._state\n{kind}\n.".encode())._fields

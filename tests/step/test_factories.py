@@ -16,4 +16,4 @@ def test_two_primitives_cannot_share_a_slot():
 def test_an_optimizer_keeps_its_rule_when_it_is_rebuilt():
     tx, params = rules.sgd(1.0, 0.5), {"t": jnp.zeros(2)}
     for rebuilt in (tx._replace(init=tx.init), eqx.filter_jit(lambda tx: tx)(tx)):
-        assert rules.sparse.exact(rebuilt, "t").init(params).inner.slots.keys() == {"sgd"}
+        assert rules.count_per_parameter(rebuilt).init(params).slots.keys() == {"sgd"}

@@ -82,12 +82,17 @@ def test_lazy_with_dense_leaves_and_tables_of_one_length():
         optax.apply_every(2),
         optax.MultiSteps(optax.sgd(0.1), 2),
         optax.MultiSteps(optax.sgd(0.1), 2).gradient_transformation(),
-        optax.stateless_with_tree_map(lambda g, p: g / g.size),
     ],
 )
 def test_lazy_refuses_what_it_would_get_wrong(tx):
     with pytest.raises(ValueError, match=r"sparse\.lazy cannot run"):
         run(sparse.lazy(tx), sparse.grad(loss, "embed"))
+
+
+def test_lazy_may_depend_on_the_number_of_rows():
+    by_size = optax.stateless_with_tree_map(lambda g, p: g / g.size)
+    for tx in (by_size, optax.clip_by_block_rms(0.01)):
+        assert_close(run(sparse.lazy(tx), sparse.grad(loss, "embed")), run(tx, jax.grad(loss)))
 
 
 def test_a_mask_sees_a_tables_own_length():

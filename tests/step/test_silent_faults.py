@@ -20,7 +20,10 @@ pytestmark = pytest.mark.usefixtures("standard_promotion", "by_row")
 
 class Model(nnx.Module):
     def __init__(self):
-        self.embed, self.out = nnx.Embed(9, 2, rngs=nnx.Rngs(0)), nnx.Linear(2, 1, rngs=nnx.Rngs(1))
+        self.embed, self.out = (
+            nnx.Embed(9000, 2, rngs=nnx.Rngs(0)),
+            nnx.Linear(2, 1, rngs=nnx.Rngs(1)),
+        )
 
     def loss(self, ids):
         return jnp.sin(self.out(self.embed(ids))).sum()
@@ -30,27 +33,17 @@ class Model(nnx.Module):
 @pytest.mark.quick("ours")
 @pytest.mark.parametrize("library", [rules, optax], ids=["ours", "optax"])
 def test_an_nnx_optimizer_over_a_partition(library):
-    exact, results = sparse.exact(library.adam(0.1), "embed"), []
+    def step(model, optimizer, ids):
+        optimizer.update(model, nnx.grad(Model.loss)(model, ids))
 
-    def sparse_gradient(model, optimizer, ids):
-        read = sparse.catch_up(exact, optimizer.opt_state)
-        return sparse.grad(Model.loss, "embed", read=read)(model, ids)
-
-    @nnx.jit(static_argnums=0)
-    def step(gradient, model, optimizer, ids):
-        optimizer.update(model, gradient(model, optimizer, ids))
-
-    for rule, gradient in [
-        (exact, sparse_gradient),
-        (optax.adam(0.1), lambda model, _, ids: nnx.grad(Model.loss)(model, ids)),
-    ]:
+    results = []
+    for jit, rule in [(sparse.jit, library.adam(0.1)), (nnx.jit, optax.adam(0.1))]:
         tx = optax.partition({1: rule, 0: optax.adam(0.01)}, sparse.labels("embed", 1, 0))
         optimizer = nnx.Optimizer(model := Model(), tx, wrt=nnx.Param)
         for ids in ([0, 1], [2, 2], [3, 0]):
-            step(gradient, model, optimizer, jnp.array(ids))
-        results.append((nnx.state(model, nnx.Param), optimizer.opt_state))
-    got = sparse.current_params(exact, *results[0])
-    assert_close(jax.tree.leaves(got), jax.tree.leaves(results[1][0]), 1e-4)
+            jit(step)(model, optimizer, jnp.array(ids))
+        results.append(jax.tree.leaves(nnx.state(model, nnx.Param)))
+    assert_close(*results, 1e-4)
 
 
 @pytest.mark.parametrize("library", [rules, optax], ids=["ours", "optax"])
@@ -63,35 +56,6 @@ def test_leaves_whose_paths_print_alike_are_both_trained(library):
         run, _ = trainer.step(run, row)
     expected = {"a/b": np.array([-1.5, -1]), "a": {"b": np.array([-2, -1])}}
     assert_close(trainer.params(run), expected)
-
-
-def two_steps(change):
-    tx, params = sparse.exact(optax.sgd(1.0, 0.5), "t"), {"t": jnp.zeros((2, 3))}
-
-    @jax.jit
-    def step(params, state, row):
-        read = sparse.catch_up(tx, state)
-        grads = sparse.grad(lambda p: p["t"][row].sum(), "t", read=read)(params)
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, change(updates)), state
-
-    last = step(*step(params, tx.init(params), 0), 1)
-    return sparse.current_params(tx, *last)["t"][:, 0].tolist()
-
-
-def test_a_change_to_an_update_is_seen_behind_a_choice_or_a_pack():
-    def scaled_if_finite(updates):
-        return jax.tree.map(lambda u: jnp.where(jnp.isfinite(u), 0.1 * u, 0), updates)
-
-    def repacked(updates):
-        return sparse.unpack(sparse.pack(updates))
-
-    assert two_steps(repacked) == [-1.5, -1]
-    for change in (scaled_if_finite, lambda updates: scaled_if_finite(repacked(updates))):
-        with pytest.raises(ValueError, match="changed before it was applied"):
-            two_steps(change)
-    with pytest.raises(ValueError, match="may have been changed"):
-        two_steps(lambda updates: jax.tree.map(lambda u: jnp.where(u < 9, u, 0), updates))
 
 
 @pytest.mark.quick("optax")
@@ -165,15 +129,3 @@ def test_every_rate_has_the_same_kernels(wrap):
     for rate in (0.25, 0.3):
         assert_close(wrap(lambda rate=rate: step(rate))(), np.float32(-rate))
     assert set(compiler._engines) == kernels
-
-
-@pytest.mark.quick("ours")
-@pytest.mark.parametrize("library", [rules, optax], ids=["ours", "optax"])
-def test_an_exact_update_that_needs_no_parameters_is_given_none(library):
-    tx, params = sparse.exact(library.sgd(1.0, 0.5), "t"), {"t": jnp.zeros(2)}
-    state = tx.init(params)
-    for row in (0, 1, 0):
-        gradient = sparse.grad(lambda p, i: p["t"][i], "t", read=sparse.catch_up(tx, state))
-        updates, state = tx.update(gradient(params, row), state)
-        params = optax.apply_updates(params, updates)
-    assert sparse.current_params(tx, params, state)["t"].tolist() == [-2.75, -1.5]

@@ -12,7 +12,7 @@ from helpers import assert_close, every_optimizer, make, normal, train
 
 import optim_rules as rules
 from optim_rules import checkpoints, sparse
-from optim_rules.checkpoints._common import of_rule
+from optim_rules._step.slots import SavedSlots
 from optim_rules.dialects import paddle, pytorch, tf1
 
 PARAMS = {"dense": {"kernel": normal(0, 3, 2)}, "bias": normal(1, 2)}
@@ -112,14 +112,14 @@ def test_dotted_names_match_a_nested_tree_and_slots_know_their_rule():
         {"momentum_buffer": {"fc.weight": np.full(2, 3.0)}},
     )
     state = rules.import_slots(
-        pytorch.sgd(momentum=0.5), params, of_rule(slots, "SGD", ["pytorch.sgd"]), 1
+        pytorch.sgd(momentum=0.5), params, SavedSlots(slots, "SGD", ["pytorch.sgd"]), 1
     )
     assert state.slots["pytorch.sgd"]["momentum_buffer"]["fc"]["weight"].tolist() == [3, 3]
     with pytest.raises(ValueError, match=r"from LARS, which no optimizer here resumes"):
         rules.import_slots(
             pytorch.sgd(momentum=0.5),
             params,
-            jax.tree.map(np.transpose, of_rule(slots, "LARS", [])),
+            jax.tree.map(np.transpose, SavedSlots(slots, "LARS", [])),
             1,
         )
 

@@ -24,7 +24,7 @@ def test_a_step_that_costs_the_table_warns_once(build):
         for _ in range(2):
             jax.eval_shape(lambda: tx.update(grads, tx.init(params), params))
     (warning,) = caught
-    assert "all 99 rows of 'a'" in str(warning.message) and "sparse.exact" in str(warning.message)
+    assert "all 99 rows of 'a'" in str(warning.message) and "sparse.jit" in str(warning.message)
 
 
 @pytest.mark.parametrize(

@@ -101,8 +101,8 @@ def draw(seed):
 @pytest.mark.parametrize("seed", range(18))
 def test_a_random_run_equals_dense_optax(seed, monkeypatch):
     if seed % 3 == 2:  # Tables of odd length take dense steps beside the others.
-        choice = "optim_rules._trainer.strategy.dense_is_faster"
-        monkeypatch.setattr(choice, lambda _, shape, entries: shape[0] % 2)
+        choice = "optim_rules._engine.costs.dense_is_faster"
+        monkeypatch.setattr(choice, lambda _, rows, *__: rows % 2)
     tx, dense, may_raise, loss, params, batches = draw(seed)
     trainer = sparse.Trainer(loss, tx, None if seed % 2 else "t")
     try:

@@ -137,6 +137,7 @@ def test_a_released_ring_without_the_averages_column_opens(by_row):
     """Row 0 has had the gradient 1 twice, and then been absent for two calls."""
     run = pickle.loads((DATA / "released/third-multi-steps.pickle").read_bytes())
     trainer = sparse.Trainer(total, optax.MultiSteps(optax.sgd(1.0, 0.5), 2), "t", average=0.5)
+    run = trainer.upgrade(run, run.stored)
     assert trainer.params(run)["t"][0] == -1.5
     assert trainer.params(run, averaged=True)["t"][0] == (-0.75 - 1.5) / 2
 

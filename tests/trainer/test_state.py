@@ -4,7 +4,6 @@ import os
 import pickle
 import signal
 import threading
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -21,12 +20,10 @@ from training import BATCHES, CHAIN, ROWS, advance, densely, loss, start
 
 import optim_rules as rules
 from optim_rules import sparse
+from optim_rules._state import ClockedState
 from optim_rules.dialects import pytorch
 
-pytestmark = [
-    pytest.mark.usefixtures("standard_promotion", "by_row"),
-    pytest.mark.filterwarnings("error:This run was not flushed"),
-]
+pytestmark = pytest.mark.usefixtures("standard_promotion", "by_row")
 
 
 def cosine(steps):
@@ -89,7 +86,7 @@ def test_a_state_that_does_not_fit_is_named():
             optax.adam(0.1).init(start() | {"w": jnp.ones(4)}),
             r"'0/mu/w' has shape \(4,\), not \(3,",
         ),
-        (sparse.exact(optax.adam(0.1), "embed").init(start()), "call sparse.flush"),
+        (ClockedState(optax.adam(0.1).init(start()), None, {}, None), "sparse.upgrade"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             trainer.init(start(), opt_state=state)
@@ -106,10 +103,35 @@ def test_a_run_goes_on_under_other_constants_once_it_owes_nothing(tmp_path):
     run = short.save(tmp_path, run)
     for resumed in (pickle.loads(pickle.dumps(run)), long.restore(tmp_path, start()), run):
         assert_close(long.params(advance(long, resumed, BATCHES[20:])), expected, 1e-4, 1e-5)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        long.params(run := pickle.loads(unflushed)), long.step(run, BATCHES[0])
-    assert [("save" in str(x.message), "flush" in str(x.message)) for x in caught] == [(True, True)]
+    with pytest.raises(ValueError, match=r"another chain.*flush"):
+        long.step(pickle.loads(unflushed), BATCHES[0])
+
+
+def test_under_a_users_jit_a_run_that_owes_another_chain_gives_nan_and_then_raises():
+    fast, slow = (sparse.Trainer(loss, optax.sgd(rate, 0.9), "embed") for rate in (1.0, 0.1))
+    run = advance(fast, fast.init(start()), BATCHES[:2])
+    assert np.isnan(jax.jit(slow.params)(run)["embed"]).all()
+    run, value = jax.jit(slow.step)(run, BATCHES[0])
+    assert np.isnan(value)
+    for trainer in (fast, slow):
+        with pytest.raises(ValueError, match="another chain"):
+            trainer.params(run)
+
+
+def test_a_scalar_of_the_optimizers_state_costs_no_table():
+    def tables_alive():
+        return sum(x.shape == (ROWS + 1, 3) for x in jax.live_arrays())
+
+    first = start() | {"embed": jnp.ones((ROWS + 1, 3))}
+    trainer = sparse.Trainer(loss, optax.adam(0.1), "embed")
+    run = advance(trainer, trainer.init(first), BATCHES[:3])
+    before = tables_alive()
+    state = trainer.opt_state(run)
+    assert state[0].count == 3 and tables_alive() == before
+    in_own_jit = trainer.opt_state(advance(trainer, run, BATCHES[3:5]))
+    jax.jit(trainer.step, donate_argnums=0)(trainer.last_run, BATCHES[5])
+    for got, steps in ((state, 3), (in_own_jit, 5)):
+        assert_close(got, densely(optax.adam(0.1), first, BATCHES[:steps])[1], 1e-4)
 
 
 @pytest.mark.slow
@@ -125,7 +147,7 @@ def test_a_flushed_run_gets_the_ring_of_another_chain(x64):
 
 
 @pytest.mark.parametrize("library", [rules, optax], ids=["ours", "optax"])
-def test_a_restore_that_drops_a_tables_stamps_warns(library, tmp_path):
+def test_a_restore_that_drops_a_tables_stamps_raises(library, tmp_path):
     both, one = (
         sparse.Trainer(lambda p, i: p["e"][i] + p["pos"][i], library.sgd(1.0, 0.5), tables)
         for tables in (["e", "pos"], "e")
@@ -135,7 +157,7 @@ def test_a_restore_that_drops_a_tables_stamps_warns(library, tmp_path):
         checkpointer.save(tmp_path / "run", advance(both, both.init(params), [0, 1]))
         checkpointer.wait_until_finished()
         run = checkpointer.restore(tmp_path / "run", one.init(params))
-    with pytest.warns(UserWarning, match="not flushed"):
+    with pytest.raises(ValueError, match="other tables"):
         one.params(run)
     with pytest.raises(ValueError, match="restore that with Orbax"):
         one.restore(tmp_path / "run", params)

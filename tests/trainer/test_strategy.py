@@ -1,5 +1,7 @@
 """The Trainer finds its tables, and takes a dense step where that is faster."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,7 +43,7 @@ MIXING = {
     "lamb": (optax.lamb(0.01), "not elementwise"),
     "adafactor": (optax.adafactor(0.01, min_dim_size_to_factor=2), "not elementwise"),
     "noise": (optax.noisy_sgd(0.01, key=0), "noise"),
-    "flatten": (optax.flatten(optax.adam(0.01)), "not elementwise"),
+    "flatten": (optax.flatten(optax.adam(0.01)), "(not elementwise|another array)"),
     "frozen rows": (
         optax.stateless_with_tree_map(lambda g, _: -0.1 * (g * KEEP if g.ndim == 2 else g)),
         "another array that has a value for each row",
@@ -57,7 +59,7 @@ def test_a_chain_that_mixes_rows_trains_densely_unless_the_table_is_named(name, 
     trainer = sparse.Trainer(loss, tx, exact=exact)
     run = advance(trainer, trainer.init(start(), batch=batches[0]), batches)
     assert_close(trainer.params(run), densely(tx, start(), batches)[0], 1e-9, 1e-9)
-    assert reason in explained(trainer, run, batches[0])["embed"]
+    assert re.search(reason, explained(trainer, run, batches[0])["embed"])
     named = sparse.Trainer(loss, tx, "embed", exact=exact)
     with pytest.raises(ValueError, match=f"{reason}.*Leave `tables` out"):
         named.step(named.init(start()), batches[0])
@@ -118,14 +120,14 @@ CHANGING = {
 def test_dense_and_sparse_steps_in_turn(name, is_mixed, monkeypatch, x64):
     """Large batches take a dense step. If `is_mixed`, a second table never does."""
 
-    def is_dense(group, shape, entries):
-        return entries > 8 and not (is_mixed and shape[0] == 50)
+    def is_dense(catch_up, rows, width, members, entries):
+        return entries > 8 and not (is_mixed and rows == 50)
 
     def model(p, ids):
         poison = jnp.where(("skips" in name) & (ids.sum() % 4 == 0), jnp.nan, 1)
         return (loss(p, ids) + jnp.sin(p["other"][ids % 50]).mean()) * poison
 
-    monkeypatch.setattr("optim_rules._trainer.strategy.dense_is_faster", is_dense)
+    monkeypatch.setattr("optim_rules._engine.costs.dense_is_faster", is_dense)
     tx, params = CHANGING[name], start() | {"other": normal(3, 50, 3)}
     trainer = sparse.Trainer(model, tx, ["embed", "other"])
     run, state = trainer.init(params), None
@@ -189,6 +191,31 @@ def test_an_extra_argument_that_is_a_tree():
     assert trainer.params(run)["t"].tolist() == [0, 3]
     with pytest.raises(ValueError, match=r"\['scales'\] are not all scalars"):
         sparse.Trainer(lambda p, row: p["t"][row], tx, "t").init(params)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_logged_norm_of_the_update_warns_once_with_the_users_line(exact):
+    tx = optax.chain(optax.adamw(0.1), optax.snapshot("u", optax.tree.norm))
+    trainer = sparse.Trainer(lambda p, ids: p["t"][ids].sum(), tx, exact=exact)
+    with pytest.warns(UserWarning, match=f"^t is trained densely.*{__file__}:") as caught:
+        run = trainer.init({"t": jnp.zeros((50_000, 4))}, batch=BATCHES[0])
+        advance(trainer, run, BATCHES[:2])
+    assert len(caught) == 1 and caught[0].filename == __file__
+
+
+def test_a_required_extra_argument_and_an_optional_one_that_moves_absent_rows(by_row):
+    def update(updates, state, params, *, rate, decay=0.0, **_):
+        return jax.tree.map(lambda g, p: -rate * (g + decay * p), updates, params), state
+
+    tx = optax.chain(optax.trace(0.5), optax.GradientTransformationExtraArgs(lambda _: (), update))
+    trainer = sparse.Trainer(lambda p, row: p["t"][row], tx)
+    run = trainer.init({"t": jnp.zeros(3)}, batch=0)
+    for row, rate in ((0, 1.0), (1, 2.0)):
+        run, _ = trainer.step(run, row, rate=rate)
+    assert "rows listed" in trainer.explain(run, 0, rate=1.0)
+    assert "dense step" in trainer.explain(run, 0, rate=1.0, decay=0.5)
+    run, _ = trainer.step(run, 2, rate=1.0, decay=0.5)
+    assert trainer.params(run)["t"].tolist() == [-2 - 0.25 + 1, -2 - 0.5 + 1, -1]
 
 
 def test_explain_calls_only_a_table_sized_cost_so():

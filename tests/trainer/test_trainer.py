@@ -104,8 +104,8 @@ def test_explain_names_what_costs_the_table(monkeypatch):
     monkeypatch.setenv("OPTIM_RULES_BACKEND", "xla")
     for objective, exact, expected in [
         (loss, True, "exact (replay), XLA, 46 rows listed a step; table-sized: the replay"),
-        (scaled, True, "takes a dense step, since it is used by `abs`"),
-        (scaled, False, "table-sized: it is used by `abs`"),
+        (scaled, True, "takes a dense step, since it is used by `reduce_max`"),
+        (scaled, False, "table-sized: it is used by `reduce_max`"),
     ]:
         trainer = sparse.Trainer(objective, optax.lion(0.1), "embed", exact=exact)
         assert expected in trainer.explain(trainer.init(start()), BATCHES[0])
@@ -226,6 +226,7 @@ def test_a_sharded_table_with_bags(axis_type):
 
 
 @pytest.mark.quick("orbax")
+@pytest.mark.filterwarnings("error:.*flush")
 @pytest.mark.parametrize("library", ["orbax", "flax", "pickle"])
 def test_a_saved_run_resumes_bit_for_bit(library, tmp_path):
     def build():
@@ -246,8 +247,7 @@ def test_a_saved_run_resumes_bit_for_bit(library, tmp_path):
         )
     else:
         restored = pickle.loads(pickle.dumps(run))
-    with pytest.warns(UserWarning, match="not flushed"):
-        assert_close(advance(resumer, restored), advance(trainer, run), 0, 0)
+    assert_close(advance(resumer, restored), advance(trainer, run), 0, 0)
 
 
 def test_misuse_names_the_way_out():
@@ -267,7 +267,6 @@ def test_misuse_names_the_way_out():
         (lambda: trainer.set_rows(pair[0], "embed", [ROWS + 1], np.ones((1, 3))), "ids holds 301"),
         (lambda: trainer.grow(pair[0], "embed", np.ones((2, 4))), r"rows has shape \(2, 4\)"),
         (lambda: sparse.Trainer(loss, CHAIN, "embed", average=1.0), "average must be"),
-        (lambda: sparse.Trainer(loss, sparse.exact(CHAIN, "embed"), "embed"), "adds sparse.exact"),
         (lambda: sparse.Trainer(loss, CHAIN, "typo", exact=False).init(start()), "selects nothing"),
     ]:
         with pytest.raises((TypeError, ValueError, RuntimeError), match=message):

@@ -24,7 +24,8 @@ from optim_rules._jax import is_static, open_jaxpr, vary, varying_axes
 from optim_rules._program.row_function import Instruction, RowFunction, program_of
 
 # A loop of at most so many operations in all is written out. Any other makes so many turns a pass.
-_OPERATIONS, _UNROLL = 5000, 6
+_OPERATIONS = 5000
+_UNROLL = 6
 
 
 def run_all(ops: Sequence[Operation]) -> list[Any]:
@@ -70,7 +71,9 @@ def _in_one_array(results: list[Any]) -> list[Any]:
 
 def _sum_ragged_bags(op: Any) -> jax.Array:
     """A scatter would add in an order that differs from run to run."""
-    (rows,), starts, stops = op.entries.computed(), op.bags.bounds[:-1], op.bags.bounds[1:]
+    (rows,) = op.entries.computed()
+    starts = op.bags.bounds[:-1]
+    stops = op.bags.bounds[1:]
     return keep_rows(starts < stops, take_rows(runs.sums([op.bags.owners], rows), starts))
 
 
@@ -83,13 +86,15 @@ def _map_with_fixed_loops(op: Any) -> list[jax.Array]:
         loop = functools.partial(_turns, op.turns, dict(instruction.params))
         return dataclasses.replace(instruction, compute=loop)
 
-    program, scalars = op.entries.function.program, op.entries.function.scalars
+    program = op.entries.function.program
+    scalars = op.entries.function.scalars
     program = program._replace(instructions=tuple(map(fixed, program.instructions)))
     return op.entries._replace(function=RowFunction(program, scalars)).computed()
 
 
 def _turns(count: int, loop: dict[str, Any], *operands: jax.Array) -> list[jax.Array]:
-    start, end = loop["cond_nconsts"], loop["cond_nconsts"] + loop["body_nconsts"]
+    start = loop["cond_nconsts"]
+    end = loop["cond_nconsts"] + loop["body_nconsts"]
     jaxpr, constants = open_jaxpr(loop["body_jaxpr"])
     counter, *carry = operands[end:]
 

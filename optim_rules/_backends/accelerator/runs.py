@@ -37,7 +37,8 @@ def sums(keys: Sequence[jax.Array], rows: jax.Array) -> jax.Array:
 
 
 def _sums(keys: jax.Array, rows: jax.Array, block: int, pairs: int) -> jax.Array:
-    size, blocks = len(keys), -(-len(keys) // block)
+    size = len(keys)
+    blocks = -(-len(keys) // block)
     padding = blocks * block - size
     keys = jnp.pad(keys, ((0, padding), (0, 0)), constant_values=-1).reshape(blocks, block, -1)
     rows = jnp.pad(rows, ((0, padding), (0, 0))).reshape(blocks, 1, block, rows.shape[1])

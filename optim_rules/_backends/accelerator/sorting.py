@@ -35,9 +35,11 @@ def number_apart(op: Any) -> tuple[jax.Array, jax.Array]:
 
 def group_ids(ops: Sequence[Any]) -> list[IdGroups]:
     ids = [*map(_padded, ops)]
-    sizes, joined = [len(x) for x in ids], jnp.concatenate(ids)
+    sizes = [len(x) for x in ids]
+    joined = jnp.concatenate(ids)
     joined = lax.optimization_barrier(joined) if len(ops) > 1 else joined  # Compute the ids once.
-    starts, positions = starts_of(sizes), jnp.arange(len(joined), dtype=np.int32)
+    starts = starts_of(sizes)
+    positions = jnp.arange(len(joined), dtype=np.int32)
     keys = (joined,) if len(ops) == 1 else (starts, joined)
     *_, in_order, order = lax.sort((*keys, positions), num_keys=len(keys), is_stable=True)
     opening = runs.opens(starts, in_order)
@@ -52,8 +54,10 @@ def _groups(
     num_rows: jax.Array, ids: jax.Array, first: jax.Array, order: jax.Array, opening: jax.Array
 ) -> IdGroups:
     """Numbered by id. A step reads only the ids and their order, and `jit` drops the rest."""
-    size, in_order = len(ids), read_rows(ids, order)
-    listed, positions = in_order < num_rows, jnp.arange(size, dtype=np.int32)
+    size = len(ids)
+    in_order = read_rows(ids, order)
+    listed = in_order < num_rows
+    positions = jnp.arange(size, dtype=np.int32)
     numbers = jnp.where(listed, jnp.cumsum(opening, dtype=np.int32) - 1, size)
     opened = jnp.where(opening & listed, numbers, size + 1)
     return IdGroups(

@@ -17,11 +17,13 @@ from optim_rules._backends.operations import Source, Take
 
 
 def step_rows(ops: Sequence[Any]) -> list[tuple[list[jax.Array], list[jax.Array]]]:
-    op, sizes = ops[0], [len(x.groups.ids) for x in ops]
+    op = ops[0]
+    sizes = [len(x.groups.ids) for x in ops]
     scalars = (jax.tree.leaves((x.step, x.entries and x.entries.function)) for x in ops)
     if not all(map(_is_one_array, zip(*scalars))):
         return [result for x in ops for result in step_rows([x])]
-    starts, ids = sorting.starts_of(sizes), jnp.concatenate([replicate(x.groups.ids) for x in ops])
+    starts = sorting.starts_of(sizes)
+    ids = jnp.concatenate([replicate(x.groups.ids) for x in ops])
     order = jnp.concatenate([replicate(x.groups.order) for x in ops]) + starts
     # Rows that are only read need no order: each entry works its own out.
     is_sorted = bool(op.tables or op.entries)
@@ -30,11 +32,13 @@ def step_rows(ops: Sequence[Any]) -> list[tuple[list[jax.Array], list[jax.Array]
         return read_rows(x, order) if is_sorted else x
 
     ids = ordered(ids)
-    opening, own_ids = runs.opens(starts, ids), lax.split(ids, sizes)
+    opening = runs.opens(starts, ids)
+    own_ids = lax.split(ids, sizes)
 
     def gathered(sources: Sequence[Source]) -> jax.Array:
         """One source of each operation, in sorted order. None of them is a table."""
-        arrays, axes = [x.array for x in sources], sources[0].axes
+        arrays = [x.array for x in sources]
+        axes = sources[0].axes
         if sources[0].index is None:
             return ordered(jnp.concatenate([*map(replicate, arrays)]))
         index = ordered(jnp.concatenate([replicate(x.index) for x in sources]))
@@ -56,12 +60,15 @@ def step_rows(ops: Sequence[Any]) -> list[tuple[list[jax.Array], list[jax.Array]
         taken = [runs.sums((starts, ids), x) for x in taken]
     fixed = [*taken, *map(gathered, zip(*(x.sources for x in ops)))]
     fixed += map(stored, zip(*(x.read for x in ops)))
-    rows, steps, writes = [*map(stored, zip(*(x.tables for x in ops)))], opening, opening
+    rows = [*map(stored, zip(*(x.tables for x in ops)))]
+    steps = opening
+    writes = opening
     if op.take is Take.EACH:
         rows = xla.rows_before_each_entry(
             op, fixed, rows, functools.partial(runs.before_each, opening)
         )
-        steps, writes = jnp.ones_like(opening), jnp.roll(opening, -1)
+        steps = jnp.ones_like(opening)
+        writes = jnp.roll(opening, -1)
     results = op.step.map(*fixed, *rows)
 
     first = jnp.concatenate([replicate(x.groups.first) < size for x, size in zip(ops, sizes)])
@@ -69,7 +76,8 @@ def step_rows(ops: Sequence[Any]) -> list[tuple[list[jax.Array], list[jax.Array]
     outputs = [keep_rows(steps, x) if op.cleared else x for x in results[: op.num_outputs]]
     if is_sorted:
         outputs = [jnp.zeros_like(x).at[order].set(x, unique_indices=True) for x in outputs]
-    written, new = jnp.where(writes, ids, -1), results[op.num_outputs :]
+    written = jnp.where(writes, ids, -1)
+    new = results[op.num_outputs :]
     # The barrier keeps XLA from running the row function again for each table.
     parts = lax.optimization_barrier((outputs, written, new) if new else (outputs, None, new))
     outputs, written, new = jax.tree.map(lambda x: lax.split(x, sizes), parts)

@@ -41,7 +41,8 @@ def kernel_for(ops: Sequence[operations.Operation]) -> Callable[..., list[jax.Ar
         return None
     scratch = _KERNELS[type(ops[0])][1].scratch
     shapes = [_types([own, scratch(op)]) for op, own in zip(ops, results)]
-    operands, size = _types(ops[0]), len(shapes[0])
+    operands = _types(ops[0])
+    size = len(shapes[0])
     try:
         name, aliases, constants = _generate(jax.tree.structure(ops[0]), operands, shapes[0])
     except Untranslatable:
@@ -50,7 +51,8 @@ def kernel_for(ops: Sequence[operations.Operation]) -> Callable[..., list[jax.Ar
     def call(*arrays: jax.Array) -> list[jax.Array]:
         outputs: list[jax.Array] = []
         for first in range(0, len(ops), _MOST_AT_ONCE):
-            own, taken = shapes[first : first + _MOST_AT_ONCE], len(operands)
+            own = shapes[first : first + _MOST_AT_ONCE]
+            taken = len(operands)
             bases = [(k * taken, k * size) for k in range(len(own))]
             pairs = {a + i: b + j for a, b in bases for i, j in aliases.items()}
             kernel = jax.ffi.ffi_call(name, sum(own, ()), input_output_aliases=pairs)
@@ -67,7 +69,8 @@ def _generate(
     """The kernel's name, the operands that it overwrites with which results, and its constants."""
     label, writer = _KERNELS[type(structure.unflatten(operands))]
     module = ir.Module()
-    body, handler = Code(module, "body", 4), Code(module, compiler.HANDLER, 1)
+    body = Code(module, "body", 4)
+    handler = Code(module, compiler.HANDLER, 1)
 
     def begin(frame: Word, member: Word) -> Kernel:
         inputs, outputs = ffi.buffers(frame, member, operands, results)

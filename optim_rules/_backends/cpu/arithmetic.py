@@ -14,7 +14,9 @@ from llvmlite import binding, ir
 
 from optim_rules._backends.cpu.code import I1, I8, I16, I32, Code, Word
 
-F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+F16 = ir.HalfType()
+F32 = ir.FloatType()
+F64 = ir.DoubleType()
 _FLOATS = dict(bfloat16=(I16, F32), float16=(F16, F32), float32=(F32, F32), float64=(F64, F64))
 
 
@@ -53,7 +55,9 @@ class Arithmetic:
     """Emits operations on values of one dtype."""
 
     def __init__(self, code: Code, dtype: Any) -> None:
-        self.code, self.builder, self.dtype = code, code.builder, dtype
+        self.code = code
+        self.builder = code.builder
+        self.dtype = dtype
         self.stored, self.held = stored_and_held(dtype)
         self.kind = kind_of(dtype)
 
@@ -121,7 +125,8 @@ class Arithmetic:
         return test(relation, x, y)
 
     def convert(self, x: Any, to: "Arithmetic") -> Any:
-        builder, target = self.builder, vector(to.held, lanes_of(x))
+        builder = self.builder
+        target = vector(to.held, lanes_of(x))
         if to.held == I1:
             return self.compare("!=", x, self.like(0, x))
         if self.kind == "f" and to.kind != "f":
@@ -139,7 +144,8 @@ class Arithmetic:
 
     def reduce(self, op: str, x: Any) -> Any:
         """Combines a vector's lanes pairwise."""
-        builder, lanes = self.builder, lanes_of(x)
+        builder = self.builder
+        lanes = lanes_of(x)
 
         def part(start: int, stop: int) -> Any:
             if stop - start == 1:
@@ -157,7 +163,8 @@ class Arithmetic:
         return self.builder.shuffle_vector(x, y, ir.Constant(vector(I32, len(picks)), picks))
 
     def _widen(self, x: Any) -> Any:
-        builder, held = self.builder, vector(self.held, lanes_of(x))
+        builder = self.builder
+        held = vector(self.held, lanes_of(x))
         if self.dtype.name == "bfloat16":
             bits = builder.zext(x, vector(I32, lanes_of(x)))
             return builder.bitcast(builder.shl(bits, self._bits.like(16, x)), held)
@@ -166,9 +173,11 @@ class Arithmetic:
         return builder.fpext(x, held) if self.kind == "f" else builder.trunc(x, held)
 
     def _narrow(self, x: Any) -> Any:
-        builder, stored = self.builder, vector(self.stored, lanes_of(x))
+        builder = self.builder
+        stored = vector(self.stored, lanes_of(x))
         if self.dtype.name == "bfloat16":  # To the nearest, and ties to even.
-            bits, number = builder.bitcast(x, vector(I32, lanes_of(x))), self._bits.like
+            bits = builder.bitcast(x, vector(I32, lanes_of(x)))
+            number = self._bits.like
             odd = builder.and_(builder.lshr(bits, number(16, x)), number(1, x))
             bits = builder.add(builder.add(bits, odd), number(0x7FFF, x))
             bits = builder.lshr(bits, number(16, x))
@@ -220,7 +229,8 @@ def _power(a: Arithmetic, x: Any, *, y: int) -> Any:
 
 
 def _sign(a: Arithmetic, x: Any) -> Any:
-    zero, select = a.like(0, x), a.builder.select
+    zero = a.like(0, x)
+    select = a.builder.select
     unless_positive = select(a.compare("<", x, zero), a.like(-1, x), x)
     return select(a.compare(">", x, zero), a.like(1, x), unless_positive)
 
@@ -229,7 +239,8 @@ def _divide(op: str, a: Arithmetic, x: Any, y: Any) -> Any:
     """Where the processor would trap, this gives what XLA does."""
     if a.kind != "i":
         raise Untranslatable(op)
-    select, by_zero = a.builder.select, a.compare("==", y, a.like(0, y))
+    select = a.builder.select
+    by_zero = a.compare("==", y, a.like(0, y))
     by_minus_one = a.compare("==", y, a.like(-1, y))
     safe = select(a.builder.or_(by_zero, by_minus_one), a.like(1, y), y)
     if op == "rem":

@@ -25,11 +25,18 @@ class Word:
     code: "Code"
     value: Any
 
-    __add__, __sub__, __mul__ = _operator("add"), _operator("sub"), _operator("mul")
-    __floordiv__, __rshift__, __xor__ = _operator("sdiv"), _operator("lshr"), _operator("xor")
-    __and__, __or__ = _operator("and_"), _operator("or_")
-    __lt__, __gt__ = _operator("icmp_signed", "<"), _operator("icmp_signed", ">")
-    equals, differs = _operator("icmp_signed", "=="), _operator("icmp_signed", "!=")
+    __add__ = _operator("add")
+    __sub__ = _operator("sub")
+    __mul__ = _operator("mul")
+    __floordiv__ = _operator("sdiv")
+    __rshift__ = _operator("lshr")
+    __xor__ = _operator("xor")
+    __and__ = _operator("and_")
+    __or__ = _operator("or_")
+    __lt__ = _operator("icmp_signed", "<")
+    __gt__ = _operator("icmp_signed", ">")
+    equals = _operator("icmp_signed", "==")
+    differs = _operator("icmp_signed", "!=")
     within = _operator("icmp_unsigned", "<")  # 0 <= self < other
 
     def choose(self, if_true: "Word | int", if_false: "Word | int") -> "Word":
@@ -58,7 +65,8 @@ class Word:
         return self + number * 8
 
     def fetch_add(self, amount: int) -> "Word":
-        change, builder = self.code.word(amount).value, self.code.builder
+        change = self.code.word(amount).value
+        builder = self.code.builder
         return Word(self.code, builder.atomic_rmw("add", self.pointer(I64), change, "acq_rel"))
 
 
@@ -107,7 +115,8 @@ class Code:
         return Word(self, self.builder.call(target.pointer(_signature(len(values))), values))
 
     def intrinsic(self, name: str, result: Any, *values: Any) -> Any:
-        module, signature = self.function.module, ir.FunctionType(result, [x.type for x in values])
+        module = self.function.module
+        signature = ir.FunctionType(result, [x.type for x in values])
         function = module.globals.get(name) or ir.Function(module, signature, name)
         return self.builder.call(function, values)
 
@@ -123,7 +132,8 @@ class Code:
         self, condition: Callable[..., Word], body: Callable[..., Sequence[Any]], *carry: Any
     ) -> list[Any]:
         """The carry holds words and LLVM values."""
-        builder, before = self.builder, self.builder.block
+        builder = self.builder
+        before = self.builder.block
         head, inside, after = (self.function.append_basic_block() for _ in range(3))
         builder.branch(head)
         builder.position_at_end(head)

@@ -25,7 +25,8 @@ _engines: dict[str, Any] = {}  # They own the machine code, so they live as long
 def is_available() -> bool:
     if os.name != "posix" or platform.machine() not in ("x86_64", "aarch64", "arm64"):
         return False
-    if (version := ffi.version()) and version[0] == ffi.MAJOR_VERSION:
+    version = ffi.version()
+    if version and version[0] == ffi.MAJOR_VERSION:
         return True
     warnings.warn(
         f"This jaxlib's foreign function interface has the version {version or 'unknown'}, so "
@@ -65,7 +66,8 @@ def _load_runtime() -> Any:
     module = ir.Module()
     threads.define(module)
     pages.define(module)
-    engine, drawn = _compile(str(module)), ctypes.c_uint64(secrets.randbits(64))
+    engine = _compile(str(module))
+    drawn = ctypes.c_uint64(secrets.randbits(64))
     for name in (threads.SHARE, pages.ADVISE):
         binding.add_symbol(name, engine.get_function_address(name))
     binding.add_symbol(_SEED, ctypes.addressof(drawn))
@@ -78,7 +80,8 @@ def _compile(text: str) -> Any:
     machine = target.create_target_machine(*host, jit=True)
     # A context of its own keeps this apart from numba, which shares the library.
     module = binding.parse_assembly(text, binding.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     module.verify()
     engine = binding.create_mcjit_compiler(module, machine)
     engine.finalize_object()

@@ -28,10 +28,12 @@ def expm1(x: jax.Array) -> jax.Array:
 
 
 def log(x: jax.Array) -> jax.Array:
-    info, bits = jnp.finfo(x.dtype), _bits(x)
+    info = jnp.finfo(x.dtype)
+    bits = _bits(x)
     twos = (bits - _bits(jnp.full_like(x, math.sqrt(0.5)))) >> info.nmant
     near_one = lax.bitcast_convert_type(bits - (twos << info.nmant), x.dtype)
-    s, scale = (near_one - 1) / (near_one + 1), twos.astype(x.dtype)
+    s = (near_one - 1) / (near_one + 1)
+    scale = twos.astype(x.dtype)
     series = s * _polynomial(s * s, [2 / k for k in range(1, info.nmant // 2 + 1, 2)])
     usual = series + scale * _LN2_LOW + scale * _LN2_HIGH
     special = jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan))

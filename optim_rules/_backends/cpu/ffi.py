@@ -69,7 +69,9 @@ class Buffer:
     """An operand or result. Its leading sizes are read at run time, so kernels are shared."""
 
     def __init__(self, structure: Word, aval: jax.ShapeDtypeStruct) -> None:
-        self.code, self.shape, self.dtype = structure.code, aval.shape, aval.dtype
+        self.code = structure.code
+        self.shape = aval.shape
+        self.dtype = aval.dtype
         self.arithmetic = Arithmetic(self.code, aval.dtype)
         self.data = structure.field(_BUFFER_DATA).load()
         self._dimensions = structure.field(_BUFFER_DIMENSIONS).load()

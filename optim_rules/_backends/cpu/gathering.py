@@ -44,8 +44,11 @@ class Pooling(Kernel):
         return self.results[0].length()
 
     def work(self, start: Word, stop: Word) -> None:
-        code, bags, (pooled,) = self.code, self.op.bags, self.results
-        size, kind = bags.owners.length(), Arithmetic(code, pooled.dtype)
+        code = self.code
+        bags = self.op.bags
+        (pooled,) = self.results
+        size = bags.owners.length()
+        kind = Arithmetic(code, pooled.dtype)
         entries = EntryReader(code, self.op.entries, size)
         op, neutral = ("max", -np.inf) if self.op.maximum else ("add", 0)
 

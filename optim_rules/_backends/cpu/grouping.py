@@ -38,13 +38,12 @@ class Numbering(Kernel):
         It calls `note(entry, id, its number, the count before it)`, which may overwrite the entry's
         place in `buckets`. The number of padding is the number of entries.
         """
-        code, ids, size, num_rows = (
-            self.code,
-            self.op.ids,
-            self.op.ids.length(),
-            self.op.num_rows[0],
-        )
-        mask, seed = table.length() - 1, compiler.seed(code)
+        code = self.code
+        ids = self.op.ids
+        size = self.op.ids.length()
+        num_rows = self.op.num_rows[0]
+        mask = table.length() - 1
+        seed = compiler.seed(code)
         code.call("memset", table.data, 0xFF, table.length() * 4)
 
         def hash_id(i: Word) -> None:
@@ -86,12 +85,16 @@ class Grouping(Numbering):
 
     def work(self, start: Word, stop: Word) -> None:
         *own, table, firsts, lengths = self.results
-        code, groups, size = self.code, IdGroups(*own), self.op.ids.length()
+        code = self.code
+        groups = IdGroups(*own)
+        size = self.op.ids.length()
         ranks = groups.first  # Each entry's place in its group, until `place` is done with it.
         code.call("memset", lengths.data, 0, lengths.length() * 4)
 
         def note(i: Word, row: Word, number: Word, count: Word) -> None:
-            groups.ids[i], groups.number[i], firsts[count] = row, number, i
+            groups.ids[i] = row
+            groups.number[i] = number
+            firsts[count] = i
             ranks[i] = rank = lengths[number]
             lengths[number] = rank + 1
 

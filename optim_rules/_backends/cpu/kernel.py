@@ -21,7 +21,9 @@ class Kernel:
     chunk = 1
 
     def __init__(self, code: Code, op: Any, results: Sequence[Buffer]) -> None:
-        self.code, self.op, self.results = code, op, results
+        self.code = code
+        self.op = op
+        self.results = results
 
     @staticmethod
     def scratch(op: Any) -> list[Any]:

@@ -13,9 +13,13 @@ from llvmlite import ir
 from optim_rules._backends.cpu.code import I64, Code, Word
 
 ADVISE = "optim_rules_advise"
-_HUGE_PAGE, _MADV_HUGEPAGE, _MADV_COLLAPSE = 2**21, 14, 25
+_HUGE_PAGE = 2**21
+_MADV_HUGEPAGE = 14
+_MADV_COLLAPSE = 25
 # A new table may take an old one's address, so the advice is repeated. That costs next to nothing.
-_FIRST_VISIT, _PERIOD, _COUNTERS = 2, 128, 4096
+_FIRST_VISIT = 2
+_PERIOD = 128
+_COUNTERS = 4096
 
 
 @functools.cache

@@ -30,7 +30,8 @@ class StoredRow:
     present: Word | None = None
 
     def __call__(self, block: Block) -> Any:
-        kind, size = self.buffer.arithmetic, self.buffer.dtype.itemsize
+        kind = self.buffer.arithmetic
+        size = self.buffer.dtype.itemsize
         if self.ahead is not None:
             kind.code.prefetch(self.ahead + block.start * size, block.lanes * size)
         value = kind.load(self.address + block.start * size, block.lanes)
@@ -39,7 +40,8 @@ class StoredRow:
         return kind.builder.select(self.present.value, value, kind.like(0, value))
 
     def store(self, block: Block, value: Any) -> None:
-        kind, size = self.buffer.arithmetic, self.buffer.dtype.itemsize
+        kind = self.buffer.arithmetic
+        size = self.buffer.dtype.itemsize
         kind.store(self.address + block.start * size, kind.spread(value, block.lanes))
 
 
@@ -56,10 +58,13 @@ class SourceReader:
     """Finds each entry's row of a source. No index takes it outside the array."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self._length = source, source.array.length(source.axes)
+        self._source = source
+        self._length = source.array.length(source.axes)
 
     def __call__(self, entry: Word, ahead: Word) -> StoredRow:
-        array, index, axes = self._source.array, self._source.index, self._source.axes
+        array = self._source.array
+        index = self._source.index
+        axes = self._source.axes
         number, soon = (entry, ahead) if index is None else (index[entry], index[ahead])
         present = number.within(self._length)
         # A prefetch of any address is harmless.
@@ -96,8 +101,10 @@ class EntryReader:
     def __init__(
         self, code: Code, entries: Entries, size: Word, order: Buffer | None = None
     ) -> None:
-        self._code, self._function = code, entries.function
-        self._order, self._last = order, size - 1
+        self._code = code
+        self._function = entries.function
+        self._order = order
+        self._last = size - 1
         self._readers = [SourceReader(source) for source in entries.sources]
         self._scalars = shared_inputs(entries.function.scalars)
         self._distance = rows_ahead(width_of(entries.function.program))
@@ -129,6 +136,7 @@ def store_rows(code: Code, evaluation: Evaluation, targets: Sequence[StoredRow])
         for row, value in zip(chosen.values(), values):
             row.store(block, value)
 
-    if wide := {number: row for number, row in enumerate(targets) if row.width > 1}:
+    wide = {number: row for number, row in enumerate(targets) if row.width > 1}
+    if wide:
         each_block(code, max(row.width for row in targets), functools.partial(store, wide))
     store({number: row for number, row in enumerate(targets) if row.width == 1}, translate.WHOLE)

@@ -23,8 +23,10 @@ class RowStepping(Kernel):
     def __init__(self, code: Code, op: Any, results: Sequence[Buffer]) -> None:
         super().__init__(code, op, results)
         programs = [op.step.program, *([op.entries.function.program] if op.entries else [])]
-        self.width, self.chunk = width_of(*programs), rows.rows_a_chunk(*programs)
-        self.outputs, self.tables = results[: op.num_outputs], results[op.num_outputs :]
+        self.width = width_of(*programs)
+        self.chunk = rows.rows_a_chunk(*programs)
+        self.outputs = results[: op.num_outputs]
+        self.tables = results[op.num_outputs :]
 
     def overwritten(self) -> Sequence[Buffer]:
         return self.op.tables
@@ -42,15 +44,20 @@ class RowStepping(Kernel):
         return listed
 
     def work(self, start: Word, stop: Word) -> None:
-        code, op, groups = self.code, self.op, self.op.groups
-        size, tables = groups.order.length(), (*op.read, *self.tables)
+        code = self.code
+        op = self.op
+        groups = self.op.groups
+        size = groups.order.length()
+        tables = (*op.read, *self.tables)
         entries = op.entries and EntryReader(code, op.entries, size, groups.order)
         readers = [rows.SourceReader(source) for source in op.sources]
         scalars = shared_inputs(op.step.scalars)
 
         def group(k: Word) -> None:
-            low, high = groups.bounds[k], groups.bounds[k + 1]
-            row, soon = groups.rows[k], (k + rows.rows_ahead(self.width)).at_most(size - 1)
+            low = groups.bounds[k]
+            high = groups.bounds[k + 1]
+            row = groups.rows[k]
+            soon = (k + rows.rows_ahead(self.width)).at_most(size - 1)
 
             def step(place: Word) -> None:
                 entry = groups.order[place]
@@ -103,7 +110,8 @@ class RowStepping(Kernel):
 
     def _clear(self, place: Word) -> None:
         for output in self.outputs:
-            row, zero = row_of(output, self.op.groups.order[place]), output.arithmetic.constant(0)
+            row = row_of(output, self.op.groups.order[place])
+            zero = output.arithmetic.constant(0)
             each_block(self.code, row.width, functools.partial(row.store, value=zero))
 
 
@@ -119,7 +127,8 @@ class ElementStepping(Kernel):
         return self.results[0].length(len(self.results[0].shape))
 
     def work(self, start: Word, stop: Word) -> None:
-        code, step = self.code, self.op.step
+        code = self.code
+        step = self.op.step
         scalars = shared_inputs(step.scalars)
         if width_of(step.program) > 1:
             raise Untranslatable("a step that is not elementwise")

@@ -10,7 +10,8 @@ from optim_rules._backends.cpu.kernel import Kernel
 from optim_rules._backends.cpu.rows import EntryReader, row_of, rows_ahead
 from optim_rules._backends.cpu.translate import Block, each_block
 
-_RANGES, _BATCH = min(os.cpu_count() or 1, 8), 2048
+_RANGES = min(os.cpu_count() or 1, 8)
+_BATCH = 2048
 _SMALL = 2**18  # So few elements are not worth a second thread.
 
 
@@ -18,17 +19,19 @@ class Summing(Kernel):
     """`SumRows`. An item is a range of rows, for which one thread looks through all the ids."""
 
     def start(self) -> Word:
-        (table,), axes = self.results, self.op.axes
+        (table,) = self.results
+        axes = self.op.axes
         elements = (table.length(axes) + self.op.ids.length()) * math.prod(table.shape[axes:])
         return (elements < _SMALL).choose(1, _RANGES)
 
     def work(self, start: Word, stop: Word) -> None:
-        code, (table,), ids, axes = self.code, self.results, self.op.ids, self.op.axes
+        code = self.code
+        (table,) = self.results
+        ids = self.op.ids
+        axes = self.op.axes
         low, high = (table.length(axes) * x // self.start() for x in (start, stop))
-        first, entries = (
-            row_of(table, low, axes=axes),
-            EntryReader(code, self.op.entries, ids.length()),
-        )
+        first = row_of(table, low, axes=axes)
+        entries = EntryReader(code, self.op.entries, ids.length())
         code.call("memset", first.address, 0, (high - low) * (first.width * table.dtype.itemsize))
         own = code.stack(_BATCH + 1)
 
@@ -40,7 +43,8 @@ class Summing(Kernel):
             entry, soon = (
                 own.field(x).load() for x in (k, (k + rows_ahead(first.width)).at_most(count - 1))
             )
-            row, value = row_of(table, ids[entry], ids[soon], axes), entries.at(entry)
+            row = row_of(table, ids[entry], ids[soon], axes)
+            value = entries.at(entry)
 
             def add_block(block: Block) -> Any:
                 row.store(block, table.arithmetic.apply("add", row(block), value.output(0, block)))

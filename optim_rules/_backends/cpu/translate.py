@@ -73,7 +73,8 @@ def has_loop(program: Program) -> bool:
 
 def widened(program: Program, num_rows: int, lanes: int) -> Program:
     """An elementwise program on rows of one element, as one on rows of `lanes`."""
-    wide, instructions = set(range(num_rows)), []
+    wide = set(range(num_rows))
+    instructions = []
     for position, instruction in enumerate(program.instructions):
         if position in wide or not wide.isdisjoint(instruction.operands):
             wide.add(position)
@@ -103,7 +104,10 @@ class Evaluation:
         inputs: Sequence[Input],
         literal: Any = Arithmetic.hyperparameter,
     ) -> None:
-        self._code, self._program, self._inputs, self._literal = code, program, inputs, literal
+        self._code = code
+        self._program = program
+        self._inputs = inputs
+        self._literal = literal
         self._values: dict[tuple[int, Block], Any] = {}
         self._columns: dict[Hashable, list[Any]] = {}
         for position in self._needed():
@@ -130,7 +134,8 @@ class Evaluation:
         return self._values[key]
 
     def _emit(self, instruction: Instruction, block: Block) -> Any:
-        op, params = instruction.op, dict(instruction.params)
+        op = instruction.op
+        params = dict(instruction.params)
         if op == "while":
             return self._loop(instruction, block)
         if op == "pick":
@@ -166,13 +171,17 @@ class Evaluation:
         if op == "pow":
             base, exponent = map(self._number, positions)
             if exponent in (1, 2):
-                op, values, params = "integer_pow", values[:1], {"y": int(exponent)}
+                op = "integer_pow"
+                values = values[:1]
+                params = {"y": int(exponent)}
             elif base is not None and 0 < base < math.inf and base != 1:
                 log = result.spread(self._literal(result, math.log(base)), block.lanes)
-                op, values = "exp", [result.apply("mul", values[1], log)]
+                op = "exp"
+                values = [result.apply("mul", values[1], log)]
         if op in FUNCTIONS:
             held = np.dtype("float64" if result.held == F64 else "float32")
-            program, inputs = _elementary(op, held, block.lanes), [lambda _: values[0]]
+            program = _elementary(op, held, block.lanes)
+            inputs = [lambda _: values[0]]
             inner = Evaluation(self._code, program, inputs, Arithmetic.constant)
             return result.round(inner.output(0, block))
         return result.round(kinds[0].apply(op, *values, **params))
@@ -191,7 +200,8 @@ class Evaluation:
     def _element(self, instruction: Instruction, block: Block) -> Any:
         """One element of an input. As in XLA, the indices are clamped."""
         array, *indices = instruction.operands
-        stored, place = self._program.instructions[array], self._code.word(0)
+        stored = self._program.instructions[array]
+        place = self._code.word(0)
         if stored.op != "input" or set(dict(instruction.params)["slice_sizes"]) != {1}:
             raise Untranslatable("a slice")
         if block.lanes > 1:
@@ -207,12 +217,15 @@ class Evaluation:
         column = self._number(indices[-1])
         if aval.ndim != 2 or rows.dtype != np.int32 or column is None:
             raise Untranslatable("a gather")
-        (length, width), first = aval.shape, int(column) // _SIDE * _SIDE
+        (length, width) = aval.shape
+        first = int(column) // _SIDE * _SIDE
         if not 0 <= first <= width - _SIDE or block.lanes % _SIDE:
             raise Untranslatable("a gather")
-        if (key := (array, indices[0], block, first)) not in self._columns:
+        key = (array, indices[0], block, first)
+        if key not in self._columns:
             kind, index = (Arithmetic(self._code, x.dtype) for x in (aval, rows))
-            numbers, memory = self._value(indices[0], block), self._code.stack(block.lanes)
+            numbers = self._value(indices[0], block)
+            memory = self._code.stack(block.lanes)
             bounds = index.like(0, numbers), numbers, index.like(length - 1, numbers)
             index.store(memory, index.apply("clamp", *bounds))  # Lanes are sooner read from there.
             starts = ((memory + 4 * k).load(I32) * width + first for k in range(block.lanes))
@@ -223,8 +236,10 @@ class Evaluation:
 
     def _loop(self, loop: Instruction, block: Block) -> list[Any]:
         """Runs a whole `while` on one block, which so stays in registers."""
-        (condition, body), params = _loop_programs(loop), dict(loop.params)
-        split, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        (condition, body) = _loop_programs(loop)
+        params = dict(loop.params)
+        split = params["cond_nconsts"]
+        end = params["cond_nconsts"] + params["body_nconsts"]
 
         def given(position: int) -> Input:
             instruction = self._program.instructions[position]
@@ -248,7 +263,8 @@ class Evaluation:
         return self._code.while_loop(goes_on, step, *start)
 
     def _reduce(self, kind: Arithmetic, op: str, position: int) -> Any:
-        op, width = op.removeprefix("reduce_"), self._program.instructions[position].size
+        op = op.removeprefix("reduce_")
+        width = self._program.instructions[position].size
         op = {"sum": "add", "prod": "mul"}.get(op, op)
 
         def over(block: Block) -> Any:

@@ -24,8 +24,10 @@ def run(operation: Any) -> Any:
 @run.register
 def _group_ids(op: operations.GroupIds) -> IdGroups:
     ids = replicate(op.ids)
-    size, listed = ids.shape[0], (ids >= 0) & (ids < op.num_rows)
-    ids, positions = jnp.where(listed, ids, op.num_rows), jnp.arange(size, dtype=np.int32)
+    size = ids.shape[0]
+    listed = (ids >= 0) & (ids < op.num_rows)
+    ids = jnp.where(listed, ids, op.num_rows)
+    positions = jnp.arange(size, dtype=np.int32)
     first = jnp.where(listed, duplicates.first_entries(ids), size).astype(np.int32)
     opens = first == positions
     number = jnp.where(opens, jnp.cumsum(opens.astype(np.int32), dtype=np.int32) - 1, size)
@@ -51,7 +53,8 @@ def _number_ids(op: operations.NumberIds) -> tuple[jax.Array, jax.Array]:
 
 @run.register
 def _step_rows(op: StepRows) -> tuple[list[jax.Array], list[jax.Array]]:
-    ids, first = op.groups.ids, op.groups.first
+    ids = op.groups.ids
+    first = op.groups.first
     if is_empty(ids):
         return [jnp.zeros(x.shape, x.dtype) for x in op.results()[0]], list(op.tables)
     taken = op.entries.computed() if op.entries else []
@@ -64,7 +67,8 @@ def _step_rows(op: StepRows) -> tuple[list[jax.Array], list[jax.Array]]:
         steps = first < first.shape[0]
         previous, is_last = duplicates.links(first)
         before = functools.partial(duplicates.before_each_entry, first, previous)
-        rows, writes = rows_before_each_entry(op, fixed, rows, before), steps & is_last
+        rows = rows_before_each_entry(op, fixed, rows, before)
+        writes = steps & is_last
     else:
         steps = writes = op.groups.opens
     results = op.step.map(*fixed, *rows)
@@ -77,7 +81,9 @@ def _step_rows(op: StepRows) -> tuple[list[jax.Array], list[jax.Array]]:
 @run.register
 def _add_rows(op: operations.AddRows) -> tuple[list[jax.Array], list[jax.Array]]:
     assert op.entries is not None
-    (table,), (row,), ids = op.tables, op.entries.function.results, op.groups.ids
+    (table,) = op.tables
+    (row,) = op.entries.function.results
+    ids = op.groups.ids
     if op.take is not Take.FIRST or table.dtype != row.dtype or table.dtype.itemsize < 4:
         return _step_rows(op)
     ids = jnp.where(op.groups.opens, ids, -1)
@@ -122,7 +128,9 @@ def _map_rows(op: operations.MapRows) -> list[jax.Array]:
 
 @run.register
 def _pool_rows(op: operations.PoolRows) -> jax.Array:
-    (rows,), bags, count = op.entries.computed(), op.bags, op.bags.bounds.shape[0] - 1
+    (rows,) = op.entries.computed()
+    bags = op.bags
+    count = op.bags.bounds.shape[0] - 1
 
     def pooled(maximum: bool, x: jax.Array) -> jax.Array:
         if bags.size is None:

@@ -21,7 +21,8 @@ def first_entries(ids: jax.Array) -> jax.Array:
     if is_static(ids.size):
         return _first_by_hashing(ids)
     order = jnp.argsort(ids, stable=True).astype(np.int32)  # A hash table needs a known size.
-    in_order, positions = read_rows(ids, order), jnp.arange(ids.size, dtype=np.int32)
+    in_order = read_rows(ids, order)
+    positions = jnp.arange(ids.size, dtype=np.int32)
     starts = lax.cummax(jnp.where(in_order != jnp.roll(in_order, 1), positions, 0))
     return jnp.zeros_like(order).at[order].set(read_rows(order, starts))
 
@@ -75,9 +76,12 @@ def _first_by_hashing(ids: jax.Array) -> jax.Array:
     Ids that lost to another id try again under a new hash of all their bits. Two or three rounds
     are typical.
     """
-    size, width = len(ids), 8 * ids.dtype.itemsize
-    bits, unsigned = (4 * size - 1).bit_length(), np.dtype(f"uint{width}").type
-    positions, odd = jnp.arange(size, dtype=np.int32), unsigned(0x9E3779B97F4A7C15 >> 64 - width)
+    size = len(ids)
+    width = 8 * ids.dtype.itemsize
+    bits = (4 * size - 1).bit_length()
+    unsigned = np.dtype(f"uint{width}").type
+    positions = jnp.arange(size, dtype=np.int32)
+    odd = unsigned(0x9E3779B97F4A7C15 >> 64 - width)
 
     def resolve(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         first, multiplier = carry

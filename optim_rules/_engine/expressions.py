@@ -1,0 +1,99 @@
+"""Arithmetic on one row of a family's arrays."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+
+from optim_rules._engine.accesses import Write
+from optim_rules._program.graph import (
+    Node,
+    Values,
+    applied,
+    dependents,
+    ordered,
+)
+from optim_rules._program.row_function import Program, RowFunction, extract
+
+
+class RowNode(Node):
+    """A node of one row."""
+
+
+def is_row(node: Node) -> bool:
+    return isinstance(node, RowNode)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Accumulation:
+    """The rows that all the turns of a loop add to a carry, or all the devices to a `psum`.
+
+    Attributes:
+        node: the loop or the `psum`.
+        term: what one turn or device adds.
+    """
+
+    node: Node
+    term: "Expression"
+
+
+class Inflow(NamedTuple):
+    """An input of a row's arithmetic: the sum of some entries, or zero if they do not list the row.
+
+    Attributes:
+        is_mask: each entry counts as 1, which tells whether a row is replaced.
+    """
+
+    parts: tuple[Write | Accumulation, ...]
+    is_mask: bool = False
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Expression:
+    """Arithmetic on one row of each of a family's arrays, and on scalars from the rest of the step.
+
+    Attributes:
+        inflows, members: its inputs, the second with their positions in the family.
+    """
+
+    outputs: Sequence[Node]
+    inflows: Mapping[Node, Inflow]
+    members: Mapping[Node, int]
+
+    @property
+    def inputs(self) -> list[Node]:
+        return [*self.inflows, *self.members]
+
+    @property
+    def parts(self) -> list[Write | Accumulation]:
+        return [*dict.fromkeys(part for x in self.inflows.values() for part in x.parts)]
+
+    @property
+    def is_input(self) -> bool:
+        return self.inputs == [*self.outputs]
+
+    @property
+    def program(self) -> tuple[Program, list[Node]]:
+        """Its arithmetic, and the nodes that are its scalars."""
+        return extract(
+            self.inputs, self.outputs, dependents(ordered(self.outputs, is_row), self.inputs)
+        )
+
+    def function(self, known: Values) -> RowFunction:
+        return RowFunction.of(self.inputs, self.outputs, known)
+
+
+def row_of(function: Callable[..., jax.Array], *rows: Node) -> Node:
+    """The node of a function of some rows."""
+    new = {x: x for x in rows}
+    nodes = ordered([applied(function, *rows)], lambda x: x not in rows)
+    for node in nodes:
+        if node not in new:
+            copy = dataclasses.replace(node, operands=tuple(new[x] for x in node.operands))
+            new[node] = as_row(copy, node.op) if node.shape else copy
+    return new[nodes[-1]]
+
+
+def as_row(node: Node, op: str) -> Node:
+    return RowNode(op, node.aval, node.operands, node.params, node.compute)

@@ -1,0 +1,104 @@
+"""The end of a group's step: its clock moves on, and its writes are worked out."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optim_rules._backends.division import Division
+from optim_rules._backends.exchange import Shares
+from optim_rules._backends.operations import Entries
+from optim_rules._catch_up.tables import Lagging
+from optim_rules._engine.absence import Absence
+from optim_rules._engine.commits import Commit, ListedRows
+from optim_rules._engine.entries import Added, entries_of
+from optim_rules._engine.families import Family
+from optim_rules._engine.frame import Frame
+from optim_rules._engine.planning import Group
+from optim_rules._engine.scalars import Scalars
+from optim_rules._jax import false_after, never
+from optim_rules._program.graph import Node, Values, evaluate, ordered
+
+
+def finished(frame: Frame, group: Group, scalars: Scalars) -> tuple[Commit, Lagging]:
+    """The group's step, and its arrays with the clock that they will have once that is applied."""
+    frame.list_rows(group, group.families)
+    absence = group.absence
+    lagging = frame.laggings[frame.plan.groups.index(group)]
+    switch = [absence.gate.switch] if absence.gate else []
+    used = set(ordered([*absence.idle.recorded, *(absence.unfolded or ()), *switch]))
+    known = {x: evaluate([y], frame.known)[0] for y, x in scalars.inputs.items() if x in used}
+
+    is_made = jnp.bool_(True)
+    if absence.gate:  # A skipped step is no step to catch up on.
+        is_made = jnp.reshape(evaluate(switch, known)[0], ()) == absence.gate.on
+    after = lagging
+    if lagging.clock:
+        clock = lagging.clock.ticked(is_made, evaluate(absence.idle.recorded, known))
+        after = dataclasses.replace(after, clock=clock)
+    if absence.unfolded and lagging.spoiled is not None:
+        spoiled = jnp.where(is_made, _spoiled(absence, lagging, known), lagging.spoiled)
+        after = dataclasses.replace(after, spoiled=spoiled)
+
+    step = group.families[0].step
+    assert step is not None
+    delay = false_after(frame.results) if frame.results else None
+    work = [_work(frame, family, delay) for family in group.families]
+    later = after.clock.now if after.clock else None
+    return Commit(lagging.among([]), later, step.function(frame.known), work), after
+
+
+def _work(frame: Frame, family: Family, delay: jax.Array | None) -> ListedRows | Shares | None:
+    assert family.step is not None
+    if family in frame.plan.exchanged:
+        return _shares(frame, family, frame.plan.exchanged[family])
+    if family not in frame.listed:
+        return None
+    ids, groups, fetched = frame.listed[family]
+    added = frame.entries(family, family.step.parts)
+    work = ListedRows(groups, entries_of(family.step, ids, added), fetched)
+    return work if delay is None else work.after(delay)
+
+
+def _shares(frame: Frame, family: Family, division: Division) -> Shares | None:
+    assert family.step is not None
+    ids = frame.lagging(family, 0)[0].overdue(family.num_rows)
+    overdue = [] if ids is None else [_spread_zeros(ids, family.step.inputs[0], family, division)]
+    shares = frame.shares(family, family.step, *overdue)
+
+    def delayed(
+        _: None, __: None, own: tuple[jax.Array, Sequence[jax.Array]]
+    ) -> tuple[None, jax.Array]:
+        """Each device orders its own writes after its reads."""
+        ids, answers = own
+        return None, ids + sum(never(x.ravel()[0]).astype(ids.dtype) for x in answers)
+
+    if shares is None or family not in frame.answers:
+        return shares
+    _, ids = division.on_devices(delayed, None, None, (shares.ids, frame.answers[family]))
+    return dataclasses.replace(shares, ids=ids)
+
+
+def _spread_zeros(ids: jax.Array, like: Node, family: Family, division: Division) -> Added:
+    """Every device gets low ids and high ones, so that the exchange's rounds are full."""
+    size = division.mesh.size
+    ids = jnp.pad(ids, (0, -len(ids) % size), constant_values=-1).reshape(-1, size).T.ravel()
+    return Added(
+        ids, Entries.stored(jnp.zeros(ids.shape + like.shape[family.axes :], like.aval.dtype))
+    )
+
+
+def _spoiled(absence: Absence, lagging: Lagging, known: Values) -> jax.Array:
+    """Steps one absent row of ones, to see whether a scalar makes it NaN, as 0 / NaN would.
+
+    The catch-up takes such a product for zero. Where it gives NaN too, the ones are to blame.
+    """
+    assert absence.unfolded is not None
+    ones = {x: jnp.ones(x.shape, x.aval.dtype) for x in absence.idle.inputs}
+    rows = {node: lagging.spoil(k, x) for k, (node, x) in enumerate(ones.items())}
+    true = evaluate(absence.unfolded, known | rows)
+    idle = evaluate(absence.idle.results, known | ones)
+    is_spoiled = [jnp.isnan(x).all() & ~jnp.isnan(y).any() for x, y in zip(true, idle)]
+    return jnp.where(jnp.stack(is_spoiled), np.float32("nan"), np.float32(0))

@@ -1,0 +1,14 @@
+"""Learning what an optimizer does to a table with no loss at hand, from a gradient of one row."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from optim_rules._backends.movement import add_rows
+
+
+def one_listed_row(table: jax.Array, dtype: DTypeLike, axes: int) -> jax.Array:
+    """A dense gradient in which the engine finds one entry, whose id runs through so many axes."""
+    rows = jnp.ones((1, *table.shape[axes:]), dtype)
+    return add_rows(jnp.zeros_like(table, dtype), jnp.zeros(1, np.int32), rows, axes)

@@ -1,0 +1,172 @@
+"""The dense step that a `Trainer` writes, and running it through the engine."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+
+from optim_rules._catch_up.choice import Table
+from optim_rules._catch_up.tables import Lagging, stamped
+from optim_rules._engine.analysis import Analysis
+from optim_rules._engine.families import Family, Hints
+from optim_rules._engine.planning import Group, Plan
+from optim_rules._engine.running import Runner, Writing
+from optim_rules._engine.traced import Traced
+from optim_rules._grad.by_row import with_sparse_gradients
+from optim_rules._grad.lazy import lazy
+from optim_rules._state import Run
+from optim_rules._step.apply import apply_gradients
+from optim_rules._trainer.ledger import Divisions, Ledger, leaves_of, with_leaves
+from optim_rules._trainer.objective import Objective, Outcome
+from optim_rules._trainer.optimizer import Chain, dense_state
+from optim_rules._tree.paths import LeafPath, Leaves, Paths, Tree, by_path, replace_by_path
+
+
+class DenseStep:
+    """One step of dense training on a batch. Its arguments are the run's `leaves_of`.
+
+    Attributes:
+        loss: the objective, traced.
+    """
+
+    def __init__(
+        self, objective: Objective, chain: Chain, run: Run, batch: Tree, extra: Mapping[str, object]
+    ) -> None:
+        self._objective = objective
+        self._chain = chain
+        self._run = run
+        self._batch = batch
+        self._extra = extra
+        self.loss = objective.trace(run.stored, run.rest, batch)
+
+    def analysed(
+        self, axes: Mapping[LeafPath, int | None], *, lazily: bool, counts_may_stop: bool = False
+    ) -> "Analysed":
+        """With these candidates for tables.
+
+        A table that is stepped `lazily` has no stale row. The loss then gets it as one more
+        argument, which it may read in any way.
+        """
+        weights = self._run.stored
+        state = dense_state(self._run.state)
+        leaves = by_path(weights)
+        read = [path for path in axes if lazily]
+
+        def step(weights: Tree, state: Tree, arrays: list[jax.Array]) -> Tree:
+            outcome, grads = self._gradient(replace_by_path(weights, dict(zip(read, arrays))))
+            weights = replace_by_path(weights, outcome.written)
+            extra = {"value": outcome.loss, **self._extra}
+            return (
+                *self._chain.step(grads, state, weights, extra),
+                arrays,
+                outcome._replace(written={}),
+            )
+
+        traced = Traced(step, weights, state, [leaves[path] for path in read])
+        positions = {path: i for i, path in enumerate(leaves)}
+        twins = {i: positions[path] for i, path in enumerate(read, len(leaves_of(self._run)))}
+        candidates = {positions[path]: x for path, x in axes.items()} | dict.fromkeys(twins)
+        resting = [*self._chain.resting(weights, state), *twins]
+        return Analysed(
+            traced, Analysis(traced.jaxpr, Hints(candidates, None, resting, counts_may_stop)), twins
+        )
+
+    def entry_by_entry(self, tables: Paths) -> tuple[Run, Outcome]:
+        """The lazy step of a rule that takes a row's entries in turn, which no dense step can."""
+        weights = self._run.stored
+
+        def gradient(arrays: Leaves) -> tuple[Tree, Leaves]:
+            outcome, grads = self._gradient(replace_by_path(weights, arrays))
+            return (outcome, replace_by_path(grads, dict.fromkeys(arrays))), by_path(grads)
+
+        leaves = by_path(weights)
+        (outcome, grads), rows = with_sparse_gradients(
+            gradient, {k: leaves[k] for k in tables}, False
+        )
+        extra = {"value": outcome.loss, **self._extra}
+        weights, state = apply_gradients(
+            lazy(self._chain.tx),
+            replace_by_path(grads, rows),
+            self._run.state,
+            replace_by_path(weights, outcome.written),
+            **extra,
+        )
+        return Run(weights, outcome.rest, state), outcome
+
+    def _gradient(self, weights: Tree) -> tuple[Outcome, Tree]:
+        return self._objective.gradient(self.loss, weights, self._run.rest, self._batch)
+
+
+class Analysed(NamedTuple):
+    """A traced step, and what the engine finds in it.
+
+    Attributes:
+        twins: the arguments that the loss reads in place of a table, each with that one's position.
+    """
+
+    traced: Traced
+    analysis: Analysis
+    twins: dict[int, int]
+
+    def reason(self, position: int) -> str | None:
+        """Why a candidate cannot be a table, if so. A use by the loss says most."""
+        refused = self.analysis.refused
+        own = (i for i, twin in self.twins.items() if twin == position and i in refused)
+        return refused[next(own, position)] if position in refused else None
+
+    def is_listed(self, position: int) -> bool:
+        """Whether the step reads or writes a candidate by row."""
+        families = self._families(position)
+        return families[0] is not None and any(x and x.entries for x in families)
+
+    def is_unread(self, position: int) -> bool:
+        return all(x and not x.entries for x in self._families(position))
+
+    def _families(self, position: int) -> list[Family | None]:
+        own = (i for i, twin in self.twins.items() if twin == position)
+        return [self.analysis.family_at(i) for i in (position, *own)]
+
+
+def stepped(
+    run: Run, ledger: Ledger, step: Analysed, plan: Plan, divisions: Divisions
+) -> tuple[Run, Outcome]:
+    """Carries out a plan. A table that takes a dense step is first brought up to date."""
+    dense = ledger.held.keys() - plan.held.keys()
+    run = ledger.caught_up(run, dense, divisions)
+    books = ledger.opened(run)
+    leaves = leaves_of(run)
+    arguments = leaves + [leaves[i] for i in step.twins.values()]
+    laggings = [_arrays_of(group, ledger, books, arguments) for group in plan.groups]
+    runner = Runner(step.analysis, plan, [Writing.MADE] * len(laggings))
+    results, after = runner.on_all(laggings + [books[k] for k in plan.read], arguments)
+    weights, state, _, outcome = step.traced.result(results)
+    run = with_leaves(run._replace(rest=outcome.rest), jax.tree.leaves((weights, state)))
+
+    books = ledger.opened(run)
+    ticked = {}
+    for group, (lagging, _) in zip(plan.groups, after):
+        for family, table in zip(group.families, lagging.tables):
+            held = ledger.held.get(family.arguments[0])
+            if held:
+                books[held.lagging].tables[held.table] = table
+                ticked[held.lagging] = lagging
+    for k, lagging in ticked.items():
+        tables = books[k].tables
+        for place, family in enumerate(ledger.groups[k].families):
+            if lagging.clock and family.arguments[0] in dense:
+                members, stamps = tables[place]
+                tables[place] = Table(members, stamped(stamps, lagging.clock.now))
+        books[k] = lagging.with_tables(tables)
+    return ledger.closed(run, books), outcome
+
+
+def _arrays_of(
+    group: Group, ledger: Ledger, books: list[Lagging], arguments: list[jax.Array]
+) -> Lagging:
+    """Those of one of a plan's groups, which may be only part of one of the ledger's."""
+    held = [ledger.held[x.arguments[0]] for x in group.families if x.arguments[0] in ledger.held]
+    if not held:
+        return group.owing_nothing(arguments)
+    lagging = books[held[0].lagging].among(x.table for x in held)
+    return dataclasses.replace(lagging, catch_up=group.absence.catch_up)

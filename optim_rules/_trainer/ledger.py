@@ -1,0 +1,244 @@
+"""How a run's tables owe their steps: its stamps and clocks, and the idle steps behind them."""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optim_rules._backends.division import Division
+from optim_rules._catch_up.choice import Table
+from optim_rules._catch_up.flush import flushed
+from optim_rules._catch_up.idle import Clock
+from optim_rules._catch_up.tables import Lagging
+from optim_rules._engine.analysis import Analysis
+from optim_rules._engine.families import Hints
+from optim_rules._engine.planning import Group, Holding, Terms, plan_of
+from optim_rules._engine.probing import one_listed_row
+from optim_rules._engine.traced import Traced
+from optim_rules._jax import on_no_mesh
+from optim_rules._state import Run, RunState, filled
+from optim_rules._step.extra_args import placeholders
+from optim_rules._trainer.optimizer import Chain, dense_state
+from optim_rules._tree.nodes import unboxed
+from optim_rules._tree.paths import LeafPath, Tree, by_path, only, replace_by_path
+
+# By the position of a leaf among `leaves_of`.
+Divisions = Mapping[int, Division]
+
+
+def leaves_of(run: Run) -> list[jax.Array]:
+    """The arrays of dense training: the weights, and then the state."""
+    return jax.tree.leaves((run.stored, dense_state(run.state)))
+
+
+def with_leaves(run: Run, leaves: Sequence[jax.Array]) -> Run:
+    weights, state = jax.tree.unflatten(
+        jax.tree.structure((run.stored, dense_state(run.state))), leaves
+    )
+    return Run(
+        weights,
+        run.rest,
+        run.state._replace(inner=state) if isinstance(run.state, RunState) else state,
+    )
+
+
+def probe(
+    chain: Chain, weights: Tree, state: Tree, axes: Mapping[LeafPath, int]
+) -> tuple[Traced, Hints]:
+    """A step with no loss, in which each table's gradient lists a row along so many axes."""
+
+    @jax.numpy_dtype_promotion("standard")
+    def step(weights: Tree, state: Tree, extra: Tree) -> tuple[Tree, Tree]:
+        leaves = by_path(weights)
+        rows = {k: one_listed_row(leaves[k], leaves[k].dtype, n) for k, n in axes.items()}
+        grads = replace_by_path(weights, rows)
+        return chain.step(grads, state, weights, extra)
+
+    arguments = weights, state, placeholders(chain.tx)
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
+    with on_no_mesh():
+        traced = Traced(step, *types)
+    candidates = {i: axes[path] for i, path in enumerate(by_path(weights)) if path in axes}
+    return traced, Hints(candidates, resting=chain.resting(weights, state))
+
+
+class Ledger:
+    """What a chain does to the absent rows of some tables. It follows from types alone.
+
+    Args:
+        chain: the optimizer.
+        weights, state: those of dense training.
+        axes: for each table, how many leading axes count its rows, if the chain allows that.
+
+    Attributes:
+        groups: the tables. Each group has one clock.
+        held: where their members lie among `leaves_of`, with the groups numbered in order.
+        refused: the tables whose rows the chain does not keep apart, each with the reason.
+    """
+
+    def __init__(
+        self, chain: Chain, weights: Tree, state: Tree, axes: Mapping[LeafPath, int]
+    ) -> None:
+        self._paths = [*by_path(weights)]
+        self.groups: Sequence[Group] = ()
+        self.held: Mapping[int, Holding] = {}
+        self.refused: dict[LeafPath, str] = {}
+        if not axes:
+            return
+        try:
+            traced, hints = probe(chain, weights, state, axes)
+        except (AssertionError, IndexError, TypeError, ValueError) as error:
+            names = [*placeholders(chain.tx)][1:]
+            reason = f"its extra arguments {names} are not all scalars" if names else repr(error)
+            self.refused = dict.fromkeys(
+                axes, f"it needs the chain to be traced by itself, but {reason}"
+            )
+            return
+        analysis = Analysis(traced.jaxpr, hints)
+        plan = plan_of(
+            analysis, {}, {}, Terms(hints.candidates, hints.candidates, has_stamps=False)
+        )
+        self.groups = plan.groups
+        self.held = plan.held
+        self.refused = {
+            self._paths[i]: plan.reasons[i] for i in hints.candidates if i not in plan.held
+        }
+
+    @functools.cached_property
+    def tables(self) -> dict[LeafPath, Holding]:
+        return {path: self.held[i] for i, path in enumerate(self._paths) if i in self.held}
+
+    @functools.cached_property
+    def fingerprint(self) -> np.uint32:
+        """That of the idle steps. It is 0 only if they change nothing, and never `FOREIGN`."""
+        owing = [(str(path), *x.kind) for path, x in self.tables.items() if x.kind.fingerprint]
+        return np.uint32(zlib.crc32(repr(owing).encode()) | 2 if owing else 0)
+
+    def fresh(self, weights: Tree, state: Tree) -> RunState:
+        """A state that owes nothing."""
+        arrays = by_path(weights)
+        stamps = {}
+        for path, held in self.tables.items():
+            axes = held.kind.axes
+            if held.kind.fingerprint:
+                stamps[path] = filled(arrays[path], 0, np.int32, axes=axes)
+            else:
+                stamps[path] = jnp.zeros((1,) * axes, np.int32)
+        now = {}
+        spoiled = {}
+        rings = {}
+        for group in self.groups:
+            first = self._first(group)
+            catch_up = group.absence.catch_up
+            if group.absence.unfolded:
+                spoiled[first] = jnp.zeros(len(group.families[0].arguments), np.float32)
+            if catch_up:
+                now[first] = jnp.zeros((), np.int32)
+            if catch_up and catch_up.keeps_history:
+                length = catch_up.longest_gap(max(x.num_rows for x in group.families))
+                assert length is not None
+                rings[first] = jnp.zeros(catch_up.ring_shape(length), catch_up.idle.dtype)
+        stamps, now, spoiled, rings = (
+            unboxed(only(weights, x)) for x in (stamps, now, spoiled, rings)
+        )
+        return RunState(
+            state, stamps, dict(now=now, spoiled=spoiled), rings, jnp.zeros((), np.uint32)
+        )
+
+    def opened(self, run: Run) -> list[Lagging]:
+        """Each group with its arrays."""
+        if not self.groups:
+            return []
+        leaves = leaves_of(run)
+        state = run.state
+        stamps, now, spoiled, rings = map(
+            by_path, (state.stamps, state.clock["now"], state.clock["spoiled"], state.history)
+        )
+        laggings = []
+        for group in self.groups:
+            first = self._first(group)
+            catch_up = group.absence.catch_up
+            tables = []
+            for family in group.families:
+                own = stamps[self._paths[family.arguments[0]]] if catch_up else None
+                tables.append(Table([leaves[i] for i in family.arguments], own))
+            clock = None
+            if catch_up:
+                counts = (leaves[i].astype(np.int32) for i, _ in group.absence.counters)
+                clock = Clock(now[first], tuple(x - now[first] for x in counts), rings.get(first))
+            laggings.append(Lagging(tables, group.kind.axes, catch_up, clock, spoiled.get(first)))
+        return laggings
+
+    def closed(self, run: Run, laggings: Sequence[Lagging]) -> Run:
+        """The run, with the arrays of these groups in place of its own."""
+        if not self.groups:
+            return run
+        leaves = leaves_of(run)
+        stamps = {}
+        now = {}
+        spoiled = {}
+        rings = {}
+        for group, lagging in zip(self.groups, laggings):
+            first = self._first(group)
+            spoiled[first] = lagging.spoiled
+            if lagging.clock:
+                now[first], _, rings[first] = lagging.clock
+            for family, table in zip(group.families, lagging.tables):
+                for i, member in zip(family.arguments, table.members):
+                    leaves[i] = member
+                if lagging.clock:
+                    stamps[self._paths[family.arguments[0]]] = table.stamps
+        old = run.state
+        clock = dict(
+            now=replace_by_path(old.clock["now"], now),
+            spoiled=replace_by_path(old.clock["spoiled"], spoiled),
+        )
+        state = old._replace(
+            stamps=replace_by_path(old.stamps, stamps),
+            clock=clock,
+            history=replace_by_path(old.history, rings),
+        )
+        return with_leaves(run._replace(state=state), leaves)
+
+    def caught_up(self, run: Run, tables: Collection[int], divisions: Divisions) -> Run:
+        """Brings the tables in these positions up to date. A whole group's clock goes back to 0."""
+        laggings = self.opened(run)
+        for k, group in enumerate(self.groups):
+            positions = [x.arguments[0] for x in group.families]
+            chosen = [table for table, i in enumerate(positions) if i in tables]
+            placed = [divisions.get(positions[table]) for table in chosen]
+            if len(chosen) == len(positions):
+                laggings[k] = _settled(laggings[k], placed)
+            elif chosen:
+                new = dict(zip(chosen, flushed(laggings[k].among(chosen), placed)))
+                laggings[k] = laggings[k].with_tables(
+                    new.get(*x) for x in enumerate(laggings[k].tables)
+                )
+        return self.closed(run, laggings)
+
+    def _first(self, group: Group) -> LeafPath:
+        return self._paths[group.arguments[0]]
+
+
+def _settled(lagging: Lagging, divisions: Sequence[Division | None]) -> Lagging:
+    """With no row behind, and a clock at 0, which shows that at a glance."""
+    cleared = dataclasses.replace(lagging, spoiled=None)
+    if lagging.clock:
+
+        def settle(_: jax.Array, tables: list[Table]) -> list[Table]:
+            new = flushed(cleared.with_tables(tables), divisions)
+            return [Table(x.members, x.stamps - lagging.clock.now) for x in new]
+
+        # A loop of one pass or none, since a `cond` would copy the tables.
+        tables = lax.fori_loop(np.int32(0), jnp.sign(lagging.clock.now), settle, lagging.tables)
+        clock = lagging.clock._replace(now=jnp.zeros_like(lagging.clock.now))
+        cleared = dataclasses.replace(cleared, tables=tables, clock=clock)
+    spoiled = jax.tree.map(jnp.zeros_like, lagging.spoiled)
+    return dataclasses.replace(
+        cleared, tables=[*map(lagging.with_spoils, cleared.tables)], spoiled=spoiled
+    )

@@ -1,0 +1,223 @@
+"""Opening what formats 1 to 3 saved while rows still owed steps."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.extend.core import JaxprEqn
+
+from optim_rules._backends.division import Division
+from optim_rules._catch_up.choice import CatchUp, Table
+from optim_rules._catch_up.flush import flushed
+from optim_rules._catch_up.idle import Clock, IdleStep
+from optim_rules._catch_up.replay import Replay
+from optim_rules._catch_up.tables import Lagging
+from optim_rules._engine.absence import Gate, counts_of, gates, on_any_row, set_to
+from optim_rules._engine.families import Family, Hints, family_of
+from optim_rules._engine.find import Search
+from optim_rules._engine.opening import StepGraph
+from optim_rules._engine.row_axis import NotByRow
+from optim_rules._engine.scalars import Scalars
+from optim_rules._program.folding import constant, fold
+from optim_rules._program.graph import Node, ordered
+from optim_rules._state import AveragedState, Run
+from optim_rules._trainer import starting
+from optim_rules._trainer.contents import below
+from optim_rules._trainer.ledger import probe
+from optim_rules._trainer.optimizer import Chain
+from optim_rules._trainer.programs import Programs
+from optim_rules._trainer.run import merge, split
+from optim_rules._tree.paths import LeafPath, Leaves, Paths, Tree, by_path
+
+_MISFIT = "The saved state is not from this optimizer and these parameters"
+
+
+def upgrade(tx: optax.GradientTransformation, params: Tree, state: Tree) -> tuple[Tree, Tree]:
+    """Turns what `sparse.exact` of an earlier release saved into what a dense loop would hold.
+
+    Args:
+        tx: the optimizer as it was, but without `sparse.exact` around any part of it. The file
+            cannot show whether its constants are the same.
+        params: the saved parameters.
+        state: the saved state: a pickle's objects, or the plain tree that Orbax or
+            `flax.serialization.msgpack_restore` gives with no target.
+
+    Returns:
+        The parameters, with every row up to date, and a state like that of `tx.init`.
+    """
+    weights, rest = jax.tree.map(jnp.array, split(params))
+    chain = Chain(optax.with_extra_args_support(tx), exact=True, average=None)
+    weights, state, _ = _as_dense(chain, weights, by_path(state))
+    return merge(weights, rest), state
+
+
+def upgraded_run(
+    programs: Programs, saved: Tree, params: Tree, batch: Tree, model_state: Tree
+) -> Run:
+    leaves = by_path(saved)
+    state = below("state", leaves)
+    weights, rest = jax.tree.map(jnp.asarray, starting.model_of(programs, params, model_state))
+    weights = _restored(weights, below("stored", leaves))
+    rest = _restored(rest, below("rest", leaves))
+    chain = programs.chains.for_model(weights, rest, state)
+    clock = _entry(_entry(saved, "state"), "clock")
+    if isinstance(clock, Mapping) and "spoiled" in clock:  # It is of today's format.
+        dense = Run(weights, rest, _restored(chain.init(weights), below("inner", state)))
+        run = starting.run_of(programs, dense, below("stamps", state))
+        fingerprint = {
+            LeafPath([run.state._fields[-1]]): jnp.asarray(programs.ledger(run).fingerprint)
+        }
+        return run._replace(state=_restored(run.state, {**fingerprint, **state}))
+    weights, state, tables = _as_dense(chain, weights, state)
+    dense = Run(weights, rest, state)
+    if batch is None and programs.finder.tables is None:
+        return starting.run_of(programs, dense, tables)
+    return starting.started(programs, dense, batch)
+
+
+def _entry(tree: Tree, name: str) -> Tree:
+    return tree.get(name) if isinstance(tree, Mapping) else getattr(tree, name, None)
+
+
+def _restored(like: Tree, saved: Leaves) -> Tree:
+    """In the containers of `like`. A file may hold an NNX variable's array under "value"."""
+    expected = by_path(like)
+    named = {
+        LeafPath(k[:-1] if k not in expected and k[-1:] == ("value",) else k): x
+        for k, x in saved.items()
+    }
+    for path, x in expected.items():
+        if (
+            path in named
+            and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+            and named[path].dtype == np.uint32
+        ):
+            named[path] = jax.random.wrap_key_data(named[path], impl=jax.random.key_impl(x))
+    return starting.copied_like(like, named, _MISFIT)
+
+
+class _Owed(NamedTuple):
+    """What a saved table owes: up to the time `now`, with the scalars in `ring` if there is one."""
+
+    stamps: jax.Array
+    now: jax.Array
+    ring: jax.Array | None
+
+
+class _Unmerged(StepGraph):
+    """A saved ring has a column for each computation of a scalar, even if two are equal."""
+
+    def _merged(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
+        return self._whole(eqn, operands)
+
+
+def _as_dense(chain: Chain, weights: Tree, saved: Leaves) -> tuple[Tree, Tree, Paths]:
+    """The weights and the state of dense training, and the tables."""
+    paths = [*by_path(weights)]
+    fresh = chain.init(weights)
+    dense, owed = _parted(saved, paths, by_path(fresh))
+    state = _restored(fresh, dense)
+    if not owed:
+        return weights, state, ()
+    traced, hints = probe(chain, weights, state, {path: x.stamps.ndim for path, x in owed.items()})
+    graph = _Unmerged(traced.jaxpr, {len(x.stamps) for x in owed.values()})
+    leaves, structure = jax.tree.flatten((weights, state))
+    scalars = Scalars()
+    families = {}
+    for component in Search(graph).components():
+        for i in (i for i in hints.candidates if graph.inputs[i] in component.nodes):
+            try:
+                families[paths[i]] = family_of(graph, component, hints, scalars)
+            except NotByRow as reason:
+                raise ValueError(f"{_MISFIT}: for {paths[i]!r}, {reason}.") from None
+    for path, family in families.items():
+        # A skipped step stopped a clock only if the choice was the last stage, for all its tables.
+        found = {
+            _last_gate(x, scalars) for k, x in families.items() if owed[k].now is owed[path].now
+        }
+        idle, counts = _idle_step(
+            graph, family, hints, scalars, found.pop() if len(found) == 1 else None
+        )
+        if idle.is_still:
+            continue
+        stamps, now, ring = owed[path]
+        if (
+            isinstance(state, AveragedState)
+            and ring is not None
+            and ring.shape[1] < len(idle.recorded)
+        ):
+            # Under `optax.MultiSteps`, the average has since got a flag that says that it moved.
+            ring = jnp.pad(ring, [(0, 0), (0, 1)], constant_values=1)
+        catch_up, ring = _catch_up_with(idle, ring)
+        clock = Clock(now, tuple(leaves[i].astype(np.int32) - now for i in counts), ring)
+        table = Table([leaves[i] for i in family.arguments], stamps)
+        with jax.numpy_dtype_promotion("standard"):
+            (table,) = flushed(
+                Lagging([table], family.axes, catch_up, clock), [Division.of(table.members[0])]
+            )
+        for i, member in zip(family.arguments, table.members):
+            leaves[i] = member
+    weights, state = jax.tree.unflatten(structure, leaves)
+    return weights, state, owed
+
+
+def _parted(saved: Leaves, paths: Paths, expected: Paths) -> tuple[Leaves, dict[LeafPath, _Owed]]:
+    """The leaves of the dense state, and what each table owes. It may hold several exact states."""
+    dense = dict(saved)
+    owed = {}
+    for name in sorted(saved, key=len):
+        starts = (
+            k for k, key in enumerate(name) if key == "stamps" and _is_among(name[k + 1 :], paths)
+        )
+        start = next(starts, None)
+        if start is None or name not in dense or name in expected:
+            continue
+        prefix = name[:start]
+        own = {LeafPath(k[start:]): dense.pop(k) for k in [*dense] if k[:start] == prefix}
+        inner = below("inner", own)
+        dense |= {LeafPath(prefix + k): x for k, x in inner.items()}
+        now = jnp.asarray(own.get(LeafPath(["clock", "now"]), inner.get(LeafPath(["count"]))))
+        stamps = below("stamps", own)
+        rings = jax.tree.map(jnp.asarray, below("history", own))
+        for path in paths:
+            key = path if path in stamps else LeafPath(path[:-1])
+            if key in stamps:
+                owed[path] = _Owed(jnp.asarray(stamps[key]), now, rings.get(key))
+    return dense, owed
+
+
+def _is_among(name: tuple[str, ...], paths: Paths) -> bool:
+    return name in paths or (*name, "value") in paths
+
+
+def _last_gate(family: Family, scalars: Scalars) -> Gate | None:
+    stored, zeros, unfolded = on_any_row(family, scalars)
+    is_last = any(x.op == "select_n" for x in unfolded[0].operands)
+    return next(gates(unfolded, stored, zeros), None) if is_last else None
+
+
+def _idle_step(
+    graph: StepGraph, family: Family, hints: Hints, scalars: Scalars, gate: Gate | None
+) -> tuple[IdleStep, list[int]]:
+    """That for which a ring was kept, and the positions of its counters."""
+    stored, zeros, unfolded = on_any_row(family, scalars)
+    given = {x: constant(x.aval, 0) for x in zeros} | set_to(gate, is_open=True)
+    given |= {unfolded[k]: stored[k] for k, i in enumerate(family.arguments) if i in hints.resting}
+    counts = dict(counts_of(graph, family, scalars, gate, set(ordered(unfolded))))
+    idle = IdleStep(stored, fold(unfolded, given), counts)
+    return idle, [counts[x][0] for x in idle.counters]
+
+
+def _catch_up_with(idle: IdleStep, ring: jax.Array | None) -> tuple[CatchUp, jax.Array | None]:
+    """The catch-up, and the ring if that is needed."""
+    catch_up = CatchUp(idle)
+    if ring is not None and ring.shape == catch_up.ring_shape(len(ring)):
+        return catch_up, ring
+    if idle.run_time:
+        raise ValueError(f"{_MISFIT}: it has no record of {len(idle.recorded)} scalars a step.")
+    if catch_up.keeps_history:  # Its scalars follow from the counts.
+        catch_up.head = Replay(idle)
+    return catch_up, None

@@ -1,0 +1,90 @@
+"""Runs and states of format 3, whose long tables owe steps, are upgraded whole."""
+
+import flax.serialization
+import jax
+import long_runs
+import numpy as np
+import optax
+import pytest
+from helpers import assert_close
+from long_runs import BATCHES, LOOPS, RUNS, SAVED, loss, saved, weights
+from training import advance, densely
+
+import optim_rules as rules
+from optim_rules import sparse
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+IN_EVERY_FILE = "momentum", "ring, injected", "lazy, average"
+CASES = [(x, "pickle") for x in RUNS] + [
+    (x, y) for x in IN_EVERY_FILE for y in ("orbax", "msgpack")
+]
+# Ten times as far as dense training itself ends, if it starts one unit in the last place away.
+ROUNDING = {"amsgrad": 3e-4, "ring, injected rmsprop": 4e-2}
+
+
+def expected(name):
+    """The parameters after all the batches, and their moving average."""
+    if "lazy" not in name:
+        return densely(RUNS[name][0], weights(), BATCHES, loss)[::2]
+    tx, params, average = sparse.lazy(RUNS[name][0]), weights(), weights()
+    state = tx.init(params)
+    for ids in BATCHES:
+        params, state = rules.apply_gradients(
+            tx, sparse.grad(loss, "t")(params, ids), state, params
+        )
+        average = optax.incremental_update(params, average, 0.1)
+    return params, average
+
+
+@pytest.mark.quick("ring, injected-orbax", "momentum-msgpack")
+@pytest.mark.parametrize(("name", "library"), CASES)
+def test_a_run_carries_on(name, library):
+    trainer, (params, average) = long_runs.trainer(name), expected(name)
+    run = advance(trainer, trainer.upgrade(saved(name, library), weights()), BATCHES[SAVED:])
+    assert_close(trainer.params(run), params, 1e-4, ROUNDING.get(name, 1e-5))
+    if "average" in RUNS[name][1]:
+        assert_close(trainer.params(run, averaged=True), average, 1e-4, 1e-5)
+
+
+@pytest.mark.quick("pickle-ring, injected")
+@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.parametrize("library", ["pickle", "orbax", "msgpack"])
+def test_a_state_of_sparse_exact_becomes_a_dense_loops(name, library):
+    tx, pair = RUNS[name][0], saved(f"loop, {name}", library)
+    params, state = pair.values() if isinstance(pair, dict) else pair
+    dense = densely(tx, weights(), BATCHES[:SAVED], loss)[:2]
+    assert not np.allclose(params["t"], dense[0]["t"], atol=1e-3)
+    assert_close(sparse.upgrade(tx, params, state), dense, 1e-4, 1e-5)
+
+
+def test_without_the_upgrade_the_error_names_it():
+    trainer, (params, state) = long_runs.trainer("momentum"), saved("loop, momentum", "pickle")
+    for use in (
+        lambda: trainer.params(saved("momentum", "pickle")),
+        lambda: flax.serialization.from_state_dict(
+            trainer.init(params), saved("momentum", "msgpack")
+        ),
+        lambda: RUNS["momentum"][0].update(params, state),
+        lambda: rules.export_slots(RUNS["momentum"][0], state),
+        lambda: trainer.init(params, opt_state=state),
+    ):
+        with pytest.raises((TypeError, ValueError), match="upgrade"):
+            use()
+
+
+def test_another_optimizer_is_refused():
+    params, state = saved("loop, ring, injected", "pickle")
+    with pytest.raises(ValueError, match="not from this optimizer"):
+        sparse.upgrade(optax.adam(0.1), params, state)
+
+
+def test_a_run_of_this_format_opens_with_no_target_and_keeps_its_fingerprint():
+    trainer = long_runs.trainer("ring, scheduled")
+    run = advance(trainer, trainer.init(weights()), BATCHES[:3])
+    plain = flax.serialization.msgpack_restore(flax.serialization.to_bytes(run))
+    assert_close(trainer.upgrade(plain, weights()), run, 0, 0)
+    other = sparse.Trainer(loss, optax.sgd(long_runs.beta, 0.9), "t", average=0.9)
+    with pytest.raises(ValueError, match="another chain"):
+        other.upgrade(plain, weights())
+    unmarked = run._replace(state=run.state._replace(fingerprint_else_upgrade=None))
+    assert_close(trainer.upgrade(jax.device_get(unmarked), weights()), run, 0, 0)
