@@ -68,6 +68,17 @@ class AveragedState(NamedTuple):
     average: Tree
 
 
+class RoundedState(NamedTuple):
+    """The state of a `Trainer`'s transformation under stochastic rounding.
+
+    Attributes:
+        seed: the number of steps made, modulo 2**32.
+    """
+
+    inner: Tree
+    seed: jax.Array
+
+
 class Stateful(NamedTuple):
     """A run's `rest` under `has_state`: the model's other leaves, and the state of the loss."""
 

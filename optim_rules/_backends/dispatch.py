@@ -14,6 +14,7 @@ from jax.interpreters import ad, batching, mlir
 from optim_rules._backends import accelerator, cpu, shards, xla
 from optim_rules._backends.operations import Entries, MapRows, Operation, Source, unchanged
 from optim_rules._jax import PyTreeDef, is_empty
+from optim_rules._program.graph import Node
 from optim_rules._program.row_function import RowFunction
 
 SWITCH = "OPTIM_RULES_BACKEND"
@@ -63,6 +64,12 @@ def run_all(operations: Iterable[Operation]) -> list[Any]:
         types = {k: op.results() for k, op in ops.items()}
         results |= jax.tree.unflatten(jax.tree.structure(types), arrays)
     return [results[k] for k in sorted(results)]
+
+
+def operations_of(node: Node) -> list[Operation]:
+    """Those that a node of a graph carries out, with nodes for their operands."""
+    is_ours = node.op == operation_p.name
+    return node.params["structure"].unflatten(node.operands) if is_ours else []
 
 
 def expects_kernels() -> bool:

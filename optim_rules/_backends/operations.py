@@ -14,13 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 
+from optim_rules._backends.key_operations import FindKeys, Operand, PlaceKeys
 from optim_rules._backends.movement import replicate, take_rows
 from optim_rules._jax import STATIC, pytree
 from optim_rules._program.row_function import RowFunction, RowType, one_row, trace_rows
 
 T = TypeVar("T")
-# An array; while an operation is lowered, its type or a kernel's buffer.
-Operand = Any
 _INT32 = np.dtype("int32")
 
 
@@ -293,7 +292,8 @@ class PoolRows:
         return _stacked(self.bags.bounds.shape[0] - 1, self.entries.function.results)[0]
 
 
-Operation = GroupIds | NumberIds | StepRows | SumRows | StepElements | MapRows | PoolRows
+_OnRows = GroupIds | NumberIds | StepRows | SumRows | StepElements | MapRows | PoolRows
+Operation = _OnRows | FindKeys | PlaceKeys
 
 
 def _stacked(size: int, rows: list[ShapedArray]) -> list[ShapedArray]:

@@ -170,7 +170,7 @@ class CatchUp:
             members[i] = jnp.where(per_row(reached < clock.now, first), first, members[i])
         for motion, span, own in zip((self.head, self.tail), self._spans(clock, reached), numbers):
             members = motion.advance(span, own, members) if motion else members
-        members = [x.astype(old.dtype) for x, old in zip(members, row.members)]
+        members = [x.astype(own.aval.dtype) for x, own in zip(members, self.idle.inputs)]
         return self.faded(clock, Table(members, row.stamps))
 
     @jax.numpy_dtype_promotion("standard")

@@ -13,12 +13,12 @@ from jax import lax
 from optim_rules._backends.dispatch import expects_kernels, run
 from optim_rules._backends.division import Division
 from optim_rules._backends.operations import IdGroups, StepElements
-from optim_rules._catch_up.choice import Numbers, Table
+from optim_rules._catch_up.choice import Table
 from optim_rules._catch_up.idle import LAP, Clock
 from optim_rules._catch_up.motion import LANES, Vectors
 from optim_rules._catch_up.recorded import RecordedSeries
 from optim_rules._catch_up.replay import Replay
-from optim_rules._catch_up.tables import Lagging, stamped
+from optim_rules._catch_up.tables import Lagging, Row, stamped
 from optim_rules._jax import on_one_device
 from optim_rules._program.row_function import one_row, trace_rows
 from optim_rules._rows.ids import id_dtype
@@ -65,6 +65,7 @@ def _all_rows(lagging: Lagging) -> list[Table]:
         for k, table in enumerate(lagging.tables)
         if all(x.size == table.stamps.size >= _LONG for x in table.members)
         if expects_kernels() and on_one_device(*table.members) and not may_replay
+        if lagging.seed is None
     }
     rest = [k for k in range(len(lagging.tables)) if k not in new]
     new |= zip(rest, _by_chunks(lagging.among(rest)) if rest else [])
@@ -135,15 +136,13 @@ def _flush_within(shared: Tree, rows: Vectors) -> Vectors:
     own = structure.value.unflatten(
         take((place, np.int32(k)), (1, 1)).ravel() for k in range(count)
     )
-    new = _current_row(lagging, (own, Table(members, stamp)))
+    new = _current_row(lagging, (own, [], Table(members, stamp)))
     return [jnp.where(time <= last, x, old) for x, old in zip(new, rows)]
 
 
-def _current_row(lagging: Lagging, rows: tuple[Numbers, Table]) -> Vectors:
+def _current_row(lagging: Lagging, rows: Row) -> Vectors:
     """One row's members and its stamp, brought up to date."""
-    numbers, row = rows
-    members = lagging.catch_up.advance(lagging.clock, numbers, row)
-    return [*members, stamped(row.stamps, lagging.clock.now)]
+    return [*lagging.current(rows), stamped(rows[-1].stamps, lagging.clock.now)]
 
 
 def _share(num_rows: int, k: jax.Array, count: int) -> IdGroups:

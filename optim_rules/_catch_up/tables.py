@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optim_rules._backends.dispatch import gather, run_all
 from optim_rules._backends.operations import IdGroups, Source, StepRows, Take
@@ -14,10 +15,13 @@ from optim_rules._catch_up.motion import Vectors
 from optim_rules._jax import STATIC, pytree
 from optim_rules._program.row_function import one_row, trace_rows
 from optim_rules._rows.ids import group, id_dtype
-from optim_rules._tree.nodes import map_instances
+from optim_rules._rows.rounding import rounded_at_random
+from optim_rules._tree.nodes import instances, map_instances
 
 # For some members, arrays that have each listed row's current value at the entry that holds it.
 Fetched = dict[int, jax.Array]
+# What a catch-up gets of one row: its coefficients, its `ids_for_rounding`, and its arrays.
+Row = tuple[Numbers, Vectors, Table]
 
 
 @pytree
@@ -29,6 +33,8 @@ class Lagging:
         catch_up, clock: a `CatchUp` and a `Clock`. Both are None if absent rows never change.
         spoiled: for each member, NaN if dense training would have made all its rows NaN, and
             otherwise 0. None if that cannot happen.
+        seed: if it is given, members are stored narrower than they are computed, and rounded at
+            random. It is another at each step.
     """
 
     tables: list[Table]
@@ -36,6 +42,7 @@ class Lagging:
     catch_up: Any = dataclasses.field(default=None, metadata=STATIC)
     clock: Any = None
     spoiled: jax.Array | None = None
+    seed: jax.Array | None = None
 
     def with_tables(self, tables: Iterable[Table]) -> "Lagging":
         return dataclasses.replace(self, tables=list(tables))
@@ -52,6 +59,26 @@ class Lagging:
 
     def with_spoils(self, table: Table) -> Table:
         return table._replace(members=[self.spoil(k, x) for k, x in enumerate(table.members)])
+
+    def ids_for_rounding(self, listed: IdGroups) -> list[Source]:
+        """What a row function must be given for `as_stored`."""
+        return [] if self.seed is None else [Source(listed.ids)]
+
+    def as_stored(self, new: Vectors, old: Table, ids: Vectors, *, is_step: bool) -> Vectors:
+        """One row's new members, in the dtypes of its old ones."""
+        if self.seed is None:
+            return new
+        seed = self.seed * np.uint32(2) + np.uint32(is_step)  # A step may follow a catch-up.
+        return [
+            x if x.dtype == like.dtype else rounded_at_random(x, like.dtype, ids[0], seed)
+            for x, like in zip(new, old.members)
+        ]
+
+    def current(self, rows: Row) -> Vectors:
+        """One row's members, brought up to date."""
+        numbers, ids, row = rows
+        new = self.catch_up.advance(self.clock, numbers, row)
+        return self.as_stored(new, row, ids, is_step=False)
 
     def period(self, num_rows: int) -> int | None:
         """The number of steps in which every row of a table is listed once, if that is needed."""
@@ -78,8 +105,8 @@ class Lagging:
         if not members:
             return [{} for _ in listed]
 
-        def current(lagging: Lagging, rows: tuple[Numbers, Table]) -> Vectors:
-            row = lagging.catch_up.advance(lagging.clock, *rows)
+        def current(lagging: Lagging, rows: Row) -> Vectors:
+            row = lagging.current(rows)
             return [row[k] for k in members]
 
         return [dict(zip(members, x)) for x in self.map_rows(current, listed, writes=False)]
@@ -100,17 +127,19 @@ class Lagging:
     def map_rows(
         self, function: Callable[..., Vectors], listed: Sequence[IdGroups], writes: bool
     ) -> list[Vectors]:
-        """Runs `function(self, (coefficients, row))` on the listed rows, and perhaps in place."""
+        """Runs `function(self, Row)` on the listed rows, and perhaps in place."""
         stamps = (Source(x.stamps, own.ids, self.axes) for x, own in zip(self.tables, listed))
         numbers = self.catch_up.coefficients(self.clock, gather(stamps))
         row = jax.tree.map(lambda x: one_row(x, self.axes), self.tables[0])
-        types = map_instances(Source, lambda x: x.row, numbers[0]), row
+        sources = [(x, self.ids_for_rounding(own)) for x, own in zip(numbers, listed)]
+        types = *map_instances(Source, lambda x: x.row, sources[0]), row
         step = trace_rows(function, self.among([]), types)
         operations = []
-        for table, groups, (head, tail) in zip(self.tables, listed, numbers):
+        for table, groups, own in zip(self.tables, listed, sources):
             arrays = *table.members, table.stamps
             read, written = ((), arrays) if writes else (arrays, ())
-            op = StepRows(step, groups, None, (*head, *tail), read, written, Take.FIRST, self.axes)
+            flat = tuple(instances(Source, own))
+            op = StepRows(step, groups, None, flat, read, written, Take.FIRST, self.axes)
             operations.append(op.uncleared())
         return [outputs + new for outputs, new in run_all(operations)]
 

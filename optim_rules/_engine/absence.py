@@ -123,16 +123,14 @@ def _hides_nan(
 
     A `lost` scalar may be NaN. That needs no replay if it just makes whole members NaN.
     """
-    assert family.step is not None
     new = fold(unfolded, given)
     if _divides_zero_by_zero(unfolded, stored, given) > _divides_zero_by_zero(new, stored, {}):
         return True
-    sets_rows = any(x.is_mask for x in family.step.inflows.values())
     for scalar in lost:
         spoiled = fold(unfolded, {**given, scalar: constant(scalar.aval, np.nan)})
         rest = [x if number_of(y) != number_of(y) else y for x, y in zip(new, spoiled)]
         is_same = IdleStep(stored, rest, ()).fingerprint == IdleStep(stored, new, ()).fingerprint
-        if sets_rows or scalar.size > 1 or not is_same:
+        if (family.sets_rows and family.loop) or scalar.size > 1 or not is_same:
             return True
     return False
 

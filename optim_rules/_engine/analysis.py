@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from optim_rules._engine.absence import Absence, absence_of
 from optim_rules._engine.families import Family, Hints, family_of
 from optim_rules._engine.find import Component, Search
+from optim_rules._engine.hash_tables import hash_tables
 from optim_rules._engine.opening import StepGraph
 from optim_rules._engine.row_axis import NotByRow
 from optim_rules._engine.scalars import Scalars
@@ -49,6 +50,11 @@ class Analysis:
         self.users: Mapping[Node, Sequence[Node | None]] = search.users
         positions = {self.graph.inputs[i]: i for i in hints.candidates}
         absences: dict[Hashable, Absence] = {}
+        for table in hash_tables(self.graph):
+            absence = absence_of(self.graph, table, hints, self.scalars) if table.step else None
+            if not hints.candidates.keys().isdisjoint(table.arguments):
+                self.families[table] = absence
+                positions = {x: i for x, i in positions.items() if i not in table.arguments}
         for component in search.components():
             candidates = [positions[x] for x in component.nodes if x in positions]
             if not candidates:
@@ -57,11 +63,8 @@ class Analysis:
             try:
                 family = family_of(self.graph, component, hints, self.scalars)
                 key = family.step and _arithmetic(family, hints)
-                if (
-                    key
-                    and key not in absences
-                    and (family.changes or family.reads or not hints.names)
-                ):
+                may_step = family.changes or family.reads or not hints.names
+                if key and key not in absences and may_step:
                     absences[key] = absence_of(self.graph, family, hints, self.scalars)
                 self.families[family] = absences.get(key)
             except NotByRow as reason:

@@ -18,7 +18,7 @@ from optim_rules._jax import STATIC, false_after, pytree
 from optim_rules._program.row_function import RowFunction, RowType, one_row, trace_rows
 from optim_rules._tree.nodes import map_instances
 
-_Row = tuple[list[jax.Array], Fetched, Table]
+_Row = tuple[list[jax.Array], Fetched, list[jax.Array], Table]
 
 
 class ListedRows(NamedTuple):
@@ -39,32 +39,35 @@ class Overwritten:
     """The rows of one table that a step has listed, as they were. A loop stacks one for each turn.
 
     Attributes:
-        ids, first: as in `IdGroups`.
+        ids: distinct ones, and -1.
         axes: as in `Source`.
         rows: an array for each of the table's, with a row for each id.
     """
 
     ids: jax.Array
-    first: jax.Array
     rows: Table
     axes: int = dataclasses.field(metadata=STATIC)
 
     def restored(self, table: Table) -> Table:
         if self.ids.ndim > 1:
             return lax.scan(lambda x, turn: (turn.restored(x), None), table, self, reverse=True)[0]
-        is_first = self.first == jnp.arange(len(self.first), dtype=self.first.dtype)
-        ids = jnp.where(is_first, self.ids, -1)
-        return jax.tree.map(lambda x, old: write_rows(x, ids, old, self.axes), table, self.rows)
+        return jax.tree.map(
+            lambda x, old: write_rows(x, self.ids, old, self.axes), table, self.rows
+        )
 
 
 @pytree
 class Undo:
     """Takes a group's tables back to before a call."""
 
-    logs: list[Overwritten | None]
+    logs: list[list[Overwritten]]  # For each table, in order.
 
     def apply(self, tables: list[Table]) -> list[Table]:
-        return [log.restored(table) if log else table for table, log in zip(tables, self.logs)]
+        tables = list(tables)
+        for k, logs in enumerate(self.logs):
+            for log in reversed(logs):
+                tables[k] = log.restored(tables[k])
+        return tables
 
 
 @pytree
@@ -76,14 +79,20 @@ class Commit:
         later: the time after it, if the group has a clock.
         step: from a row's inflows and current members to its new members.
         work: for each table, what to step. None if the step lists no row of it.
+        to_spoil: like `Lagging.spoiled`, but to be written into every row, before the listed ones.
     """
 
     lagging: Lagging
     later: jax.Array | None
     step: RowFunction
     work: list[ListedRows | Shares | None]
+    to_spoil: jax.Array | None = None
 
     def apply(self, tables: list[Table]) -> list[Table]:
+        if self.to_spoil is not None:
+            spoil = dataclasses.replace(self.lagging, spoiled=self.to_spoil).with_spoils
+            passes = jnp.isnan(self.to_spoil).any().astype(np.int32)  # A `cond` would copy them.
+            tables = lax.fori_loop(np.int32(0), passes, lambda _, x: [*map(spoil, x)], tables)
         stepped = self._on_one_device(tables)
         shares = [x if isinstance(x, Shares) else None for x in self.work]
         shared = dataclasses.replace(self, work=[])
@@ -97,16 +106,14 @@ class Commit:
     def logged(self, tables: list[Table]) -> tuple[Undo, "Commit"]:
         """The listed rows as they are stored, and this commit, which then waits for their read."""
         axes = self.lagging.axes
-        logs: list[Overwritten | None] = [None] * len(tables)
+        logs: list[list[Overwritten]] = [[] for _ in tables]
         work = list(self.work)
         for k, own in enumerate(work):
             if isinstance(own, ListedRows):
-                ids = own.groups.ids
+                ids = jnp.where(own.groups.opens, own.groups.ids, -1)
                 arrays, structure = jax.tree.flatten(tables[k])
                 rows = gather(Source(x, ids, axes) for x in arrays)
-                logs[k] = Overwritten(
-                    ids, own.groups.first, jax.tree.unflatten(structure, rows), axes
-                )
+                logs[k] = [Overwritten(ids, jax.tree.unflatten(structure, rows), axes)]
                 work[k] = own.after(false_after(rows))
         return Undo(logs), dataclasses.replace(self, work=work)
 
@@ -131,6 +138,7 @@ class Commit:
         types = (
             [RowType(x.shape, x.dtype) for x in inflows],
             jax.tree.map(one_row, first.fetched),
+            [x.row for x in self.lagging.ids_for_rounding(first.groups)],
             jax.tree.map(lambda x: one_row(x, axes), tables[min(work)]),
         )
         function = trace_rows(_step, dataclasses.replace(self, work=[]), types)
@@ -139,7 +147,10 @@ class Commit:
                 function,
                 own.groups,
                 own.entries,
-                sources=tuple(map(Source, jax.tree.leaves(own.fetched))),
+                sources=(
+                    *map(Source, jax.tree.leaves(own.fetched)),
+                    *self.lagging.ids_for_rounding(own.groups),
+                ),
                 tables=tuple(jax.tree.leaves(tables[k])),
                 take=Take.SUM if own.entries else Take.FIRST,
                 axes=axes,
@@ -167,9 +178,10 @@ def _visit(
 
 
 def _step(commit: Commit, rows: _Row) -> list[jax.Array]:
-    inflows, fetched, row = rows
+    inflows, fetched, ids, row = rows
     lagging = commit.lagging
     faded = lagging.catch_up.faded(lagging.clock, row) if lagging.catch_up else row.members
     old = [fetched.get(k, x) for k, x in enumerate(faded)]
     new = [x.reshape(like.shape) for x, like in zip(commit.step(*inflows, *old), old)]
+    new = lagging.as_stored(new, row, ids, is_step=True)
     return new if commit.later is None else [*new, stamped(row.stamps, commit.later)]

@@ -1,7 +1,7 @@
 """Cutting a component's arrays down to one row each."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -60,6 +60,7 @@ class Cut:
         self._scalars = scalars
         self._extent = members[0][0].shape[:axes]
         self._inflows: dict[Node, Inflow] = {}
+        self._masks: dict[Hashable, Node] = {}
         self._sums_so_far: set[Node] = set()
         self.stored = [self._input(nodes[0]) for nodes in members]
         self._rows = {node: row for nodes, row in zip(members, self.stored) for node in nodes}
@@ -164,11 +165,16 @@ class Cut:
             return self._sum(old, new)
         if write.access.window[self._axes :] != node.shape[self._axes :]:
             raise NotByRow(f"it has only parts of its rows set by {self._graph.blame(node)}")
-        mask = RowNode("input", jax.core.ShapedArray((1,) * self._axes, np.dtype("float32")))
-        self._inflows[mask] = Inflow((write,), is_mask=True)
-        return row_of(
-            lambda mask, old, new: jnp.where(per_row(mask, old) > 0, new, old), mask, old, new
-        )
+        # A table and its slots are set at the same ids, which then need to be listed only once.
+        place = write.access, write.conditions
+        if place not in self._masks:
+            flag = jax.core.ShapedArray((1,) * self._axes, np.dtype("float32"))
+            self._masks[place] = RowNode("input", flag)
+            self._inflows[self._masks[place]] = Inflow((write,), is_mask=True)
+        mask = self._masks[place]
+        if is_zero(write.rows):
+            return row_of(lambda mask, old: _set(mask, old, jnp.zeros((), old.dtype)), mask, old)
+        return row_of(_set, mask, old, new)
 
     def _accumulated(self, node: Node, loop: Loop, position: int) -> Node:
         """A carry that starts from no stored array may only have rows added to it."""
@@ -224,3 +230,7 @@ class Cut:
 
     def _shape(self, node: Node) -> tuple[int, ...]:
         return (1,) * self._axes + node.shape[self._axes :]
+
+
+def _set(mask: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+    return jnp.where(per_row(mask, old) > 0, new, old)

@@ -82,6 +82,7 @@ class Family:
         nodes: the arrays of the graph that are never computed whole.
         loop: the `scan` of which each turn is a step, if there is one.
         entries: how many rows a step lists.
+        placements: for a hash table, the operations that write it.
     """
 
     arguments: tuple[int, ...]
@@ -89,13 +90,22 @@ class Family:
     extent: Shape
     step: Expression | None
     changes: bool
-    reads: Sequence[Read]
-    writes: Mapping[Node, Write]
-    totals: Mapping[Node, Summary]
-    accumulations: Sequence[Accumulation]
-    nodes: frozenset[Node]
-    loop: Loop | None
     entries: int
+    reads: Sequence[Read] = ()
+    writes: Mapping[Node, Write] = dataclasses.field(default_factory=dict)
+    totals: Mapping[Node, Summary] = dataclasses.field(default_factory=dict)
+    accumulations: Sequence[Accumulation] = ()
+    nodes: frozenset[Node] = frozenset()
+    loop: Loop | None = None
+    placements: Sequence[Node] = ()
+
+    @property
+    def is_hash_table(self) -> bool:
+        return not self.nodes
+
+    @property
+    def sets_rows(self) -> bool:
+        return self.step is not None and any(x.is_mask for x in self.step.inflows.values())
 
     @property
     def axes(self) -> int:

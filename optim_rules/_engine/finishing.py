@@ -38,8 +38,12 @@ def finished(frame: Frame, group: Group, scalars: Scalars) -> tuple[Commit, Lagg
     if lagging.clock:
         clock = lagging.clock.ticked(is_made, evaluate(absence.idle.recorded, known))
         after = dataclasses.replace(after, clock=clock)
+    to_spoil = None
     if absence.unfolded and lagging.spoiled is not None:
         spoiled = jnp.where(is_made, _spoiled(absence, lagging, known), lagging.spoiled)
+        if group.families[0].sets_rows:  # A row that is set later must not read as NaN.
+            to_spoil = spoiled
+            spoiled = jnp.zeros_like(spoiled)
         after = dataclasses.replace(after, spoiled=spoiled)
 
     step = group.families[0].step
@@ -47,7 +51,7 @@ def finished(frame: Frame, group: Group, scalars: Scalars) -> tuple[Commit, Lagg
     delay = false_after(frame.results) if frame.results else None
     work = [_work(frame, family, delay) for family in group.families]
     later = after.clock.now if after.clock else None
-    return Commit(lagging.among([]), later, step.function(frame.known), work), after
+    return Commit(lagging.among([]), later, step.function(frame.known), work, to_spoil), after
 
 
 def _work(frame: Frame, family: Family, delay: jax.Array | None) -> ListedRows | Shares | None:

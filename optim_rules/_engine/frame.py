@@ -136,7 +136,8 @@ class Frame:
         assert family.step is not None
         ids: dict[Part | None, jax.Array] = {}
         for part in family.step.parts:
-            if group.absence.idle.moves and isinstance(part, Write) and not group.absence.is_lazy:
+            may_share = group.absence.idle.moves and not group.absence.is_lazy
+            if may_share and isinstance(part, Write) and not part.replaces:
                 # The rows that the lookup reads are listed, so that it can share their fetch.
                 ids[part] = self.lookup(family, part.access).read_ids.ravel()
             else:

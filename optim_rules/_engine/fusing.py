@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optim_rules._backends.dispatch import operation_p
+from optim_rules._backends.dispatch import operations_of
 from optim_rules._backends.operations import Bags, Entries, MapRows, PoolRows
 from optim_rules._engine.accesses import as_read, fill_of
 from optim_rules._engine.row_axis import resized
@@ -234,9 +234,8 @@ def _as_reduction(
     node: Node, lookup: Node, is_gathered: Callable[[Node], bool]
 ) -> Iterator[Reduction]:
     """Each way to read a node as a reduction of an array that is as large as a lookup."""
-    if node.op == operation_p.name and node.aval is not None:
-        (op,) = node.params["structure"].unflatten(node.operands)
-        if isinstance(op, PoolRows):
+    for op in operations_of(node)[:1]:
+        if isinstance(op, PoolRows) and node.aval is not None:
             fusion = Fusion(Place(op.entries.sources[0].array, 1), is_gathered)
             yield Reduction(fusion, (0,), op.maximum, op.bags)
         return

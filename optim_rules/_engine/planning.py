@@ -80,6 +80,11 @@ class Group:
         loop = self.families[0].loop
         return loop.length if loop else 1
 
+    @property
+    def must_write(self) -> bool:
+        """Whether a call reads what it has written, and so cannot leave its writes for later."""
+        return self.families[0].loop is not None or self.families[0].is_hash_table
+
     def owing_nothing(self, arguments: Sequence[jax.Array]) -> Lagging:
         """Its arrays among a step's arguments, if its absent rows never change."""
         tables = [Table([arguments[i] for i in x.arguments]) for x in self.families]
@@ -144,6 +149,8 @@ def plan_of(
         elif absence is None or not (fits or family.changes):
             if family.reads and any(x.kind.axes != family.axes for x in own):
                 reason = "it is read along other axes than it was stepped"
+            elif family.is_hash_table and any(x.kind.fingerprint for x in own):
+                reason = "it is searched, but owes steps"
             elif own or terms:
                 readers.append(family)
             else:
@@ -176,7 +183,7 @@ def _is_sooner_dense(
     family: Family, absence: Absence, divisions: Mapping[int, Division], terms: Terms | None
 ) -> bool:
     first = family.arguments[0]
-    if absence.is_lazy or (terms and first in terms.required):
+    if absence.is_lazy or family.is_hash_table or (terms and first in terms.required):
         return False
     if first in divisions and divisions[first].owners > 1:  # It would send the whole gradient.
         return False
@@ -193,7 +200,7 @@ def _gains_from_kernels(family: Family, divisions: Mapping[int, Division]) -> bo
 def _can_exchange(family: Family, divisions: Mapping[int, Division]) -> bool:
     """Whether the owners of its rows can do all that the step asks of it."""
     division = divisions.get(family.arguments[0])
-    if division is None or division.axis >= family.axes:
+    if division is None or division.axis >= family.axes or family.is_hash_table:
         return False
     # On an Auto mesh, the compiler moves any slot that lies otherwise.
     lie_alike = division.mesh.auto_axes or {*map(divisions.get, family.arguments)} == {division}
@@ -202,7 +209,7 @@ def _can_exchange(family: Family, divisions: Mapping[int, Division]) -> bool:
         bool(lie_alike)
         and all(len(x.inflows) == 1 and not x.members for x in sums)
         and not (family.step and len(family.step.inflows) > 1)
-        and not (family.step and any(x.is_mask for x in family.step.inflows.values()))
+        and not family.sets_rows
         and all(x.term.is_input for x in family.accumulations)
         and all(len(x.rows.members) == 1 and not x.rows.inflows for x in family.reads)
     )

@@ -16,11 +16,11 @@ from optim_rules._backends.movement import per_row
 from optim_rules._backends.operations import Entries, IdGroups, MapRows, Operation, Source, StepRows
 from optim_rules._catch_up.choice import Table
 from optim_rules._catch_up.tables import Lagging
-from optim_rules._engine.accesses import Access, fill_of
+from optim_rules._engine.accesses import Access, Write, fill_of
 from optim_rules._engine.entries import Added, Part, entries_of, joined
 from optim_rules._engine.expressions import Expression
 from optim_rules._engine.families import Family, Summary
-from optim_rules._engine.frame import Frame
+from optim_rules._engine.frame import Frame, Listed
 from optim_rules._engine.fusing import Reduction
 from optim_rules._program.graph import Node, Values
 from optim_rules._program.row_function import RowType, one_row, trace_rows
@@ -109,13 +109,23 @@ def _is_among_listed(frame: Frame, lookup: Node) -> bool:
     listed = frame.listed.get(family)
     if listed is None or not listed.fetched.keys() >= {0, *read.rows.members.values()}:
         return False
-    return read.access in (getattr(x, "access", None) for x in listed.ids)
+    return read.access in map(_lookup_behind, listed.ids)
 
 
 def _from_listed(frame: Frame, family: Family, access: Access, member: int) -> Source:
-    ids, groups, fetched = frame.listed[family]
-    place = [getattr(x, "access", None) for x in ids].index(access)
-    return Source(fetched[member], lax.split(groups.holder, [*map(len, ids.values())])[place])
+    listed = frame.listed[family]
+    return Source(listed.fetched[member], _part_of(listed.groups.holder, listed, access))
+
+
+def _part_of(vector: jax.Array, listed: Listed, access: Access) -> jax.Array:
+    """From a number for each listed id, those for the ids of one lookup."""
+    place = [_lookup_behind(x) for x in listed.ids].index(access)
+    return lax.split(vector, [*map(len, listed.ids.values())])[place]
+
+
+def _lookup_behind(part: Part | None) -> Access | None:
+    """That of which some entries may be the gradient."""
+    return part.access if isinstance(part, Write) and not part.replaces else None
 
 
 def _alike(frame: Frame, requests: Sequence[_Request]) -> Iterator[tuple[list[int], Lagging, int]]:
@@ -196,8 +206,14 @@ def _with_entries(frame: Frame, node: Node) -> jax.Array:
     """A lookup in an array that the step has already added to."""
     family, read = frame.reads[node]
     ids = frame.lookup(family, read.access).read_ids.ravel()
-    ((groups, rows),) = _on_listed_rows(frame, [(family, read.rows)], ids)
-    entries = Entries.stored(rows).reindexed(lambda _: groups.first[len(groups.first) - len(ids) :])
+    listed = frame.listed.get(family)
+    if listed and _is_among_listed(frame, node) and listed.ids.keys() >= {*read.rows.parts}:
+        ((groups, rows),) = _on_listed_rows(frame, [(family, read.rows)])
+        holders = _part_of(groups.first, listed, read.access)
+    else:
+        ((groups, rows),) = _on_listed_rows(frame, [(family, read.rows)], ids)
+        holders = groups.first[len(groups.first) - len(ids) :]
+    entries = Entries.stored(rows).reindexed(lambda _: holders)
     return run(MapRows(_as_looked_up(frame, node, entries, ids)))[0]
 
 
@@ -222,8 +238,11 @@ def _on_listed_rows(
 
     operations = []
     for i, (family, expression) in enumerate(expressions):
-        requests = [_Request(family, k, groups[i].ids) for k in expression.members.values()]
-        members = tuple(_members_at(frame, requests))
+        fetched = {} if i in rest else frame.listed[family].fetched
+        wanted = [*expression.members.values()]
+        requests = [_Request(family, k, groups[i].ids) for k in wanted if k not in fetched]
+        others = iter(_members_at(frame, requests))
+        members = tuple(Source(fetched[k]) if k in fetched else next(others) for k in wanted)
         entries = entries_of(expression, ids[i], added[i])
         operations.append(StepRows(expression.function(frame.known), groups[i], entries, members))
     results = [rows for (rows,), _ in run_all(operations)]

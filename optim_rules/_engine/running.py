@@ -21,6 +21,7 @@ from optim_rules._engine.families import Family
 from optim_rules._engine.finishing import finished
 from optim_rules._engine.frame import Frame
 from optim_rules._engine.fusing import can_fuse, reductions
+from optim_rules._engine.hash_tables import after_placements
 from optim_rules._engine.opening import Loop
 from optim_rules._engine.planning import Plan
 from optim_rules._engine.reads import add_up, look_up, term_entries
@@ -34,7 +35,7 @@ class Writing(enum.Enum):
 
     RETURNED = enum.auto()  # The tables are only read.
     MADE = enum.auto()
-    LOGGED = enum.auto()  # A loop of steps makes them, and returns the old rows.
+    LOGGED = enum.auto()  # They are made, and the old rows are returned.
 
 
 class Stepped(NamedTuple):
@@ -56,7 +57,7 @@ class Runner:
     Args:
         analysis: that of the step.
         plan: for that analysis.
-        writing: for each group. A loop of steps must make its writes.
+        writing: for each group. Some `must_write`.
 
     Attributes:
         returned: the results that are members of a `Lagging`, with their places.
@@ -104,6 +105,10 @@ class Runner:
         plan = self._plan
         known = {self._graph.inputs[i]: x for i, x in arguments.items()}
         frame = Frame(plan, self._reads, self._by_row, known, arguments, dict(enumerate(laggings)))
+        for family in (x for x in plan.families if x.is_hash_table):
+            for k, i in enumerate(family.arguments):
+                lagging, member = frame.lagging(family, k)
+                known[self._graph.inputs[i]] = lagging.tables[0].members[member]
         outputs = {i: x for i, x in enumerate(self._graph.outputs) if i not in self.returned}
         undos = self._run_sites(frame, None, [*self._graph.outputs, *self._graph.effects])
         stepped = [
@@ -128,7 +133,13 @@ class Runner:
         return [jnp.asarray(results[i]) for i in sorted(results)], stepped
 
     def _step(self, frame: Frame, number: int) -> Stepped:
-        commit, lagging = finished(frame, self._plan.groups[number], self._analysis.scalars)
+        group = self._plan.groups[number]
+        if group.families[0].is_hash_table:
+            tables, logs = zip(*(after_placements(x, frame.known) for x in group.families))
+            is_logged = self._writing[number] is Writing.LOGGED
+            lagging = frame.laggings[number].with_tables(tables)
+            return Stepped(lagging, Undo([*logs]) if is_logged else None)
+        commit, lagging = finished(frame, group, self._analysis.scalars)
         if self._writing[number] is Writing.RETURNED:
             return Stepped(lagging, commit)
         undo = None

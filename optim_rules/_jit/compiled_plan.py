@@ -39,7 +39,7 @@ class CompiledPlan:
 
     The next call applies that patch in place, in the same program. A callback that raises would
     take the buffers with it, so a step that has one leaves the patch to a program of its own. So
-    does a step on a mesh. A loop of steps must write, and so logs the old rows or gets a copy.
+    does a step on a mesh. A group that must write logs the old rows, or gets a copy.
 
     Attributes:
         writing: for each group, what becomes of its writes.
@@ -66,7 +66,7 @@ class CompiledPlan:
         in_place = [_in_place(x, signature, divisions) if is_safe else None for x in plan.groups]
         self.in_place = [k for k, how in enumerate(in_place) if how]
         self.writing = [
-            how or (Writing.MADE if group.families[0].loop else Writing.RETURNED)
+            how or (Writing.MADE if group.must_write else Writing.RETURNED)
             for group, how in zip(plan.groups, in_place)
         ]
         self.patchers: list[Patcher] = []
@@ -149,10 +149,11 @@ def _in_place(
 ) -> Writing | None:
     """How a group can write the very buffers that it is given, if it can."""
     is_local = divisions.keys().isdisjoint(group.arguments)
-    is_loop = group.families[0].loop is not None
     if all(signature.donated[i] for i in group.arguments):
         return Writing.MADE
-    if not is_loop:
+    if group.families[0].is_hash_table:
+        return Writing.LOGGED
+    if not group.must_write:
         return Writing.RETURNED if is_local else None
     overwritten = sum(group.steps * x.entries for x in group.families)
     is_cheap = overwritten < sum(x.num_rows for x in group.families)

@@ -74,9 +74,11 @@ class RowFunction:
         return sum(x.op == "input" for x in self.program.instructions) - len(self.scalars)
 
     def __call__(self, *rows: jax.Array) -> list[jax.Array]:
-        """On one row of each input."""
+        """On one row of each input. One that is stored in 16 bits may stand for a float32."""
         avals = [instruction.aval for instruction in self.program.instructions]
-        fitted = [vary(x.reshape(a.shape), varying_axes(a)) for x, a in zip(rows, avals)]
+        fitted = [
+            vary(x.reshape(a.shape).astype(a.dtype), varying_axes(a)) for x, a in zip(rows, avals)
+        ]
         results = self.program.run(*fitted, *self.scalars)
         return [jnp.asarray(x, aval.dtype) for x, aval in zip(results, self.results)]
 

@@ -11,7 +11,10 @@ import optax
 from jax.typing import ArrayLike
 
 from optim_rules._jax import is_tracing
-from optim_rules._state import AveragedState, Run, Stateful
+from optim_rules._raw_ids.id_map import IdMap
+from optim_rules._raw_ids.serving import Delta, Sent, changes_of
+from optim_rules._state import Run, Stateful
+from optim_rules._step.resetting import path_of
 from optim_rules._trainer import batches, editing, report, starting
 from optim_rules._trainer.chains import Chains
 from optim_rules._trainer.compiled import Layouts
@@ -21,13 +24,13 @@ from optim_rules._trainer.finding import Finder
 from optim_rules._trainer.guard import Guard
 from optim_rules._trainer.lending import deferred_state
 from optim_rules._trainer.objective import Objective
-from optim_rules._trainer.optimizer import dense_state
+from optim_rules._trainer.optimizer import dense_state, own_state
 from optim_rules._trainer.programs import Programs
 from optim_rules._trainer.run import merge
 from optim_rules._trainer.store import Folder, Store
 from optim_rules._trainer.upgrading import upgraded_run
 from optim_rules._tree.paths import LeafPath, Static, Tree, by_path
-from optim_rules._tree.selection import Tables, select
+from optim_rules._tree.selection import Tables
 
 _CALLS_BETWEEN_LOOKS = 2**16  # Reading a run's counts waits for its step.
 
@@ -52,6 +55,8 @@ class Trainer:
         average: the decay of a moving average of the parameters, such as 0.999.
         microbatches: splits each batch along its first axis, and averages the parts' losses and
             gradients. `aux` then has one entry for each part.
+        rounding: "stochastic" lets 16-bit parameters follow float32 training on average. The loss
+            and `tx` get them as float32, and new values are rounded up or down at random.
 
     Examples:
         >>> loss_fn = lambda params, row: params["t"][row]
@@ -74,13 +79,14 @@ class Trainer:
         has_state: bool = False,
         average: float | None = None,
         microbatches: int = 1,
+        rounding: str = "nearest",
     ) -> None:
         if not callable(loss_fn):
             raise TypeError(f"loss_fn must be a function of (params, batch), got {loss_fn!r}.")
         if not isinstance(microbatches, int) or microbatches < 1:
             raise ValueError(f"microbatches must be a positive integer, got {microbatches!r}.")
         objective = Objective(loss_fn, has_aux, has_state, microbatches)
-        self._programs = Programs(objective, Chains(tx, exact, average), Finder(tables))
+        self._programs = Programs(objective, Chains(tx, exact, average, rounding), Finder(tables))
         self._donor = Donor()
         self._guard = Guard(self._programs)
         self._layouts = Layouts(self._programs, self._donor)
@@ -159,8 +165,7 @@ class Trainer:
             state = self._layouts.of(run).opt_state(run)
         else:
             state = deferred_state(run, self._programs.ledger(run))
-        state = state.inner if isinstance(state, AveragedState) else state
-        return self._programs.chains.as_given(state, run.stored, run.rest)
+        return self._programs.chains.as_given(own_state(state), run.stored, run.rest)
 
     def model_state(self, run: Run) -> Tree:
         """A copy of the state that the loss last returned."""
@@ -238,6 +243,20 @@ class Trainer:
         tables = self._programs.finder.named(grown.stored) or self._programs.ledger(run).tables
         return starting.run_of(self._programs, grown, tables)
 
+    def changes(
+        self,
+        run: Run,
+        table: str,
+        sent: Sent | None,
+        id_map: IdMap | None = None,
+        atol: float = 0.0,
+    ) -> tuple[Delta, Sent]:
+        """`sparse.changes` for one of a run's tables, without the copy that `params` makes."""
+        run = self._checked(run)
+        path = self._path(run, table)
+        read = functools.partial(self._layouts.of(run).rows, path, run)
+        return changes_of(by_path(run.stored)[path], read, sent, id_map, atol)
+
     def explain(self, run: Run, batch: Tree, **extra_args: Any) -> str:
         """A line for each table and large leaf: how a step on this batch treats it, and why."""
         run = self._checked(run)
@@ -260,9 +279,5 @@ class Trainer:
         return run
 
     def _path(self, run: Run, table: str) -> LeafPath:
-        leaves = by_path(run.stored)
-        tables = self._programs.finder.named(run.stored) or leaves
-        found = [path for path in select(table, leaves) if path in tables]
-        if len(found) != 1:
-            raise ValueError(f"table must name one of {[*tables]}, but {table!r} names {found}.")
-        return found[0]
+        tables = self._programs.finder.named(run.stored) or by_path(run.stored)
+        return path_of(table, run.stored, tables)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from optim_rules._backends.dispatch import operation_p
+from optim_rules._backends.dispatch import operations_of
 from optim_rules._backends.movement import explicit_sharding
 from optim_rules._backends.operations import PoolRows
 from optim_rules._engine.traced import Traced
@@ -119,10 +119,7 @@ def offsets_in(traced: Traced, size: int) -> list[int]:
     graph = Graph(traced.jaxpr)
     bounds = []
     for node in ordered(graph.outputs):
-        ops = (
-            node.params["structure"].unflatten(node.operands) if node.op == operation_p.name else ()
-        )
-        bounds += [op.bags.bounds for op in ops if isinstance(op, PoolRows)]
+        bounds += [op.bags.bounds for op in operations_of(node) if isinstance(op, PoolRows)]
     behind = set(ordered(bounds))
     return [i for i, x in enumerate(graph.inputs[len(graph.inputs) - size :]) if x in behind]
 

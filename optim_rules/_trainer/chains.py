@@ -20,12 +20,15 @@ class Chains:
     """The `Chain` for each kind of model and state. Nearly always there is one."""
 
     def __init__(
-        self, tx: optax.GradientTransformation, exact: bool, average: float | None
+        self, tx: optax.GradientTransformation, exact: bool, average: float | None, rounding: str
     ) -> None:
         if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
             raise TypeError(f"tx must be an Optax transformation, got {type(tx).__name__}.")
         if average is not None and not (isinstance(average, int | float) and 0 <= average < 1):
             raise ValueError(f"average must be a decay in [0, 1), such as 0.999; got {average!r}.")
+        if rounding not in ("nearest", "stochastic"):
+            raise ValueError(f'rounding must be "nearest" or "stochastic", got {rounding!r}.')
+        self.rounding = rounding
         self.tx = optax.with_extra_args_support(tx)
         self.exact = exact
         self.average = average
@@ -43,7 +46,9 @@ class Chains:
         adds = counts > 0 and counts > _own_counts(by_path(jax.eval_shape(tx.init, weights)))
         key = None if tx is self.tx else boxes, adds
         if key not in self._chains:
-            self._chains[key] = Chain(_counting(tx) if adds else tx, self.exact, self.average)
+            self._chains[key] = Chain(
+                _counting(tx) if adds else tx, self.exact, self.average, self.rounding
+            )
         return self._chains[key]
 
     def as_given(self, state: Tree, weights: Tree, rest: Tree) -> Tree:

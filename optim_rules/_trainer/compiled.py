@@ -30,6 +30,7 @@ class Compiled:
         self.flush = donor.jit(lambda run: (programs.flushed(run), None))
         self.set_rows = donor.jit(programs.set_rows, static_argnums=1)
         self.apply = jax.jit(programs.evaluate, static_argnums=(0, 1))
+        self.rows = jax.jit(programs.rows, static_argnums=0)
         self.params = jax.jit(programs.params, static_argnums=0)
         self.opt_state = jax.jit(programs.opt_state)
         self.flushed = jax.jit(programs.flushed)

@@ -8,16 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from optim_rules._state import AveragedState, Stateful
+from optim_rules._state import AveragedState, RoundedState, Stateful
+from optim_rules._trainer.optimizer import own_state, seed_of, with_own_state
 from optim_rules._trainer.run import nnx_structure, rest_of_model
-from optim_rules._tree.nodes import unboxed
+from optim_rules._tree.nodes import map_instances, unboxed
 from optim_rules._tree.paths import LeafPath, Leaves, Tree, by_path, filled_from, replace_by_path
 
 
 def contents(weights: Tree, rest: Tree, state: Tree) -> dict[str, Tree]:
     """The parts of a checkpoint, from a flushed run's weights, rest and dense state."""
     own = rest_of_model(rest)
-    parts = dict(params=weights, opt_state=state)
+    parts = dict(params=weights, opt_state=own_state(state), rounding=seed_of(state))
     if nnx_structure(rest) is not None:
         parts["nnx_state"] = own.values
     elif own is not None:
@@ -25,7 +26,7 @@ def contents(weights: Tree, rest: Tree, state: Tree) -> dict[str, Tree]:
     if isinstance(rest, Stateful):
         parts["model_state"] = rest.model_state
     if isinstance(state, AveragedState):
-        parts |= dict(opt_state=state.inner, average=state.average)
+        parts["average"] = state.average
     return unboxed({name: part for name, part in parts.items() if part is not None})
 
 
@@ -40,10 +41,10 @@ def from_contents(weights: Tree, rest: Tree, state: Tree, leaves: Leaves) -> tup
     own = own._replace(values=part("nnx_state", own.values)) if is_nnx else part("params", own)
     if isinstance(rest, Stateful):
         own = Stateful(own, part("model_state", rest.model_state))
+    state = with_own_state(state, part("opt_state", own_state(state)))
+    state = map_instances(RoundedState, lambda x: x._replace(seed=part("rounding", x.seed)), state)
     if isinstance(state, AveragedState):
-        state = AveragedState(part("opt_state", state.inner), part("average", state.average))
-    else:
-        state = part("opt_state", state)
+        state = state._replace(average=part("average", state.average))
     return part("params", weights), own, state
 
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from optim_rules._catch_up.choice import Table
 from optim_rules._catch_up.tables import Lagging, stamped
@@ -15,11 +17,13 @@ from optim_rules._engine.running import Runner, Writing
 from optim_rules._engine.traced import Traced
 from optim_rules._grad.by_row import with_sparse_gradients
 from optim_rules._grad.lazy import lazy
+from optim_rules._rows.hashing import mixed
+from optim_rules._rows.rounding import rounded_at_random
 from optim_rules._state import Run
 from optim_rules._step.apply import apply_gradients
 from optim_rules._trainer.ledger import Divisions, Ledger, leaves_of, with_leaves
 from optim_rules._trainer.objective import Objective, Outcome
-from optim_rules._trainer.optimizer import Chain, dense_state
+from optim_rules._trainer.optimizer import Chain, dense_state, seed_of
 from optim_rules._tree.paths import LeafPath, Leaves, Paths, Tree, by_path, replace_by_path
 
 
@@ -38,7 +42,8 @@ class DenseStep:
         self._run = run
         self._batch = batch
         self._extra = extra
-        self.loss = objective.trace(run.stored, run.rest, batch)
+        self._weights = chain.as_trained(run.stored)
+        self.loss = objective.trace(self._weights, run.rest, batch)
 
     def analysed(
         self, axes: Mapping[LeafPath, int | None], *, lazily: bool, counts_may_stop: bool = False
@@ -48,7 +53,7 @@ class DenseStep:
         A table that is stepped `lazily` has no stale row. The loss then gets it as one more
         argument, which it may read in any way.
         """
-        weights = self._run.stored
+        weights = self._weights
         state = dense_state(self._run.state)
         leaves = by_path(weights)
         read = [path for path in axes if lazily]
@@ -137,10 +142,18 @@ def stepped(
     books = ledger.opened(run)
     leaves = leaves_of(run)
     arguments = leaves + [leaves[i] for i in step.twins.values()]
+    by_row = {i for family in plan.families for i in family.arguments}
+    for i, like in enumerate(step.traced.jaxpr.in_avals):  # A dense step is made in float32.
+        if i not in by_row and arguments[i].dtype != like.dtype:
+            arguments[i] = arguments[i].astype(like.dtype)
+    seed = seed_of(run.state)
     laggings = [_arrays_of(group, ledger, books, arguments) for group in plan.groups]
+    laggings = [dataclasses.replace(x, seed=seed) for x in laggings]
     runner = Runner(step.analysis, plan, [Writing.MADE] * len(laggings))
     results, after = runner.on_all(laggings + [books[k] for k in plan.read], arguments)
     weights, state, _, outcome = step.traced.result(results)
+    if seed is not None:
+        weights = _as_stored(weights, run.stored, seed)
     run = with_leaves(run._replace(rest=outcome.rest), jax.tree.leaves((weights, state)))
 
     books = ledger.opened(run)
@@ -159,6 +172,16 @@ def stepped(
                 tables[place] = Table(members, stamped(stamps, lagging.clock.now))
         books[k] = lagging.with_tables(tables)
     return ledger.closed(run, books), outcome
+
+
+def _as_stored(weights: Tree, stored: Tree, seed: jax.Array) -> Tree:
+    """Rounds the weights that have taken a dense step. No two of them share their draws."""
+    leaves, structure = jax.tree.flatten(weights)
+    for k, (x, like) in enumerate(zip(leaves, jax.tree.leaves(stored))):
+        if x.dtype != like.dtype:
+            rows = jnp.arange(len(x)) if x.ndim else jnp.zeros((), np.int32)
+            leaves[k] = rounded_at_random(x, like.dtype, rows, mixed(seed) + np.uint32(k))
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _arrays_of(

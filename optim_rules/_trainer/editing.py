@@ -10,11 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from optim_rules._backends.movement import replicate, take_rows, write_rows
+from optim_rules._backends import dispatch
+from optim_rules._backends.movement import replicate, write_rows
+from optim_rules._backends.operations import Entries, StepRows, Take
+from optim_rules._program.row_function import one_row, trace_rows
 from optim_rules._rows.helpers import check_distinct
-from optim_rules._rows.ids import as_array, checked_ids
+from optim_rules._rows.ids import as_array, checked_ids, group
 from optim_rules._rules.primitive import ROW_MASK
 from optim_rules._state import Run, RunState, Stateful
+from optim_rules._step.resetting import check_rows, slots_by_row, with_rows
 from optim_rules._trainer.ledger import Ledger
 from optim_rules._trainer.optimizer import Chain, dense_state
 from optim_rules._trainer.run import merge, nnx_structure, split
@@ -32,7 +36,9 @@ def chunks(table: jax.Array, ids: ArrayLike, rows: ArrayLike) -> list[tuple[jax.
     parts = []
     is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((given, rows)))
     xp: Any = jnp if is_traced else np  # JAX would compile even a copy for each length.
-    values = _checked_rows(xp.asarray(rows, table.dtype), given.shape, table)
+    values = xp.asarray(rows, table.dtype)
+    check_rows(values, given.shape, table)
+    values = values.reshape(given.size, *table.shape[1:])
     given = xp.asarray(given).ravel()
     size = len(given) if is_traced else max(_CHUNK // max(math.prod(table.shape[1:]), 1), 1)
     for start in range(0, len(given), size or 1):
@@ -48,15 +54,9 @@ def chunks(table: jax.Array, ids: ArrayLike, rows: ArrayLike) -> list[tuple[jax.
 def set_rows(
     chain: Chain, ledger: Ledger, path: LeafPath, run: Run, ids: jax.Array, rows: jax.Array
 ) -> Run:
-    """Under `jit`, where only these rows of a fresh state are ever computed."""
-    table = write_rows(by_path(run.stored)[path], ids, rows)
+    old = dense_state(run.state)
+    table, state = with_rows(chain.init, run.stored, old, path, ids, rows, _written)
     weights = replace_by_path(run.stored, {path: table})
-    state = dense_state(run.state)
-    fresh = by_path(chain.init(weights))
-    old = by_path(state)
-    names = (name for name in _slots_by_row(chain, weights, path) if ROW_MASK not in name)
-    slots = {name: write_rows(old[name], ids, take_rows(fresh[name], ids)) for name in names}
-    state = replace_by_path(state, slots)
     if isinstance(run.state, RunState):
         state = run.state._replace(inner=state)
     held = ledger.tables.get(path)
@@ -69,21 +69,17 @@ def set_rows(
     return Run(weights, run.rest, state)
 
 
-def _slots_by_row(chain: Chain, weights: Tree, path: LeafPath) -> list[LeafPath]:
-    """The leaves of the state that have a row for each of a table's."""
-    table = by_path(weights)[path]
-    one_more = jax.ShapeDtypeStruct((len(table) + 1, *table.shape[1:]), table.dtype)
-    trees = weights, replace_by_path(weights, {path: one_more})
-    now, longer = (by_path(jax.eval_shape(chain.init, x)) for x in trees)
-    names = [name for name, x in now.items() if longer.get(name, x).shape != x.shape]
-    odd = [
-        x for x in names if now[x].shape[0] != len(table) or longer[x].shape[0] != len(table) + 1
-    ]
-    if odd:
-        raise ValueError(
-            f"Rows of {path!r} cannot be edited: the chain's {odd[0]!r} does not keep them apart."
-        )
-    return names
+def _written(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    """On a CPU, XLA's own scatter converts all of a 16-bit table to float32 and back."""
+    entries = Entries.stored(rows.astype(table.dtype))
+    step = trace_rows(_replaced, None, [one_row(table)] * 2)
+    (groups,) = group([ids], [len(table)])
+    _, (table,) = dispatch.run(StepRows(step, groups, entries, tables=(table,), take=Take.FIRST))
+    return table
+
+
+def _replaced(_: None, rows: list[jax.Array]) -> list[jax.Array]:
+    return rows[:1]
 
 
 def grow(chain: Chain, path: LeafPath, run: Run, rows: ArrayLike) -> tuple[Tree, Tree, Tree]:
@@ -96,14 +92,13 @@ def grow(chain: Chain, path: LeafPath, run: Run, rows: ArrayLike) -> tuple[Tree,
     table = by_path(run.stored)[path]
     state = dense_state(run.state)
     rows = jnp.asarray(rows, table.dtype)
-    weights = replace_by_path(
-        run.stored, {path: append(table, _checked_rows(rows, rows.shape[:1], table))}
-    )
+    check_rows(rows, rows.shape[:1], table)
+    weights = replace_by_path(run.stored, {path: append(table, rows.reshape(-1, *table.shape[1:]))})
     weights, rest = _resized(weights, run.rest, len(table))
     new_state = chain.init(weights)
     fresh = by_path(new_state)
     slots = by_path(state)
-    by_row = _slots_by_row(chain, run.stored, path)
+    by_row = slots_by_row(chain.init, run.stored, path)
     for name, old in slots.items():
         if name in by_row and name in fresh:
             slots[name] = append(old, replicate(fresh[name])[len(old) :])
@@ -139,10 +134,3 @@ def _resized(weights: Tree, rest: Tree, length: int) -> tuple[Tree, Tree]:
         model = map_instances(equinox.nn.Embedding, resized, model)
     weights, own = split(model, by_path(weights))
     return weights, rest._replace(rest=own) if isinstance(rest, Stateful) else own
-
-
-def _checked_rows(rows: Any, leading: tuple[int, ...], table: jax.Array) -> Any:
-    expected = leading + table.shape[1:]
-    if rows.shape != expected or (not rows.ndim and table.ndim > 1):
-        raise ValueError(f"rows has shape {rows.shape}; a table of {table.shape} needs {expected}.")
-    return rows.reshape(math.prod(leading), *table.shape[1:])

@@ -11,7 +11,7 @@ import re
 import orbax.checkpoint as ocp
 from etils import epath
 
-_PARTS = {"version", "params", "opt_state", "average", "model_state", "nnx_state"}
+_PARTS = {"version", "params", "opt_state", "average", "rounding", "model_state", "nnx_state"}
 _NUMBERED = re.compile(rf"([0-9]+)({re.escape(ocp.utils.TMP_DIR_SUFFIX)}.*)?")
 _DATA = re.compile(
     r"_sharding|array_metadatas|commit_success\.txt|d|manifest\.ocdbt.*|ocdbt\.process_[0-9]+"

@@ -23,7 +23,7 @@ from optim_rules._engine.traced import Traced
 from optim_rules._jax import on_no_mesh
 from optim_rules._state import Run, RunState, filled
 from optim_rules._step.extra_args import placeholders
-from optim_rules._trainer.optimizer import Chain, dense_state
+from optim_rules._trainer.optimizer import Chain, dense_state, seed_of
 from optim_rules._tree.nodes import unboxed
 from optim_rules._tree.paths import LeafPath, Tree, by_path, only, replace_by_path
 
@@ -59,7 +59,7 @@ def probe(
         grads = replace_by_path(weights, rows)
         return chain.step(grads, state, weights, extra)
 
-    arguments = weights, state, placeholders(chain.tx)
+    arguments = jax.eval_shape(chain.as_trained, weights), state, placeholders(chain.tx)
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
     with on_no_mesh():
         traced = Traced(step, *types)
@@ -159,6 +159,7 @@ class Ledger:
         stamps, now, spoiled, rings = map(
             by_path, (state.stamps, state.clock["now"], state.clock["spoiled"], state.history)
         )
+        seed = seed_of(state)
         laggings = []
         for group in self.groups:
             first = self._first(group)
@@ -171,7 +172,9 @@ class Ledger:
             if catch_up:
                 counts = (leaves[i].astype(np.int32) for i, _ in group.absence.counters)
                 clock = Clock(now[first], tuple(x - now[first] for x in counts), rings.get(first))
-            laggings.append(Lagging(tables, group.kind.axes, catch_up, clock, spoiled.get(first)))
+            laggings.append(
+                Lagging(tables, group.kind.axes, catch_up, clock, spoiled.get(first), seed)
+            )
         return laggings
 
     def closed(self, run: Run, laggings: Sequence[Lagging]) -> Run:

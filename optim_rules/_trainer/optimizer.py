@@ -9,13 +9,14 @@ import optax
 
 from optim_rules._grad.lazy import HELD_BACK
 from optim_rules._rules.row import working_dtype
-from optim_rules._state import AveragedState, RunState
+from optim_rules._state import AveragedState, RoundedState, RunState
 from optim_rules._step.apply import apply_updates
 from optim_rules._trainer.run import statistics
 from optim_rules._tree.nodes import instances
 from optim_rules._tree.paths import Paths, Tree, by_path, replace_by_path
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
+_WRAPPERS = RunState, AveragedState, RoundedState
 
 
 class Chain:
@@ -25,11 +26,18 @@ class Chain:
         has_stamps: absent rows may owe steps. In lazy mode, only their average does.
     """
 
-    def __init__(self, tx: Transformation, exact: bool, average: float | None) -> None:
-        self.tx = tx
+    def __init__(
+        self, tx: Transformation, exact: bool, average: float | None, rounding: str = "nearest"
+    ) -> None:
+        self.rounds_stochastically = rounding == "stochastic"
+        self.tx = _in_float32(tx) if self.rounds_stochastically else tx
         self.is_exact = exact
         self.has_stamps = exact or average is not None
         self._decay = average
+
+    def as_trained(self, weights: Tree) -> Tree:
+        """The weights that the loss and the step work on."""
+        return jax.tree.map(_widened, weights) if self.rounds_stochastically else weights
 
     def init(self, weights: Tree) -> Tree:
         state = self.tx.init(weights)
@@ -66,6 +74,33 @@ class Chain:
 def dense_state(state: Tree) -> Tree:
     """A run's state without its stamps and clocks."""
     return state.inner if isinstance(state, RunState) else state
+
+
+def own_state(state: Tree) -> Tree:
+    """That of the user's transformation, without all that a run keeps around it."""
+    return own_state(state.inner) if isinstance(state, _WRAPPERS) else state
+
+
+def with_own_state(state: Tree, own: Tree) -> Tree:
+    is_wrapped = isinstance(state, _WRAPPERS)
+    return state._replace(inner=with_own_state(state.inner, own)) if is_wrapped else own
+
+
+def seed_of(state: Tree) -> jax.Array | None:
+    """That of stochastic rounding, if the run has it."""
+    return next((x.seed for x in instances(RoundedState, state)), None)
+
+
+def _in_float32(tx: Transformation) -> Transformation:
+    def init(weights: Tree) -> RoundedState:
+        return RoundedState(tx.init(jax.tree.map(_widened, weights)), jnp.uint32(0))
+
+    def update(grads: Tree, state: RoundedState, weights: Tree, **extra: object) -> Tree:
+        grads, weights = jax.tree.map(_widened, (grads, weights))
+        updates, inner = tx.update(grads, state.inner, weights, **extra)
+        return updates, RoundedState(inner, state.seed + jnp.uint32(1))
+
+    return Transformation(init, update)
 
 
 def _widened(x: jax.Array) -> jax.Array:

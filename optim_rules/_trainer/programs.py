@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from optim_rules._backends.division import Division
+from optim_rules._backends.movement import take_rows
 from optim_rules._engine.analysis import Analysis
 from optim_rules._engine.families import Hints
 from optim_rules._engine.planning import Plan, Terms, plan_of
@@ -76,6 +77,11 @@ class Programs:
                 "This optimizer steps once for each of a row's entries, which a moving average "
                 "cannot follow. Leave average= out, or use exact=True, which sums the entries."
             )
+        if in_turn and chain.rounds_stochastically:
+            raise ValueError(
+                "This optimizer steps once for each of a row's entries, which stochastic rounding "
+                "cannot follow. Leave rounding= out, or use exact=True, which sums the entries."
+            )
         # A dense gradient would sum a narrow table's entries in its own dtype.
         required = [i for i in tables if in_turn or leaves[i].dtype.itemsize < 4]
         terms = Terms(tables, [*required, *analysed.twins], overwritten=len(leaves))
@@ -102,18 +108,27 @@ class Programs:
     def evaluate(
         self, function: Callable[..., Tree], averaged: bool, run: Run, batch: Tree
     ) -> Tree:
-        """Calls a function on the weights. A table is flushed only if that needs it whole."""
+        """The function's result, and what it has assigned to the batch's variables."""
+
+        def of_weights(weights: Tree) -> Tree:
+            own = jax.tree.map(lambda x: x, batch)  # NNX lets a trace change only its own objects.
+            model = arguments(self.chain(run).as_trained(weights), run.rest)
+            return batches.with_changes(functools.partial(function, *model, own), own)
+
+        return self._on_weights(of_weights, averaged, run)
+
+    def rows(self, path: LeafPath, run: Run, ids: jax.Array) -> jax.Array:
+        return self._on_weights(lambda x: take_rows(by_path(x)[path], ids), False, run)
+
+    def _on_weights(self, function: Callable[[Tree], Tree], averaged: bool, run: Run) -> Tree:
+        """Calls a function on the current weights. It flushes only a table that is used whole."""
         ledger = self.ledger(run)
         sources = _positions_of_weights(run, averaged)
         divisions = self._divisions(run)
 
         def of_weights(arrays: list[jax.Array]) -> Tree:
             weights = jax.tree.unflatten(jax.tree.structure(run.stored), arrays)
-            own = jax.tree.map(lambda x: x, batch)  # NNX lets a trace change only its own objects.
-            call = functools.partial(
-                function, *arguments(optax.tree.cast_like(weights, run.stored), run.rest), own
-            )
-            return batches.with_changes(call, own)
+            return function(optax.tree.cast_like(weights, run.stored))
 
         leaves = leaves_of(run)
         traced = Traced(of_weights, [leaves[i] for i in sources])
@@ -135,8 +150,7 @@ class Programs:
         whole = leaves_of(ledger.caught_up(run, held.keys() - plan.held.keys(), divisions))
         runner = Runner(analysis, plan, ())
         results, _ = runner.on_all([books[k] for k in plan.read], [whole[i] for i in sources])
-        result, changes = traced.result(results)
-        return self._unless_foreign(run, result), changes
+        return self._unless_foreign(run, traced.result(results))
 
     def flushed(self, run: Run) -> Run:
         ledger = self.ledger(run)
@@ -159,11 +173,14 @@ class Programs:
         return editing.set_rows(self.chain(run), self.ledger(run), path, run, ids, rows), None
 
     def offsets(self, run: Run, batch: Tree) -> Static:
-        traced = self.objective.trace(run.stored, run.rest, batch)
+        traced = self._loss(run, batch)
         return Static(tuple(batches.offsets_in(traced, len(jax.tree.leaves(batch)))))
 
     def loss_jaxpr(self, run: Run, batch: Tree) -> Static:
-        return Static(self.objective.trace(run.stored, run.rest, batch).jaxpr)
+        return Static(self._loss(run, batch).jaxpr)
+
+    def _loss(self, run: Run, batch: Tree) -> Traced:
+        return self.objective.trace(self.chain(run).as_trained(run.stored), run.rest, batch)
 
     def _divisions(self, run: Run) -> dict[int, Division]:
         """An Auto mesh hides them under `jit`. There a slot or average follows its parameter."""

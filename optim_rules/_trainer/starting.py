@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optim_rules._state import AveragedState, Run, Stateful, refuse_stale
+from optim_rules._state import Run, Stateful, refuse_stale
 from optim_rules._step.extra_args import first_update, placeholders
 from optim_rules._trainer.contents import contents, from_contents
 from optim_rules._trainer.dense_step import DenseStep
-from optim_rules._trainer.optimizer import Chain
+from optim_rules._trainer.optimizer import Chain, own_state, with_own_state
 from optim_rules._trainer.programs import Programs
 from optim_rules._trainer.run import own_buffers, split
 from optim_rules._trainer.store import Saved
@@ -46,11 +46,8 @@ def init(
     chain = programs.chains.for_model(weights, rest, by_path(given))
     state = chain.init(weights)
     if given is not None:
-        own = state.inner if isinstance(state, AveragedState) else state
-        own = copied_like(
-            own, by_path(given), "opt_state is not a state of this chain for these parameters"
-        )
-        state = state._replace(inner=own) if isinstance(state, AveragedState) else own
+        complaint = "opt_state is not a state of this chain for these parameters"
+        state = with_own_state(state, copied_like(own_state(state), by_path(given), complaint))
     if average is not None:
         own = copied_like(
             state.average, by_path(split(average)[0]), "average is not like the parameters"
@@ -127,9 +124,9 @@ def _in_own_dtypes(chain: Chain, weights: Tree, state: Tree) -> Tree:
     first = first_update(chain.tx, weights)
     if first is None:
         return state
-    own = state.inner if isinstance(state, AveragedState) else state
-    fresh = by_path(first[0])
-    later = by_path(first[1])
+    own = own_state(state)
+    fresh = by_path(own_state(first[0]))
+    later = by_path(own_state(first[1]))
     widened = {}
     for path, x in by_path(own).items():
         dtype = later[path].dtype
@@ -140,8 +137,7 @@ def _in_own_dtypes(chain: Chain, weights: Tree, state: Tree) -> Tree:
                 f"The state's {path!r} is {x.dtype}, but this chain keeps it as {dtype}. Build the "
                 "chain with the dtypes of the run, or cast the state and give it to init."
             )
-    own = replace_by_path(own, widened)
-    return state._replace(inner=own) if isinstance(state, AveragedState) else own
+    return with_own_state(state, replace_by_path(own, widened))
 
 
 def copied_like(fresh: Tree, leaves: Leaves, complaint: str) -> Tree:

@@ -58,7 +58,7 @@ class Saved:
 
     def _check_fit(self, wanted: Leaves, saved: Leaves) -> None:
         expected, given = (
-            {k: x for k, x in leaves.items() if k[0] not in ("opt_state", "average")}
+            {k: x for k, x in leaves.items() if k[0] not in ("opt_state", "average", "rounding")}
             for leaves in (wanted, saved)
         )
         problems = differences(expected, given) or _other_dtypes(expected, given)

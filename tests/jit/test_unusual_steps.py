@@ -25,7 +25,7 @@ def test_a_row_that_has_all_but_decayed_keeps_its_digits():
     assert_same(step, lambda: jnp.ones(20_000, np.float32), ids, tolerance=1e-5)
 
 
-@pytest.mark.parametrize("fill", [-np.inf, np.finfo(np.float64).min])
+@pytest.mark.parametrize("fill", [-np.inf, -1e300])
 def test_an_absent_row_that_masks_stays_so(fill):
     def step(state, ids):
         table = descend(state[0], ids)

@@ -15,8 +15,10 @@ from optim_rules._backends.cpu.code import I64, Code, Word
 from optim_rules._backends.cpu.gathering import Pooling, RowMapping
 from optim_rules._backends.cpu.grouping import Grouping, Numbering
 from optim_rules._backends.cpu.kernel import Kernel
+from optim_rules._backends.cpu.placing import Finding, Placing
 from optim_rules._backends.cpu.stepping import ElementStepping, RowStepping
 from optim_rules._backends.cpu.summing import Summing
+from optim_rules._backends.key_operations import FindKeys, PlaceKeys
 
 _KERNELS: dict[type, tuple[str, type[Kernel]]] = {
     operations.GroupIds: ("group_ids", Grouping),
@@ -27,6 +29,8 @@ _KERNELS: dict[type, tuple[str, type[Kernel]]] = {
     operations.StepElements: ("step_elements", ElementStepping),
     operations.MapRows: ("map_rows", RowMapping),
     operations.PoolRows: ("pool_rows", Pooling),
+    FindKeys: ("find_keys", Finding),
+    PlaceKeys: ("place_keys", Placing),
 }
 _MOST_AT_ONCE = 8  # XLA takes very long to compile a call with hundreds of results.
 

@@ -274,6 +274,7 @@ _INTEGER: dict[str, Callable[..., Any]] = {
     "div": functools.partial(_divide, "div"),
     "rem": functools.partial(_divide, "rem"),
     "shift_left": functools.partial(_shift, "shl"),
+    "shift_right_logical": functools.partial(_shift, "lshr"),
     "shift_right_arithmetic": functools.partial(_shift, "ashr"),
 }
 _FLOAT: dict[str, Callable[..., Any]] = {
