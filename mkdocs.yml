@@ -4,17 +4,14 @@ nav:
   - index.md
   - Training:
       - jit.md
-      - trainer.md
       - tables.md
-      - models.md
       - saving.md
-      - choosing.md
       - devices.md
       - recommender.md
-      - minilm.md
-      - sparse.md
+      - trainer.md
   - Porting:
       - porting.md
+      - sparse.md
       - pytorch.md
       - checkpoints.md
   - Reference:

@@ -73,7 +73,7 @@ def step_and_arguments(work: _Work, mode: str) -> tuple[Any, Any]:
         updates, state = tx.update(grads, run[1], run[0])
         return (optax.apply_updates(run[0], updates), state), loss
 
-    if mode == "dense Optax":
+    if mode in ("dense Optax", "sparse.jit"):
         return dense_step, ((params, jax.eval_shape(tx.init, params)), ids)
     trainer = sparse.Trainer(loss_fn, tx, "tables", exact=mode == "exact")
     return trainer.step, (jax.eval_shape(trainer.init, params), ids)
@@ -105,11 +105,10 @@ def main() -> None:
     print("| Work | Step | Launches | Sorts | Loops of unknown length | Scratch, MB |")
     print("|---|---|--:|--:|--:|--:|")
     for name, work in WORK.items():
-        for mode in ("dense Optax", "lazy", "exact"):
+        for mode in ("dense Optax", "lazy", "exact", "sparse.jit"):
             step, types = step_and_arguments(work, mode)
-            compiled = (
-                jax.jit(step, in_shardings=sharding, donate_argnums=0).lower(*types).compile()
-            )
+            jit: Any = sparse.jit if mode == "sparse.jit" else jax.jit
+            compiled = jit(step, in_shardings=sharding, donate_argnums=0).lower(*types).compile()
             cells = " | ".join(f"{x:,}" for x in counts(compiled))
             print(f"| {name if mode == 'dense Optax' else ''} | {mode} | {cells} |", flush=True)
 

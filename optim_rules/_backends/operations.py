@@ -84,6 +84,11 @@ class Entries(NamedTuple):
         return self.function.map(*(source.gathered() for source in self.sources))
 
 
+def row_types(parts: Sequence[Entries]) -> list[RowType]:
+    """Those of all the parts' results."""
+    return [RowType(x.shape, x.dtype) for part in parts for x in part.function.results]
+
+
 def _composed(
     functions: tuple[RowFunction, list[RowFunction]], rows: list[jax.Array]
 ) -> list[jax.Array]:
@@ -249,10 +254,12 @@ class MapRows:
     Attributes:
         turns: if given, the function's loops are `fori_loop`s from 0 that end within so many, and
             further turns change nothing.
+        wanted: if given, a flag for each entry. A back end may leave anything in the others' rows.
     """
 
     entries: Entries
     turns: int | None = dataclasses.field(default=None, metadata=STATIC)
+    wanted: Operand = None
 
     def results(self) -> list[ShapedArray]:
         source = self.entries.sources[0]

@@ -148,8 +148,10 @@ class CatchUp:
         joined = clock.reached(jnp.concatenate(stamps))
         padded = jnp.pad(joined, (0, LANES - joined.shape[0] % LANES), constant_values=-1)
         times, numbers = run(NumberIds(padded, clock.now))
-        motions = zip((self.head, self.tail), self._spans(clock, times))
-        head, tail = (motion.coefficients(span) if motion else [] for motion, span in motions)
+        # The distinct stamps come first, and are usually few.
+        wanted = (times.reshape(-1, LANES) < clock.now).any(1).at[-1].set(True)
+        spans = (x._replace(wanted=wanted) for x in self._spans(clock, times))
+        head, tail = (x.coefficients(y) if x else [] for x, y in zip((self.head, self.tail), spans))
         numbers = jnp.minimum(numbers, padded.shape[0] - 1)
         indices = split(numbers, [x.shape[0] for x in stamps])
         return [([Source(x, i) for x in head], [Source(x, i) for x in tail]) for i in indices]

@@ -20,11 +20,16 @@ Vectors = list[jax.Array]
 
 
 class Span(NamedTuple):
-    """The steps from one time on the clock up to another: for one row, or vectors of them."""
+    """The steps from one time on the clock up to another: for one row, or vectors of them.
+
+    Attributes:
+        wanted: if given, which stretches of `LANES` times need their coefficients.
+    """
 
     clock: Clock
     start: jax.Array
     stop: jax.Array
+    wanted: jax.Array | None = None
 
 
 class Motion:
@@ -50,15 +55,19 @@ def decayed(x: jax.Array, keep: jax.Array, change: jax.Array) -> jax.Array:
 
 
 def by_lanes(
-    function: Callable[..., Vectors], turns: int | None, clock: Clock, *vectors: jax.Array
+    function: Callable[..., Vectors],
+    turns: int | None,
+    clock: Clock,
+    *vectors: jax.Array,
+    wanted: jax.Array | None = None,
 ) -> Vectors:
     """Runs `function(clock, vectors)` on short stretches, each of which a kernel holds at once.
 
-    For `turns`, see `MapRows`.
+    For `turns` and `wanted`, see `MapRows`.
     """
     sources = (Source(x.reshape(-1, LANES)) for x in vectors)
     entries = Entries.of(_call, *sources, shared=(Static(function), clock))
-    return [x.ravel() for x in run(MapRows(entries, turns))]
+    return [x.ravel() for x in run(MapRows(entries, turns, wanted))]
 
 
 def _call(shared: tuple[Static, Clock], rows: list[jax.Array]) -> list[jax.Array]:

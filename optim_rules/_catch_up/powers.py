@@ -76,7 +76,9 @@ class Power(Motion):
             self._lost = {at: np.nan_to_num(x.astype(idle.dtype)) for at, x in lost.items()}
 
     def tabulated(self, span: Span) -> Vectors:
-        numbers = jax.vmap(lambda *times: self._power(Span(span.clock, *times)))(*span[1:])
+        numbers = jax.vmap(lambda *times: self._power(Span(span.clock, *times)))(
+            span.start, span.stop
+        )
         return [x.ravel() for x in numbers]
 
     def advance(self, span: Span, numbers: Sequence[jax.Array], row: Vectors) -> Vectors:
@@ -152,7 +154,7 @@ class Decay(Motion):
         self._levels_off = idle.is_constant_from(factor.nodes, _TABULATED_STEPS)
 
     def coefficients(self, span: Span) -> list[jax.Array]:
-        start, stop = (x + span.clock.offsets[self._counter] for x in span[1:])
+        start, stop = (x + span.clock.offsets[self._counter] for x in (span.start, span.stop))
         beyond = jnp.maximum(stop - jnp.maximum(start, _TABULATED_STEPS), 0)
         if self._levels_off:  # The later steps are all alike, and at most two part blocks are left.
             start, stop = (jnp.clip(x, 0, _TABULATED_STEPS) for x in (start, stop))
@@ -161,7 +163,8 @@ class Decay(Motion):
         last = jnp.maximum(jnp.minimum(stop - stop % _BLOCK, _TABULATED_STEPS), first)
         sums = (read_rows(x, last // _BLOCK) - read_rows(x, first // _BLOCK) for x in self._table)
         turns = 2 * (_BLOCK - 1) if self._levels_off else None
-        return by_lanes(self._with_ends, turns, span.clock, start, first, last, stop, beyond, *sums)
+        vectors = start, first, last, stop, beyond, *sums
+        return by_lanes(self._with_ends, turns, span.clock, *vectors, wanted=span.wanted)
 
     def advance(self, span: Span, numbers: Sequence[jax.Array], row: Vectors) -> Vectors:
         return [decayed(row[0], *numbers), *row[1:]]

@@ -53,7 +53,7 @@ class RecordedSeries(Motion):
     def coefficients(self, span: Span) -> Vectors:
         """Whether the series holds; the parameter's decay; each slot's; linear terms; nodes."""
         ring: Any = span.clock.history
-        return by_lanes(self._multiply_up, len(ring), span.clock, span.start)
+        return by_lanes(self._multiply_up, len(ring), span.clock, span.start, wanted=span.wanted)
 
     def advance(self, span: Span, numbers: Sequence[jax.Array], row: Vectors) -> Vectors:
         param = row[0]

@@ -139,7 +139,7 @@ class Series(Motion):
         self._entries = [(i, j) for i in rows for j in sorted(reach[i])]
 
     def coefficients(self, span: Span) -> list[jax.Array]:
-        return by_lanes(self._multiply_up, self._turns, *span)
+        return by_lanes(self._multiply_up, self._turns, *span[:3], wanted=span.wanted)
 
     def advance(self, span: Span, numbers: Sequence[jax.Array], row: Vectors) -> Vectors:
         matrix = dict(zip(self._entries, numbers))

@@ -45,7 +45,8 @@ class Lagging:
     seed: jax.Array | None = None
 
     def with_tables(self, tables: Iterable[Table]) -> "Lagging":
-        return dataclasses.replace(self, tables=list(tables))
+        # It is on the path of every call, where `dataclasses.replace` is too slow.
+        return Lagging(list(tables), self.axes, self.catch_up, self.clock, self.spoiled, self.seed)
 
     def among(self, positions: Iterable[int]) -> "Lagging":
         """With these of its tables, in this order. One may be there twice."""

@@ -11,11 +11,11 @@ from jax import lax
 from optim_rules._backends.dispatch import gather, run_all
 from optim_rules._backends.exchange import Arrival, Shares, alike, exchange
 from optim_rules._backends.movement import write_rows
-from optim_rules._backends.operations import Entries, IdGroups, Source, StepRows, Take
+from optim_rules._backends.operations import Entries, IdGroups, Source, StepRows, Take, row_types
 from optim_rules._catch_up.choice import Table
 from optim_rules._catch_up.tables import Fetched, Lagging, stamped
 from optim_rules._jax import STATIC, false_after, pytree
-from optim_rules._program.row_function import RowFunction, RowType, one_row, trace_rows
+from optim_rules._program.row_function import RowFunction, one_row, trace_rows
 from optim_rules._tree.nodes import map_instances
 
 _Row = tuple[list[jax.Array], Fetched, list[jax.Array], Table]
@@ -134,9 +134,8 @@ class Commit:
             return {}
         axes = self.lagging.axes
         first = work[min(work)]
-        inflows = first.entries.function.results if first.entries else []
         types = (
-            [RowType(x.shape, x.dtype) for x in inflows],
+            row_types([first.entries] if first.entries else []),
             jax.tree.map(one_row, first.fetched),
             [x.row for x in self.lagging.ids_for_rounding(first.groups)],
             jax.tree.map(lambda x: one_row(x, axes), tables[min(work)]),

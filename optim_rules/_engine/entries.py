@@ -14,7 +14,7 @@ from jax.sharding import use_abstract_mesh
 from optim_rules._backends.dispatch import run
 from optim_rules._backends.division import Division
 from optim_rules._backends.movement import replicate, to_mesh
-from optim_rules._backends.operations import Entries, MapRows, Source, unchanged
+from optim_rules._backends.operations import Entries, MapRows, Source, row_types, unchanged
 from optim_rules._engine.accesses import Access, Write
 from optim_rules._engine.expressions import Accumulation, Expression
 from optim_rules._engine.fusing import Fusion, Place, can_fuse, is_plain_gather
@@ -22,6 +22,7 @@ from optim_rules._engine.lookups import Lookup
 from optim_rules._jax import as_array, vary, varying_axes
 from optim_rules._program.folding import constant, fold, number_of
 from optim_rules._program.graph import Node, Values, evaluate
+from optim_rules._program.row_function import trace_rows
 from optim_rules._rows.ids import group
 
 Part = Write | Accumulation
@@ -124,8 +125,8 @@ def entries_of(
     Args:
         expression: its inflows each take some of the parts, and zeros for the others.
         listed: the ids of each part, in order. Those under None belong to none.
-        added: the entries of the parts that the expression takes. An id of theirs that differs from
-            the listed one was outside the table, where a lookup may clamp but its gradient is lost.
+        added: the entries of the parts that the expression takes. An id of -1 may be listed
+            as another, since a lookup may clamp it though its gradient is lost.
     """
     inflows = []
     for inflow in expression.inflows.values():
@@ -138,11 +139,11 @@ def entries_of(
             if inflow.is_mask:
                 entries = Entries.stored(jnp.ones(len(ids), np.float32))
             if own_ids is not ids:
-                entries = entries.reindexed(functools.partial(_only, own_ids == ids))
+                entries = entries.reindexed(functools.partial(_only, own_ids >= 0))
             parts.append(entries)
         inflows.append(_concatenated(parts))
     if len(inflows) > 1:
-        return Entries.of(unchanged, *(_plain(x).sources[0] for x in inflows))
+        return Entries.composed(trace_rows(unchanged, None, row_types(inflows)), inflows)
     return inflows[0] if inflows else None
 
 

@@ -20,7 +20,8 @@ class Lookup(NamedTuple):
     """An operation that equals `place(table[read_ids])`.
 
     Attributes:
-        ids: where `jax.grad` sends each row's gradient. It drops some that the forward pass clamps.
+        ids: where `jax.grad` sends each row's gradient. It drops some that the forward pass
+            clamps, and those are -1.
         place: None if the result is the rows as they are.
         axes: the ids run through this many leading axes: 2 for a stacked table.
     """
@@ -79,8 +80,11 @@ def _sliced(options: Options, shape: Shape) -> tuple[range, list[slice]]:
 
 def _window(start: jax.Array, size: int, length: int, dtype: DTypeLike) -> jax.Array:
     """The `size` positions from each start, clamped into an axis as XLA does."""
-    start = jnp.clip(widen_ids(start, length), 0, length - size).astype(dtype)
-    return start[..., None] + lax.broadcasted_iota(dtype, (*start.shape, size), start.ndim)
+    return _run(jnp.clip(widen_ids(start, length), 0, length - size).astype(dtype), size)
+
+
+def _run(start: jax.Array, size: int) -> jax.Array:
+    return start[..., None] + lax.broadcasted_iota(start.dtype, (*start.shape, size), start.ndim)
 
 
 def _flat(windows: Sequence[jax.Array], shape: tuple[int, ...]) -> jax.Array:
@@ -138,11 +142,14 @@ def _gathered_ids(
         starts[axis] = indices[..., k]
     for axis, along in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims):
         starts[axis] = lax.broadcasted_iota(indices.dtype, batch, along)
-    windows = [_window(starts[a], sizes[a], shape[a], id_dtype(num_rows)) for a in range(axes)]
-    read_ids = ids = _flat(windows, shape)
-    if mode != lax.GatherScatterMode.CLIP:
-        inside = jnp.ones_like(indices[..., 0], bool)
-        for axis in mapped:
-            inside &= (starts[axis] >= 0) & (starts[axis] <= shape[axis] - sizes[axis])
-        ids = jnp.where(inside.reshape(batch + (1,) * axes), ids, num_rows)
-    return ids if mode == lax.GatherScatterMode.FILL_OR_DROP else read_ids, ids, starts
+    dtype = id_dtype(num_rows)
+    clamped = _flat([_window(starts[a], sizes[a], shape[a], dtype) for a in range(axes)], shape)
+    if mode == lax.GatherScatterMode.CLIP:
+        return clamped, clamped, starts
+    inside = jnp.ones_like(indices[..., 0], bool)
+    for axis in mapped:
+        inside &= (starts[axis] >= 0) & (starts[axis] <= shape[axis] - sizes[axis])
+    # If these shared work with `clamped`, a GPU would take a launch for each table.
+    unclamped = _flat([_run(starts[a].astype(dtype), sizes[a]) for a in range(axes)], shape)
+    ids = jnp.where(inside.reshape(batch + (1,) * axes), unclamped, -1)
+    return ids if mode == lax.GatherScatterMode.FILL_OR_DROP else clamped, ids, starts

@@ -1,40 +1,38 @@
-"""What the rest of a step takes from families: lookups, and totals such as a gradient's norm."""
+"""A step's lookups in its families."""
 
-import collections
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import use_abstract_mesh
 
 from optim_rules._backends.dispatch import run, run_all
 from optim_rules._backends.division import Division
 from optim_rules._backends.exchange import Arrival, Shares, exchange
-from optim_rules._backends.movement import per_row
-from optim_rules._backends.operations import Entries, IdGroups, MapRows, Operation, Source, StepRows
+from optim_rules._backends.movement import per_row, take_rows, write_rows
+from optim_rules._backends.operations import (
+    Entries,
+    MapRows,
+    Operation,
+    Source,
+    row_types,
+    unchanged,
+)
 from optim_rules._catch_up.choice import Table
 from optim_rules._catch_up.tables import Lagging
 from optim_rules._engine.accesses import Access, Write, fill_of
-from optim_rules._engine.entries import Added, Part, entries_of, joined
-from optim_rules._engine.expressions import Expression
-from optim_rules._engine.families import Family, Summary
+from optim_rules._engine.entries import Part
+from optim_rules._engine.families import Family, Read
 from optim_rules._engine.frame import Frame, Listed
 from optim_rules._engine.fusing import Reduction
+from optim_rules._engine.requests import Request, alike, members_at
+from optim_rules._engine.sums import on_listed_rows
 from optim_rules._program.graph import Node, Values
-from optim_rules._program.row_function import RowType, one_row, trace_rows
-from optim_rules._rows.ids import group
-from optim_rules._step.totals import over_owners, reduced
+from optim_rules._program.row_function import trace_rows
 from optim_rules._tree.paths import Static
-
-
-class _Request(NamedTuple):
-    """A member of a family, and a vector of ids into it."""
-
-    family: Family
-    member: int
-    ids: jax.Array
 
 
 def look_up(frame: Frame, lookups: Sequence[Node], reductions: Mapping[Node, Reduction]) -> Values:
@@ -59,7 +57,7 @@ def look_up(frame: Frame, lookups: Sequence[Node], reductions: Mapping[Node, Red
 
 def _entries(frame: Frame, lookups: Sequence[Node]) -> Iterator[Entries]:
     """A row for each id of each lookup, not yet read."""
-    requests: dict[tuple[Family, Access, int], _Request] = {}
+    requests: dict[tuple[Family, Access, int], Request] = {}
     for node in lookups:
         family, read = frame.reads[node]
         for member in read.rows.members.values():
@@ -68,8 +66,8 @@ def _entries(frame: Frame, lookups: Sequence[Node]) -> Iterator[Entries]:
                 frame.sources[key] = _from_listed(frame, *key)
             elif key not in frame.sources:
                 ids = frame.lookup(family, read.access).read_ids.ravel()
-                requests[key] = _Request(family, member, ids)
-    frame.sources |= zip(requests, _members_at(frame, [*requests.values()]))
+                requests[key] = Request(family, member, ids)
+    frame.sources |= zip(requests, members_at(frame, [*requests.values()]))
     for node in lookups:
         family, read = frame.reads[node]
         sources = tuple(frame.sources[family, read.access, k] for k in read.rows.members.values())
@@ -88,9 +86,8 @@ def _as_looked_up(frame: Frame, lookup: Node, entries: Entries, ids: jax.Array) 
     fill = None if fill == 0 and read.rows.is_input and not spoils else fill
     if fill is None and not spoils:
         return entries
-    parts = [entries] if fill is None else [entries, Entries.stored(ids == family.num_rows)]
-    types = [RowType(x.shape, x.dtype) for part in parts for x in part.function.results]
-    return Entries.composed(trace_rows(_amended, (spoils, Static(fill)), types), parts)
+    parts = [entries] if fill is None else [entries, Entries.stored(ids < 0)]
+    return Entries.composed(trace_rows(_amended, (spoils, Static(fill)), row_types(parts)), parts)
 
 
 def _amended(shared: tuple[list[jax.Array], Static], rows: list[jax.Array]) -> list[jax.Array]:
@@ -109,45 +106,24 @@ def _is_among_listed(frame: Frame, lookup: Node) -> bool:
     listed = frame.listed.get(family)
     if listed is None or not listed.fetched.keys() >= {0, *read.rows.members.values()}:
         return False
-    return read.access in map(_lookup_behind, listed.ids)
+    return _gradient(listed, read.access) is not None
 
 
 def _from_listed(frame: Frame, family: Family, access: Access, member: int) -> Source:
     listed = frame.listed[family]
-    return Source(listed.fetched[member], _part_of(listed.groups.holder, listed, access))
+    holders = _part_of(listed.groups.holder, listed, _gradient(listed, access))
+    return Source(listed.fetched[member], holders)
 
 
-def _part_of(vector: jax.Array, listed: Listed, access: Access) -> jax.Array:
-    """From a number for each listed id, those for the ids of one lookup."""
-    place = [_lookup_behind(x) for x in listed.ids].index(access)
-    return lax.split(vector, [*map(len, listed.ids.values())])[place]
+def _part_of(vector: jax.Array, listed: Listed, part: Part | None) -> jax.Array:
+    """From a number for each listed id, those for the ids of one part."""
+    return lax.split(vector, [*map(len, listed.ids.values())])[[*listed.ids].index(part)]
 
 
-def _lookup_behind(part: Part | None) -> Access | None:
-    """That of which some entries may be the gradient."""
-    return part.access if isinstance(part, Write) and not part.replaces else None
-
-
-def _alike(frame: Frame, requests: Sequence[_Request]) -> Iterator[tuple[list[int], Lagging, int]]:
-    """The positions of requests that can be answered together, their tables, and the member."""
-    found: dict[Hashable, list[int]] = collections.defaultdict(list)
-    for i, (family, member, ids) in enumerate(requests):
-        lagging, own = frame.lagging(family, member)
-        row = one_row(lagging.tables[0].members[own], lagging.axes)
-        held = frame.plan.held.get(family.arguments[member])
-        division = frame.plan.exchanged.get(family)
-        found[held and held.lagging, own, row, lagging.axes, division, ids.dtype].append(i)
-    for positions in found.values():
-        tables = [frame.lagging(*requests[i][:2]) for i in positions]
-        lagging, member = tables[0]
-        yield positions, lagging.with_tables(x.tables[0] for x, _ in tables), member
-
-
-def _members_at(frame: Frame, requests: Sequence[_Request]) -> list[Source]:
-    sources: dict[int, Source] = {}
-    for positions, lagging, member in _alike(frame, requests):
-        sources |= zip(positions, lagging.read(member, [requests[i].ids for i in positions]))
-    return [sources[i] for i in sorted(sources)]
+def _gradient(listed: Listed, lookup: Access) -> Write | None:
+    """The listed entries that have a lookup's ids, as its gradient has."""
+    writes = (x for x in listed.ids if isinstance(x, Write) and not x.replaces)
+    return next((x for x in writes if x.access == lookup), None)
 
 
 def _from_owners(frame: Frame, lookups: Sequence[Node]) -> Values:
@@ -157,9 +133,9 @@ def _from_owners(frame: Frame, lookups: Sequence[Node]) -> Values:
         family, read = frame.reads[node]
         ids = frame.plan.exchanged[family].spread(frame.lookup(family, read.access).read_ids)
         (member,) = read.rows.members.values()
-        requests.append(_Request(family, member, ids))
+        requests.append(Request(family, member, ids))
     results = {}
-    for positions, lagging, member in _alike(frame, requests):
+    for positions, lagging, member in alike(frame, requests):
         own = [requests[i] for i in positions]
         division = frame.plan.exchanged[own[0].family]
         with use_abstract_mesh(division.mesh):
@@ -178,7 +154,7 @@ def _from_owners(frame: Frame, lookups: Sequence[Node]) -> Values:
 
 
 def _ask(
-    lagging: Lagging, member: int, requests: Sequence[_Request], division: Division
+    lagging: Lagging, member: int, requests: Sequence[Request], division: Division
 ) -> list[jax.Array]:
     """The current rows for spread ids, by one exchange."""
 
@@ -207,69 +183,39 @@ def _with_entries(frame: Frame, node: Node) -> jax.Array:
     family, read = frame.reads[node]
     ids = frame.lookup(family, read.access).read_ids.ravel()
     listed = frame.listed.get(family)
-    if listed and _is_among_listed(frame, node) and listed.ids.keys() >= {*read.rows.parts}:
-        ((groups, rows),) = _on_listed_rows(frame, [(family, read.rows)])
-        holders = _part_of(groups.first, listed, read.access)
+    only_sets = all(isinstance(x, Write) and x.replaces for x in read.rows.parts)
+    if (
+        only_sets
+        and listed
+        and _is_among_listed(frame, node)
+        and listed.ids.keys() >= {*read.rows.parts}
+    ):
+        entries = _after_setting(frame, family, read, listed)
     else:
-        ((groups, rows),) = _on_listed_rows(frame, [(family, read.rows)], ids)
-        holders = groups.first[len(groups.first) - len(ids) :]
-    entries = Entries.stored(rows).reindexed(lambda _: holders)
+        ((groups, rows),) = on_listed_rows(frame, [(family, read.rows)], ids)
+        entries = Entries.stored(rows).reindexed(
+            lambda _: groups.first[len(groups.first) - len(ids) :]
+        )
     return run(MapRows(_as_looked_up(frame, node, entries, ids)))[0]
 
 
-def _on_listed_rows(
-    frame: Frame, expressions: Sequence[tuple[Family, Expression]], also: jax.Array | None = None
-) -> list[tuple[IdGroups, jax.Array]]:
-    """Each expression on the rows that its entries or `also` list, at their first entries."""
-    added = [frame.entries(family, x.parts) for family, x in expressions]
-    ids: list[dict[Part | None, jax.Array]] = []
-    groups: dict[int, IdGroups] = {}
-    for i, ((family, _), own) in enumerate(zip(expressions, added)):
-        listed = frame.listed.get(family)
-        if also is None and listed and listed.ids.keys() >= own.keys():
-            ids.append(listed.ids)
-            groups[i] = listed.groups
-        else:
-            ids.append({part: x.ids for part, x in own.items()})
-            ids[i] |= {} if also is None else {None: also}
-    rest = [i for i in range(len(ids)) if i not in groups]
-    vectors = (jnp.concatenate([*ids[i].values()]) for i in rest)
-    groups |= zip(rest, group(vectors, [expressions[i][0].num_rows for i in rest]))
-
-    operations = []
-    for i, (family, expression) in enumerate(expressions):
-        fetched = {} if i in rest else frame.listed[family].fetched
-        wanted = [*expression.members.values()]
-        requests = [_Request(family, k, groups[i].ids) for k in wanted if k not in fetched]
-        others = iter(_members_at(frame, requests))
-        members = tuple(Source(fetched[k]) if k in fetched else next(others) for k in wanted)
-        entries = entries_of(expression, ids[i], added[i])
-        operations.append(StepRows(expression.function(frame.known), groups[i], entries, members))
-    results = [rows for (rows,), _ in run_all(operations)]
-    frame.results += (x for x, (_, own) in zip(results, expressions) if own.members)
-    return [(groups[i], rows) for i, rows in enumerate(results)]
+def _after_setting(frame: Frame, family: Family, read: Read, listed: Listed) -> Entries:
+    """A row is set by one entry at most, so a lookup can take that entry as it is, with no sum."""
+    numbers = listed.groups.number
+    parts = []
+    for (write,), is_mask in read.rows.inflows.values():
+        _, entries = frame.entries(family, [write])[write]
+        groups = _part_of(numbers, listed, write)
+        if is_mask:
+            entries = Entries.stored(jnp.ones(len(groups), np.float32))
+        places = jnp.arange(1, len(groups) + 1, dtype=np.int32)
+        by_group = write_rows(jnp.zeros_like(numbers), groups, places)
+        setters = take_rows(by_group, _part_of(numbers, listed, _gradient(listed, read.access)))
+        parts.append(entries.reindexed(functools.partial(_picked, setters - 1)))
+    members = (_from_listed(frame, family, read.access, k) for k in read.rows.members.values())
+    parts += (Entries.of(unchanged, x) for x in members)
+    return Entries.composed(read.rows.function(frame.known), parts)
 
 
-def add_up(frame: Frame, totals: Mapping[Node, tuple[Family, Summary]]) -> Values:
-    local = {node: x for node, x in totals.items() if x[0] not in frame.plan.exchanged}
-    terms = _on_listed_rows(frame, [(family, x.term) for family, x in local.values()])
-    results = {node: reduced(local[node][1].op, *own) for node, own in zip(local, terms)}
-    spread = {}
-    for node, (family, (op, term)) in totals.items():
-        if node not in local:
-            shares = frame.shares(family, term)
-            assert shares is not None
-            spread[node] = op, term.function(frame.known), shares
-    results |= zip(spread, over_owners([*spread.values()]))
-    return {node: x.astype(node.aval.dtype) for node, x in results.items()}
-
-
-def term_entries(frame: Frame, family: Family, term: Expression) -> Added:
-    """What one turn of a loop, or one device, adds to a sum."""
-    if term.is_input:
-        return joined(
-            [*frame.entries(family, term.parts).values()], frame.plan.exchanged.get(family)
-        )
-    ((groups, rows),) = _on_listed_rows(frame, [(family, term)])
-    rows = rows.reshape(len(rows), *rows.shape[family.axes :])
-    return Added(jnp.where(groups.opens, groups.ids, -1), Entries.stored(rows))
+def _picked(places: jax.Array, index: jax.Array) -> jax.Array:
+    return jnp.where(places < 0, -1, take_rows(index, places))

@@ -24,7 +24,8 @@ from optim_rules._engine.fusing import can_fuse, reductions
 from optim_rules._engine.hash_tables import after_placements
 from optim_rules._engine.opening import Loop
 from optim_rules._engine.planning import Plan
-from optim_rules._engine.reads import add_up, look_up, term_entries
+from optim_rules._engine.reads import look_up
+from optim_rules._engine.sums import add_up, term_entries
 from optim_rules._jax import false_after, vary, varying_axes
 from optim_rules._program.graph import Node, evaluate, ordered
 from optim_rules._rows.scope import gather_entries

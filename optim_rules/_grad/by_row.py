@@ -10,7 +10,7 @@ from optim_rules._backends.dispatch import gather
 from optim_rules._backends.division import Division
 from optim_rules._backends.exchange import Shares
 from optim_rules._backends.movement import replicate
-from optim_rules._backends.operations import Entries, IdGroups, Source
+from optim_rules._backends.operations import Entries, IdGroups, Source, row_types
 from optim_rules._catch_up.choice import Table
 from optim_rules._engine.analysis import Analysis
 from optim_rules._engine.commits import Commit, ListedRows
@@ -18,7 +18,7 @@ from optim_rules._engine.families import Hints
 from optim_rules._engine.planning import Terms, plan_of
 from optim_rules._engine.running import Runner, Writing
 from optim_rules._engine.traced import Traced
-from optim_rules._program.row_function import RowFunction, RowType, trace_rows
+from optim_rules._program.row_function import RowFunction, trace_rows
 from optim_rules._rows.ids import id_dtype
 from optim_rules._rows.row_sparse import RowSparse, from_entries, from_shares
 from optim_rules._tree.paths import LeafPath, Leaves, Tree
@@ -88,7 +88,7 @@ def _as_gradient(
         ids = work.groups.ids
     # They are read now, since a step that took the table as a source could not write it in place.
     parts = [entries, *map(Entries.stored, gather(Source(x, ids, len(extent)) for x in others))]
-    types = [[RowType(x.shape, x.dtype) for x in part.function.results] for part in parts]
+    types = [row_types([x]) for x in parts]
     function = trace_rows(_added_to_zero, step, types)
     if isinstance(work, Shares) and not others:
         rows = work.division.mapped(function, [entries.sources[0].array])

@@ -101,9 +101,10 @@ class Programs:
         else:
             new, outcome = stepped(run, self.ledger(run), analysed, plan, self._divisions(run))
         is_owing = any(group.absence.catch_up for group in plan.groups)
-        loss = self._unless_foreign(run, outcome.loss)
+        new = self._signed(run, new, is_owing)
+        loss = self._unless_foreign(new, outcome.loss)
         result = (loss, outcome.aux) if self.objective.has_aux else loss
-        return self._signed(run, new, is_owing), (result, outcome.changes)
+        return new, (result, outcome.changes)
 
     def evaluate(
         self, function: Callable[..., Tree], averaged: bool, run: Run, batch: Tree

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from helpers import assert_close
 from jax.sharding import PartitionSpec as P
@@ -126,10 +127,6 @@ def test_the_manuals_example_in_two_processes(tmp_path):
 
     parts = [np.random.default_rng(rank).zipf(1.5, (20, 256, 4)) % 2**16 for rank in (0, 1)]
     params, tx = {"embed": jnp.zeros((2**16, 32))}, optax.adam(0.01)
-    trainer, expected = (
-        sparse.Trainer(loss, tx, "embed"),
-        densely(tx, params, np.hstack(parts), loss),
-    )
-    assert_close(
-        trainer.params(trainer.restore(tmp_path / "last", params)), expected[0], 1e-3, 1e-5
-    )
+    expected = [*densely(tx, params, np.hstack(parts), loss)[:2]]
+    with ocp.StandardCheckpointer() as checkpointer:
+        assert_close(checkpointer.restore(tmp_path / "last", expected), expected, 1e-3, 1e-5)

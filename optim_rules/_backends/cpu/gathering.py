@@ -30,7 +30,11 @@ class RowMapping(Kernel):
         def entry(i: Word) -> None:
             store_rows(self.code, entries.at(i), [row_of(result, i) for result in self.results])
 
-        self.code.loop(start, stop, entry)
+        def entry_if_wanted(i: Word) -> None:
+            with self.code.when(self.op.wanted[i].differs(0)):
+                entry(i)
+
+        self.code.loop(start, stop, entry if self.op.wanted is None else entry_if_wanted)
 
 
 class Pooling(Kernel):

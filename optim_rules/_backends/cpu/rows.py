@@ -138,5 +138,6 @@ def store_rows(code: Code, evaluation: Evaluation, targets: Sequence[StoredRow])
 
     wide = {number: row for number, row in enumerate(targets) if row.width > 1}
     if wide:
-        each_block(code, max(row.width for row in targets), functools.partial(store, wide))
+        width = max(row.width for row in targets)
+        each_block(code, width, functools.partial(store, wide), lanes=evaluation.lanes)
     store({number: row for number, row in enumerate(targets) if row.width == 1}, translate.WHOLE)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from llvmlite import binding
 
 from optim_rules._backends.cpu.arithmetic import F64, Arithmetic, Untranslatable, vector
 from optim_rules._backends.cpu.code import I32, I64, Code, Word
@@ -16,6 +17,7 @@ from optim_rules._program.graph import REDUCTIONS, RESHAPES, UNCHANGED
 from optim_rules._program.row_function import Instruction, Program, program_of
 
 BLOCK = 64
+_LONG_PROGRAM = 45
 _SIDE = 16  # Of a square that is transposed in registers.
 
 
@@ -30,12 +32,14 @@ WHOLE = Block(0, 1)  # For a value that a row has one of.
 Input = Callable[[Block], Any]
 
 
-def each_block(code: Code, width: int, body: Callable[..., Any], *carry: Any) -> Sequence[Any]:
+def each_block(
+    code: Code, width: int, body: Callable[..., Any], *carry: Any, lanes: int = BLOCK
+) -> Sequence[Any]:
     """Runs `carry = body(block, *carry)` over a row. One that fits a block needs no loop."""
-    if width <= BLOCK:
+    if width <= lanes:
         return body(Block(0, width), *carry)
-    rest = width % BLOCK
-    new = code.loop(0, width - rest, lambda i, *c: body(Block(i, BLOCK), *c), *carry, step=BLOCK)
+    rest = width % lanes
+    new = code.loop(0, width - rest, lambda i, *c: body(Block(i, lanes), *c), *carry, step=lanes)
     return body(Block(width - rest, rest), *new) if rest else new
 
 
@@ -85,6 +89,11 @@ def widened(program: Program, num_rows: int, lanes: int) -> Program:
 
 
 @functools.cache
+def _register_lanes() -> int:
+    return 16 if binding.get_host_cpu_features().get("avx512f") else 8
+
+
+@functools.cache
 def _elementary(op: str, dtype: Any, lanes: int) -> Program:
     return program_of(jax.make_jaxpr(FUNCTIONS[op])(jax.ShapeDtypeStruct((lanes,), dtype)))
 
@@ -116,6 +125,17 @@ class Evaluation:
 
     def output(self, number: int, block: Block) -> Any:
         return self._value(self._program.outputs[number], block)
+
+    @property
+    def lanes(self) -> int:
+        """How many elements to take at a time. A long program would run out of registers.
+
+        A short loop takes more, so that not all its operations wait for each other.
+        """
+        length = len(self._program.instructions)
+        if has_loop(self._program) and length < 2 * _LONG_PROGRAM:
+            return 4 * _register_lanes()
+        return BLOCK if length < _LONG_PROGRAM else 2 * _register_lanes()
 
     def _needed(self) -> list[int]:
         needed = set(self._program.outputs)
