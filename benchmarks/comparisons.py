@@ -42,6 +42,7 @@ LOOKUPS: dict[str, Any] = {
 }
 RECOMMENDER = Work("adam", "recommender", rows=100_000, width=32, tables=26)
 LONG_GAPS = Work("adam", "train", cycle=256)
+LAZY = Work(kind="train", cycle=256)
 LONG_COLUMN = Work("adam", "train", 3_000_000, 1)
 CROWDED = {
     "AdamW, 1,000 x 64": Work("adamw", "train", 1000),
@@ -90,6 +91,11 @@ def sweep(field: str, values: Sequence[Any], **fixed: Any) -> list[Comparison]:
 
 
 SECTIONS = {
+    "headline": [
+        Comparison("Adam under `sparse.jit`", "jit", LONG_GAPS, "optax_loss"),
+        Comparison("Adam in the Trainer", "trainer", LONG_GAPS, "optax_loss"),
+        Comparison("Lazy RMSProp with momentum", "as_tensorflow_loss_fused", LAZY, "tensorflow"),
+    ],
     "sparse": [
         *against("optax", "ours", ["rmsprop_momentum"], agree_for=1),
         *against("optax_given", "ours", ["rmsprop_momentum"], spreads=["skewed"], agree_for=1),

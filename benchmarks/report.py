@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 TITLES = dict(
+    headline="The README's figures",
     sparse="Sparse update",
     train="Lookup, gradient and update",
     exact="Dense training's result at long gaps",

@@ -52,7 +52,7 @@ def dialect(side: str, work: Work) -> Any:
         ("as_pytorch", "adagrad"): pytorch.adagrad(RATE, eps=EPSILON),
         ("as_pytorch", "rowwise_adagrad"): caffe2.rowwise_adagrad(RATE, EPSILON),
         ("in_turn", "momentum"): caffe2.sgd(RATE, MOMENTUM),
-    }.get((side, kind)) or optimizer(rules, work.rule)
+    }.get((side.removesuffix("_loss"), kind)) or optimizer(rules, work.rule)
 
 
 def recommender_loss(params: Any, ids: Any, features: jax.Array) -> Any:

@@ -41,7 +41,14 @@ def build(side: str, work: Work) -> Runner:
         if name == "Adam":
             t = count.assign_add(1.0)
             options.update(beta1_power=0.9**t, beta2_power=0.999**t)
+        looked_up = []
         for i, (leaf, gradient) in enumerate(zip(leaves, gradients)):
+            if work.kind == "train":
+                with tf.GradientTape() as tape:
+                    looked_up.append(tf.gather(leaf["var"], ids[i]))
+                    loss = tf.reduce_sum(looked_up[-1] * gradient)
+                looked_up.append(loss)
+                gradient = tape.gradient(loss, leaf["var"]).values
             options.update({key: variable.handle for key, variable in leaf.items()})
             if work.kind == "dense":
                 getattr(tf.raw_ops, f"ResourceApply{name}")(grad=gradient, **options)
@@ -51,6 +58,7 @@ def build(side: str, work: Work) -> Runner:
                 getattr(tf.raw_ops, f"ResourceSparseApply{name}")(
                     grad=rows, indices=unique, **options
                 )
+        return looked_up
 
     graph = step.get_concrete_function(batches[0])
 

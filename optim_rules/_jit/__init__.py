@@ -19,7 +19,9 @@ from optim_rules._jit.packing import (
     parameter_names,
     result_of,
     static_places,
+    without_static,
 )
+from optim_rules._jit.repeating import Repeat
 from optim_rules._jit.signature import Signature
 from optim_rules._jit.traced_step import TracedStep
 from optim_rules._program.blame import warn_at_users_call
@@ -47,6 +49,7 @@ class _Traces:
         reads_rows: a call would gain if it were given any. None before the first trace.
         jitted: the function, without NNX objects and with them.
         guarded: the first of those for a plain call, which then runs no Python.
+        repeat: the last call, if the next can take a short way.
     """
 
     def __init__(self, function: _Reference, options: Options) -> None:
@@ -55,6 +58,7 @@ class _Traces:
         self.static = static_places(function(), options)
         self.is_plain = "compiler_options" not in options  # Only an outermost jit takes those.
         self.reads_rows: bool | None = None
+        self.repeat: Repeat | None = None
         self._warned: set[str] = set()
         self.jitted = {x: self._jit(function, x) for x in (False, True)}
         self.guarded: Jitting = jax.jit(_named_as(function, self._guarded), **options)
@@ -144,6 +148,9 @@ class Jitted:
 
     def __call__(self, /, *args: object, **kwargs: object) -> Tree:
         traces = self._traces
+        if traces.repeat and not (is_debugging() or is_tracing()):
+            for result in traces.repeat(*without_static(args, kwargs, traces.static)):
+                return result
         may_read = traces.reads_rows is not False
         if traces.is_plain and not (is_debugging() or (may_read and _has_deferred((args, kwargs)))):
             try:
@@ -183,6 +190,7 @@ class Jitted:
 
     def clear_cache(self) -> None:
         """Forgets the function's traces and compiled programs."""
+        self._traces.repeat = None
         for jitted in (*self._traces.jitted.values(), self._traces.guarded, self._traces.identify):
             jitted.clear_cache()
 
@@ -206,6 +214,10 @@ class Jitted:
             keep_apart(leaves)
             compiled = step.compiled(leaves)
             results = call_by_row(compiled, leaves) if compiled else None
+            traces.repeat = None
+            is_plain = arguments.is_plain and not step.signature.is_packed
+            if compiled and is_plain and Repeat.suits(compiled):
+                traces.repeat = Repeat(compiled, arguments.structure, leaves, arguments.static)
         if results is None:
             result = arguments.call(jitted, [*map(value_of, leaves)])
         else:

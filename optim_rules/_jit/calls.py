@@ -50,6 +50,13 @@ def call_by_row(plan: CompiledPlan, leaves: Tree) -> list[jax.Array] | None:
     return [results[i] for i in range(len(results))]
 
 
+def goes_on(plan: CompiledPlan, leaves: Sequence[object]) -> bool:
+    """Whether each group's arguments are as an earlier call has left them."""
+    return all(
+        _continued(x, leaves, [leaves[i] for i, _ in x.absence.counters]) for x in plan.groups
+    )
+
+
 def keep_apart(leaves: Sequence[object]) -> None:
     """If some arguments are versions of the same buffers, leaves those to the latest."""
     versions = {x.version for x in leaves if type(x) is DeferredArray and x.version}

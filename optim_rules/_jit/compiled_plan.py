@@ -17,6 +17,10 @@ from optim_rules._jit.versions import Patcher, Version, lagging_types
 from optim_rules._tree.paths import Static, Tree
 
 
+class OtherTypes(Exception):
+    """Stops a call, before it runs anything, that would need a new trace and may not make one."""
+
+
 class After(NamedTuple):
     """A group after a call.
 
@@ -45,6 +49,7 @@ class CompiledPlan:
         writing: for each group, what becomes of its writes.
         in_place: the groups, by number, whose very buffers a call may write.
         patchers: for each group, what applies its patches. They are known after `check`.
+        may_trace: False during a call whose arguments have not been matched with the signature.
         held: the arguments that lie in a `Lagging`. The first laggings are the groups'.
         others: the positions of the other arguments: those that are donated, and the rest.
         returned: the results that lie in a `Lagging`.
@@ -70,6 +75,7 @@ class CompiledPlan:
             for group, how in zip(plan.groups, in_place)
         ]
         self.patchers: list[Patcher] = []
+        self.may_trace = True
 
         self._runner = Runner(analysis, plan, self.writing)
         self.held: Mapping[int, Holding] = plan.held
@@ -117,6 +123,8 @@ class CompiledPlan:
     def _patch_and_step(
         self, owned: Owned, donated: list[jax.Array], kept: list[jax.Array], laggings: list[Lagging]
     ) -> tuple[list[jax.Array], list[After]]:
+        if not self.may_trace:
+            raise OtherTypes
         for k, (tables, patch) in owned.items():
             tables = self.patchers[k].in_place(tables, patch) if patch else tables
             laggings[k] = laggings[k].with_tables(tables)

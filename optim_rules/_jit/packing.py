@@ -58,6 +58,19 @@ def parameter_names(function: Callable[..., Tree]) -> list[str]:
     return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
 
 
+def without_static(
+    args: Sequence[object], kwargs: Mapping[str, object], places: Collection[int | str]
+) -> tuple[Tree, dict[int | str, object]]:
+    """`(args, kwargs)` with None for each static argument, and those by position or name."""
+    static: dict[int | str, object] = {}
+    if places:
+        static = {i: x for i, x in enumerate(args) if {i, i - len(args)} & {*places}}
+        static |= {name: x for name, x in kwargs.items() if name in places}
+        args = [None if i in static else x for i, x in enumerate(args)]
+        kwargs = {name: x for name, x in kwargs.items() if name not in static}
+    return (tuple(args), kwargs), static
+
+
 class Arguments:
     """Those of one call. Inside `context()`, `flatten` makes them fit for `jax.jit`.
 
@@ -71,14 +84,8 @@ class Arguments:
     def __init__(
         self, args: Sequence[object], kwargs: Mapping[str, object], places: Collection[int | str]
     ) -> None:
-        self.static: dict[int | str, object] = {}
-        if places:
-            self.static = {i: x for i, x in enumerate(args) if {i, i - len(args)} & {*places}}
-            self.static |= {name: x for name, x in kwargs.items() if name in places}
-            args = [None if i in self.static else x for i, x in enumerate(args)]
-            kwargs = {name: x for name, x in kwargs.items() if name not in self.static}
-        self._tree = tuple(args), kwargs
-        self._alone = _variables_among([*args, *kwargs.values()])
+        self._tree, self.static = without_static(args, kwargs, places)
+        self._alone = _variables_among([*self._tree[0], *self._tree[1].values()])
         self.leaves, self.structure = jax.tree.flatten(self._tree, self._is_special)
         self.is_plain = all(map(_is_plain, {*map(type, self.leaves)}))
         self.has_objects = not self.is_plain and any(map(self._is_object, self.leaves))
