@@ -15,7 +15,7 @@ from optim_rules.primitives import (
     trace,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "adadelta",

@@ -265,3 +265,18 @@ def test_the_kernels_own_functions_are_numpys(name, dtype):
         np.testing.assert_allclose(
             got, getattr(np, name)(x), 6 * np.finfo(dtype).eps, np.finfo(dtype).tiny
         )
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize("wrap", [jax.jit, lambda step: step], ids=["jit", "eager"])
+def test_every_rate_has_the_same_kernels(wrap):
+    def step(rate):
+        tx, table = rules.sgd(rate, rate / 2), jnp.zeros((3, 5))
+        gradient = RowSparse.from_rows(jnp.array([1]), jnp.ones((1, 5)), 3)
+        return rules.apply_gradients(tx, gradient, tx.init(table), table)[0][1, 0]
+
+    wrap(lambda: step(0.1))()
+    kernels = set(compiler._engines)
+    for rate in (0.25, 0.3):
+        assert_close(wrap(lambda rate=rate: step(rate))(), np.float32(-rate))
+    assert set(compiler._engines) == kernels

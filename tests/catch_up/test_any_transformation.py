@@ -212,3 +212,22 @@ def test_a_statistic_of_the_table_is_current(x64):
         return loss(params, ids) / jnp.abs(jax.lax.stop_gradient(params["embed"])).mean()
 
     assert_equals_dense(rules.sgd(0.1, 0.9), start(), skewed_ids(20), scaled)
+
+
+@pytest.mark.usefixtures("standard_promotion", "by_row")
+def test_a_slot_with_one_column_in_exact_mode(x64):
+    def init(params):
+        return jax.tree.map(lambda p: jnp.ones_like(p.mean(-1, keepdims=True)), params)
+
+    def update(grads, sizes, _):
+        sizes = jax.tree.map(lambda g, s: 0.9 * s + (g * g).mean(-1, keepdims=True), grads, sizes)
+        return jax.tree.map(lambda g, s: -0.01 * g / jnp.sqrt(s + 1e-3), grads, sizes), sizes
+
+    assert_equals_dense(optax.GradientTransformation(init, update), start(), skewed_ids(30))
+
+
+@pytest.mark.usefixtures("standard_promotion", "by_row")
+@pytest.mark.slow
+def test_adamw_and_twenty_traces(x64):
+    tx = optax.chain(optax.adamw(1e-6, eps=1e-3), *[optax.trace(0.3)] * 20)
+    assert_equals_dense(tx, start(), skewed_ids(30))

@@ -1,15 +1,18 @@
 """Linen, NNX and Equinox steps under `sparse.jit`, beside their own library's jit."""
 
 import equinox as eqx
+import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
 from helpers import assert_close
 from steps import MOMENTUM, ROWS, WIDTH, assert_same, batches, deferred
 
+import optim_rules as rules
 from optim_rules import sparse
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -145,3 +148,31 @@ def test_equinox_under_vmap_with_leaves_that_are_not_arrays():
     got = train(sparse.jit(step))
     assert len(deferred(got)) == 2
     assert_close(got, train(eqx.filter_jit(step)), 1e-8, 1e-8)
+
+
+class Partitioned(nnx.Module):
+    def __init__(self):
+        self.embed, self.out = (
+            nnx.Embed(9000, 2, rngs=nnx.Rngs(0)),
+            nnx.Linear(2, 1, rngs=nnx.Rngs(1)),
+        )
+
+    def loss(self, ids):
+        return jnp.sin(self.out(self.embed(ids))).sum()
+
+
+@pytest.mark.skipif(flax.__version__ < "0.12", reason="its Optimizer fails on a masked variable")
+@pytest.mark.quick("ours")
+@pytest.mark.parametrize("library", [rules, optax], ids=["ours", "optax"])
+def test_an_nnx_optimizer_over_a_partition(library):
+    def step(model, optimizer, ids):
+        optimizer.update(model, nnx.grad(Partitioned.loss)(model, ids))
+
+    results = []
+    for jit, rule in [(sparse.jit, library.adam(0.1)), (nnx.jit, optax.adam(0.1))]:
+        tx = optax.partition({1: rule, 0: optax.adam(0.01)}, sparse.labels("embed", 1, 0))
+        optimizer = nnx.Optimizer(model := Partitioned(), tx, wrt=nnx.Param)
+        for ids in ([0, 1], [2, 2], [3, 0]):
+            jit(step)(model, optimizer, jnp.array(ids))
+        results.append(jax.tree.leaves(nnx.state(model, nnx.Param)))
+    assert_close(*results, 1e-4)

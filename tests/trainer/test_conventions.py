@@ -245,3 +245,25 @@ def test_a_new_function_at_each_call_of_apply_warns():
     with pytest.warns(UserWarning, match="compiles each time"):
         for _ in range(3):
             trainer.apply(lambda p, ids: p["t"][ids], run, 0)
+
+
+@pytest.mark.usefixtures("standard_promotion", "by_row")
+@pytest.mark.parametrize("library", [rules, optax], ids=["ours", "optax"])
+def test_leaves_whose_paths_print_alike_are_both_trained(library):
+    trainer = sparse.Trainer(
+        lambda p, i: p["a/b"][i] + 2 * p["a"]["b"][i], library.sgd(1.0, 0.5), "a/b"
+    )
+    run = trainer.init({"a/b": jnp.zeros(2), "a": {"b": jnp.ones(2)}})
+    for row in (0, 1):
+        run, _ = trainer.step(run, row)
+    expected = {"a/b": np.array([-1.5, -1]), "a": {"b": np.array([-2, -1])}}
+    assert_close(trainer.params(run), expected)
+
+
+@pytest.mark.usefixtures("standard_promotion", "by_row")
+def test_a_python_float_is_trained_whatever_is_beside_it():
+    trainer = sparse.Trainer(lambda p, i: p["t"][i] * p["gain"], optax.sgd(1.0), "t")
+    params = {"t": jnp.ones(2), "gain": 3.0}
+    assert trainer.params(trainer.step(trainer.init(params), 0)[0])["gain"] == 2
+    params |= {"order": jnp.arange(2)}
+    assert trainer.params(trainer.step(trainer.init(params), 0)[0])["gain"] == 2

@@ -306,3 +306,18 @@ def test_a_jit_of_the_users_own_may_close_over_a_fresh_run(library):
     trainer = sparse.Trainer(lambda p, ids: p["t"][ids].sum(), library.sgd(0.1, 0.9), "t")
     run = trainer.init({"t": jnp.arange(4.0)})
     assert jax.jit(lambda ids: trainer.params(run)["t"][ids].sum())(jnp.array([1, 3])) == 4
+
+
+@pytest.mark.usefixtures("standard_promotion", "by_row")
+@pytest.mark.quick("optax")
+@pytest.mark.parametrize("library", [rules, optax], ids=["ours", "optax"])
+def test_a_compiled_trainer_refuses_a_run_that_owes_steps_to_another(library):
+    first, second, twin = (
+        sparse.Trainer(lambda p, i: p["t"][i], library.sgd(rate, 0.5), "t") for rate in (1, 2, 1)
+    )
+    runs = [x.step(x.init({"t": jnp.zeros(2)}), 0)[0] for x in (first, second)]
+    second.params(runs[1])
+    for use in (lambda run: second.step(run, 1), second.params):
+        with pytest.raises(ValueError, match="To change chains"):
+            use(runs[0])
+    assert twin.params(twin.step(runs[0], 1)[0])["t"].tolist() == [-1.5, -1]

@@ -7,6 +7,7 @@ import optax
 import pytest
 from helpers import assert_close, densify, normal, train, train_rows
 
+import optim_rules as rules
 from optim_rules import sparse
 from optim_rules.sparse import RowSparse
 
@@ -112,3 +113,24 @@ def test_lazy_takes_a_global_norm_of_the_gradient():
         t.update(g, tx.init(PARAMS))[0] for t, g in ((sparse.lazy(tx), grads), (tx, densify(grads)))
     )
     assert_close(densify(got), expected)
+
+
+def overflowing_step(tx):
+    @jax.jit
+    def step(table, ids, entries):
+        gradient = RowSparse.from_rows(ids, entries, 2, sum_duplicates=False)
+        return rules.apply_gradients(tx, gradient, tx.init(table), table)[0]
+
+    return step(jnp.zeros(2, "float16"), jnp.ones(2, int), jnp.full(2, 4e4, "float16")).tolist()
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_float16_entries_whose_sum_overflows():
+    assert overflowing_step(optax.apply_if_finite(rules.adam(0.5), 3)) == [0, -0.5]
+    stock = optax.adam(0.5, eps=1e-3)
+    assert overflowing_step(sparse.lazy(optax.apply_if_finite(stock, 3))) == [0, 0]
+    assert overflowing_step(optax.apply_if_finite(sparse.lazy(stock), 3)) == [0, -0.5]
+    assert overflowing_step(optax.apply_if_finite(sparse.lazy(optax.sgd(2.0**-10)), 3)) == [
+        0,
+        -78.125,
+    ]
