@@ -1,4 +1,8 @@
-"""Choosing how a table's rows cross their idle steps, and doing it."""
+"""Choosing how a table's rows make up the steps that they have missed, and doing it.
+
+An idle step is what dense training does to a row with no gradient. A row's stamp is the time up to
+which it has been stepped. A `Motion` is one way across many idle steps.
+"""
 
 import math
 from collections.abc import Sequence
@@ -20,12 +24,14 @@ from optim_rules._catch_up.replay import LastStep, Replay
 from optim_rules._catch_up.series import Coast, Series, terms_needed
 from optim_rules._rows.ids import split
 
-# A closed form with more interpolation nodes or coupled slots than these is slow to compile.
+# A closed form is slow to compile if it interpolates Adam's quotient at more points than this, or
+# has more slots that feed each other.
 _MOST_NODES = 24
 _MOST_COUPLED = 4
 _LONGEST_GAP = 1024
-# The coefficients of a head and of a tail: where each entry has them, and one row's.
+# For the head and for the tail, where a kernel finds each listed row's coefficients.
 Coefficients = tuple[list[Source], list[Source]]
+# The values of those coefficients, for one row.
 Numbers = tuple[list[jax.Array], list[jax.Array]]
 
 
@@ -42,15 +48,26 @@ class Table(NamedTuple):
 
 
 class CatchUp:
-    """A `head` for the first `length` steps of a gap, or for all if that is None, then a `tail`.
+    """Takes a row across its gap: the idle steps from its stamp up to now.
 
-    Replay is the general way. The others are shortcuts for steps that have a closed form.
+    A gap has two parts, since Adam's momentum dies out within some 130 steps while weight decay
+    goes on. Either may be missing:
+
+        idle step                         head             tail
+        Adagrad's or RMSProp's            none             none; the slots only fade
+        momentum's                        none             Power
+        Adam's, or scheduled momentum's   Series           none
+        AdamW's                           Series           Power, or on a schedule Decay
+        FTRL's                            LastStep         none
+        with an injected rate             RecordedSeries   none
+        any other                         Replay           none
 
     Attributes:
+        length: how many steps the head takes. None if it takes all, with work that grows.
         fades: the slots that an idle step only multiplies, each with its constant.
-        stale: the members that it changes.
+        stale: the members that an idle step changes.
         fetched: those of them that do not just fade, which a step fetches before it runs.
-        keeps_history: the head takes each step's scalars from a ring.
+        keeps_history: the head takes each step's scalars from a ring, a record of recent steps.
     """
 
     head: Motion | None = None
@@ -72,25 +89,31 @@ class CatchUp:
             is_series = form and RecordedSeries.fits(idle, form)
             self.head = RecordedSeries(idle, form) if form and is_series else Replay(idle)
         if _rounds_coarsely(idle) and not isinstance(self.head, LastStep):
-            # Only the steps themselves round as dense training does. They need a ring only if the
-            # closed form did.
+            # Only the steps themselves round as dense training does. `keeps_history` stays as it
+            # is: scalars that followed from the counts still do.
             self.head = Replay(idle)
             self.tail = None
             self.length = None
             self.fades = {}
         self.stale = [i for i, x in enumerate(idle.results) if x is not idle.inputs[i]]
-        # A closed form has a maximum only if it is a running one.
+        # AMSGrad's slot is max(itself, a slot that fades). Only a gap's first step can raise it.
         maxima = (i for i in self.fades if idle.outputs[i].op == "max")
         self._maxima = {i: idle.outputs.index(idle.outputs[i].operands[1]) for i in maxima}
         self.fetched = [i for i in self.stale if i not in self.fades or i in self._maxima]
 
     def _find_shortcut(self, form: Sequence[Sum]) -> bool:
-        """False if there is none, and so the state needs a ring."""
+        """Sets `fades`, `head`, `tail` and `length` for an idle step that has a closed form.
+
+        `form[i]` is member i's new value as `{member or quotient: its factor}`; for the parameter,
+        it is the update. It returns False if the form is of no use without a ring, and what it has
+        set is then void.
+        """
         idle = self.idle
         for i, row in enumerate(form[1:], 1):
             fade = (row[i].number if row else 0.0) if row.keys() <= {i} else None
             if fade is not None and fade >= 0:
                 self.fades[i] = fade
+        # The members that do more than fade, and the fading slots that feed them.
         rows = {i: row for i, row in enumerate(form) if i not in self.fades}
         terms = {term for row in rows.values() for term in row}
         feeding = {i: fade for i, fade in self.fades.items() if i in terms}
@@ -100,6 +123,7 @@ class CatchUp:
             self.tail = Power(idle, rows, feeding) if len(rows) > 1 or terms else None
             return True
 
+        # The head lasts until those slots, and Adam's quotient of two of them, have died out.
         lengths = [terms_needed(x, idle.dtype) if x < 1 else math.inf for x in feeding.values()]
         coast = Coast.of(idle, quotient, self.fades) if quotient else None
         if coast:
@@ -120,7 +144,7 @@ class CatchUp:
             self.head = Replay(idle, leave=self.fades.keys())
         elif self.length != 0:
             self.head = Series(idle, rows, feeding, coast, self.length)
-        return ends or not has_many_nodes
+        return ends or not has_many_nodes  # A replay without end needs a ring to bound it.
 
     @property
     def description(self) -> str:
@@ -130,21 +154,27 @@ class CatchUp:
         return length, max(len(self.idle.recorded), 1)
 
     def longest_gap(self, num_rows: int) -> int | None:
-        """If the work grows with the gap, how often every row is brought up to date."""
+        """The most steps that a row may stay behind. None if a long gap costs no more.
+
+        A step keeps to it by also listing that share of the table's rows, in turn.
+        """
         if self.length is not None:
             return None
         if not self.keeps_history and type(self.head) is not Replay:
             return _LONGEST_GAP
-        # XLA steps all listed rows until the oldest is done, so a small table wants short gaps.
+        # That adds at most 8,192 rows to a step. XLA steps all listed rows until the oldest is
+        # done, so a small table wants short gaps.
         return min(max(1 << (num_rows // 8192).bit_length(), 8), _LONGEST_GAP)
 
     @jax.numpy_dtype_promotion("standard")
     def coefficients(self, clock: Clock, stamps: Sequence[jax.Array]) -> list[Coefficients]:
-        """Those of the head and of the tail, for each entry of each vector of stamps.
+        """For some vectors of stamps, the numbers that the head and the tail need for each row.
 
-        On a CPU they are worked out once for each distinct stamp among all the vectors.
+        Rows with equal stamps have equal numbers. A CPU's back end finds those, and works them out
+        once.
         """
-        # The last lane has no gap. Rows that are up to date are padding, and use it.
+        # A kernel works out `LANES` stamps at a time. The last place has no gap, and serves all
+        # the rows that are up to date.
         joined = clock.reached(jnp.concatenate(stamps))
         padded = jnp.pad(joined, (0, LANES - joined.shape[0] % LANES), constant_values=-1)
         times, numbers = run(NumberIds(padded, clock.now))
@@ -187,7 +217,7 @@ class CatchUp:
         return new
 
     def _spans(self, clock: Clock, start: jax.Array) -> tuple[Span, Span]:
-        """Those of the head and of the tail."""
+        """The times that the head and the tail cover, for a row whose stamp is `start`."""
         gap = clock.now - start
         middle = start + (gap if self.length is None else jnp.minimum(gap, self.length))
         return Span(clock, start, middle), Span(clock, middle, 0 * middle + clock.now)
@@ -203,6 +233,7 @@ def _factors(rows: Forms) -> list[Factor]:
 
 
 def _can_tabulate(idle: IdleStep, row: Sum) -> bool:
+    """Whether the parameter's decay follows one count, so that `Decay` can sum it in advance."""
     return len(idle.counters_of(row[0].nodes)) == 1
 
 

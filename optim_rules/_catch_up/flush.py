@@ -45,7 +45,7 @@ def flushed(lagging: Lagging, divisions: Sequence[Division | None]) -> list[Tabl
         parts[division if division and division.suits(tables[k], lagging.axes) else None].append(k)
     for division, positions in parts.items():
         tables |= zip(positions, _by_owners(lagging.among(positions), division))
-    return [*map(lagging.with_spoils, tables.values())]
+    return [*map(lagging.with_nans, tables.values())]
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -91,7 +91,9 @@ def _by_chunks(lagging: Lagging) -> list[Table]:
 
 
 def _as_vector(lagging: Lagging, table: Table) -> Table:
-    """Many rows share a vector register, and each looks its coefficients up by its stamp.
+    """Flushes a table with one element a row.
+
+    Many rows share a vector register, and each looks its coefficients up by its stamp.
 
     A pass tabulates a window of times, and takes the rows whose stamps lie in it.
     """
@@ -117,7 +119,10 @@ def _as_vector(lagging: Lagging, table: Table) -> Table:
 
 
 def _oldest(clock: Clock, stamps: jax.Array) -> jax.Array:
-    """On a CPU, XLA's own `min` is slower than this loop, and stores all that it reduces."""
+    """The least of some stamps.
+
+    On a CPU, XLA's own `min` is slower than this loop, and stores all that it reduces.
+    """
 
     def take_in(k: jax.Array, oldest: jax.Array) -> jax.Array:
         return jnp.minimum(oldest, clock.reached(lax.dynamic_slice(stamps, [k * _LONG], [_LONG])))

@@ -109,7 +109,7 @@ class IdleStep:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Equal for steps that have the same arithmetic and constants, in any process."""
+        """A text that is equal for steps with the same arithmetic and constants, in any process."""
         names = {node: f"input {k}" for k, node in enumerate([*self.inputs, *self.counters])}
         names |= {x: f"column {k}" for k, x in enumerate(self.recorded) if x in self.run_time}
         for node in ordered(self.outputs, lambda node: node not in self.run_time):

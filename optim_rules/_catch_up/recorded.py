@@ -29,7 +29,7 @@ from optim_rules._program.graph import Values
 
 
 class RecordedSeries(Motion):
-    """For a step that only multiplies each slot, and whose update is linear, but for a quotient."""
+    """The series for a step that only multiplies each slot, as momentum's and Adam's do."""
 
     def __init__(self, idle: IdleStep, form: Sequence[Sum]) -> None:
         self._idle = idle

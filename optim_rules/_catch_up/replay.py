@@ -60,7 +60,10 @@ class Replay(Motion):
 
 
 class LastStep(Replay):
-    """For a step that works the parameter out from slots that stand still, as FTRL's does."""
+    """Replays only a gap's last step, for a rule that works the parameter out from still slots.
+
+    FTRL does that.
+    """
 
     @staticmethod
     def fits(idle: IdleStep) -> bool:

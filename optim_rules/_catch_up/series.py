@@ -117,7 +117,10 @@ def over_nodes(
 
 
 class Series(Motion):
-    """`rows` is the form of each output that does not just fade, and output 0 is the update."""
+    """Crosses a gap by multiplying up its steps' coefficients, once for each distinct stamp.
+
+    `rows` is the form of each output that does not just fade, and output 0 is the update.
+    """
 
     def __init__(
         self, idle: IdleStep, rows: Forms, fades: Fades, coast: Coast | None, length: int | None

@@ -58,7 +58,7 @@ class Lagging:
             return x
         return x + self.spoiled[member].astype(x.dtype)
 
-    def with_spoils(self, table: Table) -> Table:
+    def with_nans(self, table: Table) -> Table:
         return table._replace(members=[self.spoil(k, x) for k, x in enumerate(table.members)])
 
     def ids_for_rounding(self, listed: IdGroups) -> list[Source]:
@@ -146,5 +146,5 @@ class Lagging:
 
 
 def stamped(stamps: jax.Array, time: jax.Array) -> jax.Array:
-    """A stamp is never negative, but using it orders its write after its read."""
+    """`time` for each stamp. None is negative, but using it orders the write after the read."""
     return jnp.where(stamps < 0, stamps, time)

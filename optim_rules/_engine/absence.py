@@ -1,4 +1,9 @@
-"""What a step does to the rows of a family that it does not list, and how they catch up."""
+"""What a step does to the rows that its batch leaves out, and how they catch up.
+
+A family is a table with its slots, which are its members. Its row function takes one row of each
+member and the row's inflows, such as its gradient. With those at zero it is the idle step: under
+momentum, `m = 0.9 * m; p = p - rate * m`.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,16 +35,17 @@ class Gate(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Absence:
-    """The idle step of some families that share their arithmetic.
+    """The idle step of a family, and of any others that have the same arithmetic.
 
     Attributes:
-        catch_up: None if the idle step changes nothing.
-        is_lazy: dense training would do more to an absent row.
-        gate: the scalar that says whether the step is made at all.
-        counters: for each count that the idle step follows, its position among the step's arguments
-            and among its results.
-        unfolded: the members' new values with nothing taken for zero but the entries, if a scalar
-            that is not finite could then make absent rows NaN.
+        idle: what one step does to an absent row.
+        catch_up: how a row makes up many of those. None if they change nothing.
+        is_lazy: in lazy mode, `idle` leaves out changes that dense training would make.
+        gate: the flag that says whether the step is made at all.
+        counters: for each count that the idle step follows, as a schedule does, its position among
+            the step's arguments and among its results.
+        nan_check: an absent row's new members, without taking 0 * x for 0. It is there if such an
+            x may be NaN, as a gradient's norm may. Each step then looks whether that has happened.
     """
 
     idle: IdleStep
@@ -47,37 +53,47 @@ class Absence:
     is_lazy: bool = False
     gate: Gate | None = None
     counters: Sequence[tuple[int, int]] = ()
-    unfolded: Sequence[Node] | None = None
+    nan_check: Sequence[Node] | None = None
 
 
 def absence_of(graph: StepGraph, family: Family, hints: Hints, scalars: Scalars) -> Absence:
-    """Raises `NotByRow`."""
-    stored, zeros, unfolded = on_any_row(family, scalars)
-    gate = next(gates(unfolded, stored, zeros), None)
-    given = {x: constant(x.aval, 0) for x in zeros} | set_to(gate, is_open=True)
-    new = fold(unfolded, given)
+    """Puts a gradient of zero into a family's row function, and picks the catch-up for the result.
+
+    Raises `NotByRow` if no catch-up would give dense training's numbers.
+    """
+    stored, inflows, general = on_any_row(family, scalars)
+    # A skipped step does not move the clock. Any further gate is a scalar like the others.
+    gate = next(gates(general, stored, inflows), None)
+    given = {x: constant(x.aval, 0) for x in inflows} | set_to(gate, is_open=True)
+    counts = dict(counts_of(graph, family, scalars, gate, set(ordered(general))))
+    simplified = fold(general, given)
+    literal = fold(general, given | {x: _opaque(given[x]) for x in inflows})
+    vanished = set(ordered(literal)) - set(ordered(simplified))
+    may_be_nan = {x for x in scalars.inputs.values() if x in vanished and _is_float(x)}
+
     resting = [k for k, i in enumerate(family.arguments) if i in hints.resting]
-    counts = dict(counts_of(graph, family, scalars, gate, set(ordered(unfolded))))
-    in_full = fold(unfolded, given | {x: _opaque(given[x]) for x in zeros})
-    lost = set(ordered(in_full)) - set(ordered(new))
-    lost = {x for x in scalars.inputs.values() if x in lost and _is_float(x)}
-    is_lazy = bool(resting) and new != stored
-    if resting:
-        new = fold(unfolded, given | {unfolded[k]: stored[k] for k in resting})
-        lost = set()
-    elif _hides_nan(family, stored, unfolded, given, lost):
-        new = in_full
-        lost = set()
+    nan_check = None
+    if resting:  # Lazy mode: these members keep their values, and the others see that.
+        new = fold(general, given | {general[k]: stored[k] for k in resting})
+    elif _hides_nan(family, stored, general, given, may_be_nan):
+        new = literal
+    else:
+        new = simplified
+        nan_check = literal if may_be_nan else None
     idle = IdleStep(stored, new, counts)
     if not idle.is_still:
         _check_can_catch_up(idle, hints)
     catch_up = None if idle.is_still else CatchUp(idle)
-    counters = [counts[x] for x in idle.counters]
-    return Absence(idle, catch_up, is_lazy, gate, counters, in_full if lost else None)
+    is_lazy = bool(resting) and simplified != stored
+    return Absence(idle, catch_up, is_lazy, gate, [counts[x] for x in idle.counters], nan_check)
 
 
 def on_any_row(family: Family, scalars: Scalars) -> tuple[list[Node], list[Node], list[Node]]:
-    """New inputs for a family's members and for its inflows, and its step on those."""
+    """A family's row function, apart from the model's graph.
+
+    It returns new inputs for the members, new inputs for the inflows, and the members' new values
+    as nodes of those. Whatever else it needs of the step, such as a norm, has become an input too.
+    """
     assert family.step is not None
     stored = [Node("input", x.aval) for x in family.step.members]
     inflows = [Node("input", x.aval) for x in family.step.inflows]
@@ -86,6 +102,7 @@ def on_any_row(family: Family, scalars: Scalars) -> tuple[list[Node], list[Node]
 
 
 def _check_can_catch_up(idle: IdleStep, hints: Hints) -> None:
+    """Raises `NotByRow` for an idle step that the catch-up cannot repeat exactly."""
     if not _is_float(idle.inputs[0]) or any(x.aval.dtype.kind == "c" for x in idle.inputs):
         raise NotByRow("it is complex, or holds no floats, and its absent rows change")
     if any(x.size != 1 for x in idle.recorded):
@@ -93,12 +110,13 @@ def _check_can_catch_up(idle: IdleStep, hints: Hints) -> None:
     changes_integers = any(
         a is not b and not _is_float(a) for a, b in zip(idle.inputs, idle.results)
     )
-    # A ring holds floats, which would round a large integer.
+    # A replay reads each step's scalars back as floats, which would round a large integer.
     are_both_integers = all(
         any(x.aval.dtype.kind in "iu" for x in nodes) for nodes in (idle.inputs, idle.recorded)
     )
     if (idle.recorded and changes_integers) or are_both_integers:
-        raise NotByRow("it has integers in absent rows that meet the step's scalars")
+        raise NotByRow("it has an integer slot whose absent rows depend on a number that varies")
+    # From 2**30 on, a schedule has either levelled off or would notice its count stop.
     if hints.counts_may_stop and not idle.is_constant_from(idle.scalars, 2**30):
         raise NotByRow("it follows a count that is about to stop, at 2**31 - 1")
 
@@ -115,43 +133,53 @@ def _opaque(zero: Node) -> Node:
 def _hides_nan(
     family: Family,
     stored: list[Node],
-    unfolded: list[Node],
+    general: list[Node],
     given: Mapping[Node, Node],
-    lost: set[Node],
+    may_be_nan: set[Node],
 ) -> bool:
-    """Whether taking zero times anything for zero hides a NaN that only a replay would show.
+    """Whether taking 0 * x and 0 / x for 0 hides a NaN that only a step-by-step replay would show.
 
-    A `lost` scalar may be NaN. That needs no replay if it just makes whole members NaN.
+    A scalar that makes whole members NaN needs no replay: `Absence.nan_check` catches that. It
+    cannot inside a loop that also sets rows, since those would have to be numbers again.
     """
-    new = fold(unfolded, given)
-    if _divides_zero_by_zero(unfolded, stored, given) > _divides_zero_by_zero(new, stored, {}):
+    new = fold(general, given)
+    if _divides_zero_by_zero(general, stored, given) and not _divides_zero_by_zero(new, stored, {}):
         return True
-    for scalar in lost:
-        spoiled = fold(unfolded, {**given, scalar: constant(scalar.aval, np.nan)})
-        rest = [x if number_of(y) != number_of(y) else y for x, y in zip(new, spoiled)]
-        is_same = IdleStep(stored, rest, ()).fingerprint == IdleStep(stored, new, ()).fingerprint
+    for scalar in may_be_nan:
+        with_nan = fold(general, {**given, scalar: constant(scalar.aval, np.nan)})
+        # The members that do not become NaN outright must be as they were without it.
+        others = [x if _is_nan(y) else y for x, y in zip(new, with_nan)]
+        is_same = IdleStep(stored, others, ()).fingerprint == IdleStep(stored, new, ()).fingerprint
         if (family.sets_rows and family.loop) or scalar.size > 1 or not is_same:
             return True
     return False
 
 
+def _is_nan(node: Node) -> bool:
+    number = number_of(node)
+    return number is not None and bool(np.isnan(number))
+
+
 def _divides_zero_by_zero(
     new: Sequence[Node], stored: Sequence[Node], given: Mapping[Node, Node]
 ) -> bool:
-    """Whether a row of zeros becomes NaN. An epsilon that is known only at run time may be 0."""
+    """Whether a row of zeros becomes NaN.
+
+    Any scalar that is added to the row, and is known only at run time, is taken for an epsilon of
+    0. That errs towards a replay, which is always right.
+    """
     nodes = ordered(new)
     by_row = dependents(nodes, [*stored, *given])
     added = (x for node in nodes if node.op == "add" and node in by_row for x in node.operands)
     epsilons = [x for x in added if x not in by_row and x.op != "constant"]
     zeros = {x: constant(x.aval, 0) for x in (*stored, *epsilons)}
-    numbers = map(number_of, ordered(fold(new, {**given, **zeros})))
-    return any(x != x for x in numbers)
+    return any(map(_is_nan, ordered(fold(new, {**given, **zeros}))))
 
 
-def gates(new: Sequence[Node], stored: Sequence[Node], zeros: Sequence[Node]) -> Iterator[Gate]:
+def gates(new: Sequence[Node], stored: Sequence[Node], inflows: Sequence[Node]) -> Iterator[Gate]:
     """The flags that can leave every member as it was."""
     nodes = ordered(new)
-    by_row = dependents(nodes, [*stored, *zeros])
+    by_row = dependents(nodes, [*stored, *inflows])
     tests = (x.operands[0] for x in nodes if x.op == "select_n" and x in by_row)
     for test in dict.fromkeys(x for x in tests if x not in by_row):
         while test.op in RESHAPES | {"convert_element_type"}:
@@ -169,7 +197,11 @@ def set_to(gate: Gate | None, *, is_open: bool) -> dict[Node, Node]:
 def counts_of(
     graph: StepGraph, family: Family, scalars: Scalars, gate: Gate | None, used: set[Node]
 ) -> Iterator[tuple[Node, tuple[int, int]]]:
-    """The used scalars that go up by one in each step that is made, with their two positions."""
+    """Finds the step counts among the `used` scalars: those that a step returns plus 1.
+
+    Each comes with its position among the arguments and among the results. If each turn of a `scan`
+    is a step, a count is one of its carries.
+    """
     returned = {x: i for i, x in enumerate(graph.outputs) if not x.shape}
     for node, old in [*scalars.inputs.items()]:
         if old not in used or node.shape or node.aval.dtype not in (np.int32, np.int64):
@@ -185,7 +217,7 @@ def counts_of(
             ends = [(loop.ends[k], returned[x]) for x in picks]
         else:
             continue
-        for end, i in ends:
+        for end, i in ends:  # Any returned scalar may be this one plus 1.
             if start in graph.inputs and end.aval.dtype == node.aval.dtype:
                 new = scalars.parted([end], {})
                 (made,) = fold(new, set_to(gate, is_open=True))

@@ -76,7 +76,7 @@ class Write:
 
 
 def as_read(node: Node) -> Access | None:
-    """If the node looks rows up in its first operand."""
+    """The access of a node that looks rows up in its first operand. None for any other node."""
     if node.op not in ("gather", "dynamic_slice", "slice") or not node.size:
         return None
     array, *indices = node.operands
@@ -99,7 +99,7 @@ def fill_of(lookup: Node) -> ArrayLike | None:
 
 
 def as_write(node: Node) -> Write | None:
-    """If the node is its first operand with some rows changed. For `pad`, that operand is zeros."""
+    """The write of a node that changes some rows of its first operand, or for `pad` of zeros."""
     if node.op in ("scatter-add", "scatter"):
         _, indices, rows = node.operands
         write = Write(_scatter(node, indices, rows), rows, node.op == "scatter")

@@ -39,7 +39,7 @@ class Analysis:
             self._search(closed, useful, hints)
 
     def family_at(self, position: int) -> Family | None:
-        """That of which an argument is the first member."""
+        """The family whose table is the argument in this position."""
         return next((x for x in self.families if x.arguments[0] == position), None)
 
     def _search(self, closed: ClosedJaxpr, lengths: set[int], hints: Hints) -> None:
@@ -85,7 +85,7 @@ class Analysis:
 
 
 def _arithmetic(family: Family, hints: Hints) -> Hashable:
-    """Equal for families that can be stepped together."""
+    """A key that is equal for families that can be stepped together."""
     step = family.step
     assert step is not None
     program, scalars = step.program

@@ -90,7 +90,7 @@ class Commit:
 
     def apply(self, tables: list[Table]) -> list[Table]:
         if self.to_spoil is not None:
-            spoil = dataclasses.replace(self.lagging, spoiled=self.to_spoil).with_spoils
+            spoil = dataclasses.replace(self.lagging, spoiled=self.to_spoil).with_nans
             passes = jnp.isnan(self.to_spoil).any().astype(np.int32)  # A `cond` would copy them.
             tables = lax.fori_loop(np.int32(0), passes, lambda _, x: [*map(spoil, x)], tables)
         stepped = self._on_one_device(tables)
@@ -118,7 +118,7 @@ class Commit:
         return Undo(logs), dataclasses.replace(self, work=work)
 
     def blank(self) -> "Commit":
-        """From the types of a commit on one device, NumPy arrays that list no row."""
+        """A commit that writes nothing, as NumPy arrays, from the types of one on one device."""
 
         def padding(work: ListedRows) -> ListedRows:
             ids = work.groups.ids - 1
@@ -166,7 +166,7 @@ class Commit:
 def _visit(
     commit: Commit, _: None, tables: list[Table], arrivals: list[Arrival]
 ) -> tuple[list[Table], list[Source]]:
-    """An owner fetches its rows again, which costs less than keeping them."""
+    """Steps the rows that have reached a device. Fetching them again beats keeping them."""
     lagging = commit.lagging.with_tables(tables)
     groups = [x.groups for x in arrivals]
     fetched = lagging.fetch_for_step(groups)

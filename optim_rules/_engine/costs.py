@@ -72,7 +72,7 @@ def longest_gap(catch_up: CatchUp, rows: int, entries: int) -> int | None:
 def dense_is_faster(
     catch_up: CatchUp | None, rows: int, width: int, members: int, entries: int
 ) -> bool:
-    """For a table that has so many members, and whose gradient would list so many entries."""
+    """Whether to step all rows of a table with so many members, and so many entries a step."""
     row = width * (2 + members)  # A dense gradient is written, and then read.
     cached = min(rows * row, _CACHE)
     dense = cached * _IN_CACHE + (rows * row - cached) * _IN_MEMORY + entries * width * _SUMMED

@@ -1,4 +1,8 @@
-"""Cutting a component's arrays down to one row each."""
+"""Rewriting arithmetic on whole tables as the same arithmetic on one row.
+
+For example, `table - rate * zeros.at[ids].add(rows)` becomes `row - rate * inflow`. An inflow is a
+new input: the sum of those of the `rows` whose ids are this row's, or zero if there are none.
+"""
 
 import functools
 from collections.abc import Hashable, Sequence
@@ -32,18 +36,19 @@ from optim_rules._program.graph import (
     ordered,
 )
 
+# These say where an array lies, which means nothing for one row.
 _MOVES = UNCHANGED | {"device_put", "layout_constraint"}
 
 
 class Cut:
-    """Makes the expressions of one component. Its methods raise `NotByRow`.
+    """Makes one row of any array of a table's size in a step, or raises `NotByRow` with the reason.
 
     Args:
         graph: the step.
-        component: in that graph.
-        members: for each array that is stored between steps, the nodes that stand for it.
-        axes: how many leading axes number the rows.
-        scalars: shared by all the components of the graph.
+        component: the arrays of that graph that have a row for each of one table's.
+        members: for the table and each of its slots, the nodes that stand for it.
+        axes: how many leading axes number the rows. It is 2 for a table of (field, id, width).
+        scalars: the values that all rows share.
     """
 
     def __init__(
@@ -61,16 +66,17 @@ class Cut:
         self._extent = members[0][0].shape[:axes]
         self._inflows: dict[Node, Inflow] = {}
         self._masks: dict[Hashable, Node] = {}
+        # The rows of loops' carries, as seen inside the loops.
         self._sums_so_far: set[Node] = set()
         self.stored = [self._input(nodes[0]) for nodes in members]
         self._rows = {node: row for nodes, row in zip(members, self.stored) for node in nodes}
         self.accumulations: list[Accumulation] = []
 
     def row(self, node: Node) -> Node:
-        """One row of an array that has the table's."""
+        """The node of one row of an array, after those of all the arrays that it is made from."""
         pending = [node]
         while pending:
-            missing = [x for x in self._spanning(pending[-1]) if x not in self._rows]
+            missing = [x for x in self._row_operands(pending[-1]) if x not in self._rows]
             if pending[-1] in self._rows:
                 pending.pop()
             elif missing:
@@ -80,54 +86,65 @@ class Cut:
         return self._rows[node]
 
     def expression(self, *rows: Node) -> Expression:
+        """Some results of `row`, with the inflows and the members that they depend on."""
         nodes = ordered(rows, is_row)
         if not self._sums_so_far.isdisjoint(nodes):
-            raise NotByRow("it is read inside a loop that changes it, and not by whole steps")
+            raise NotByRow("it is looked up in a loop that adds to it, but makes no optimizer step")
         inflows = {x: self._inflows[x] for x in nodes if x in self._inflows}
         return Expression(rows, inflows, {x: k for k, x in enumerate(self.stored) if x in nodes})
 
     def when_absent(self, expression: Expression) -> list[Node]:
-        """Its outputs for a row that no entry lists."""
+        """An expression's outputs for a row whose inflows are all zero."""
         zeros = {x: constant(x.aval, 0) for x in expression.inflows}
         return self._scalars.parted(expression.outputs, zeros | {x: x for x in expression.members})
 
-    def _spanning(self, node: Node) -> Sequence[Node]:
-        """The operands whose rows are the node's."""
+    def _row_operands(self, node: Node) -> Sequence[Node]:
+        """The operands that have a row for each of the node's.
+
+        A write's is the array that it changes, unless that is zeros. A `pad` is the gradient of a
+        slice.
+        """
         if node in self._component.writes:
             return [] if node.op == "pad" or is_zero(node.operands[0]) else node.operands[:1]
         own = self._component.nodes
         return [x for x in node.operands if x in own or keeps_rows(node, x, self._axes)]
 
     def _one_row(self, node: Node) -> Node:
+        """One row of a node, whose `_row_operands` have been cut already."""
         if node in self._component.writes:
             return self._written(node, self._component.writes[node])
         if node in self._component.carried:
             return self._accumulated(node, *self._component.carried[node])
-        spanning = self._spanning(node)
-        rows = [self._rows[x] if x in spanning else x for x in node.operands]
+        by_row = self._row_operands(node)
+        rows = [self._rows[x] if x in by_row else x for x in node.operands]
         if is_psum(node):
             return self._collected(node, node, rows[0])
         if node.op == "select_n" and self._are_branches(node, rows):
             return functools.reduce(self._sum, (x for x in rows if x in self._inflows))
+        # A norm may ravel the table. Only a sum follows, so the row can keep its shape.
         is_flat = node.shape[:1] != self._extent[:1]
-        if spanning and (node.op in _MOVES or (is_flat and node.op == "reshape")):
+        if by_row and (node.op in _MOVES or (is_flat and node.op == "reshape")):
             return rows[0]
-        if not (is_flat and spanning) and not self._treats_rows_alike(node, spanning):
-            raise NotByRow(self._other_array(node))
+        if not (is_flat and by_row) and not self._treats_rows_alike(node, by_row):
+            raise NotByRow(self._why_rows_differ(node))
         if (
             node.op == "add"
-            and len(spanning) == 1
-            and any(is_zero(x) for x in node.operands if x not in spanning)
+            and len(by_row) == 1
+            and any(is_zero(x) for x in node.operands if x not in by_row)
         ):
-            return self._rows[spanning[0]]  # Python's `sum` starts from 0.
+            return self._rows[by_row[0]]  # Python's `sum` starts from 0.
         if node.op in ("add", "add_any") and rows[0].shape == rows[1].shape:
             return self._sum(*rows)
-        shape = self._rows[spanning[0]].shape if is_flat else self._shape(node)
+        shape = self._rows[by_row[0]].shape if is_flat else self._shape(node)
         row = resized(self._graph.on_no_mesh(node), shape, rows)
         return as_row(row, "add" if node.op == "add_any" else node.op)
 
     def _are_branches(self, choice: Node, rows: Sequence[Node]) -> bool:
-        """Whether it chooses between entries that list no row unless they are chosen."""
+        """Whether a select is a `cond` whose branches each give a gradient.
+
+        The entries of a branch that is not taken list no row, so such a select is the sum of its
+        cases.
+        """
         switch, *cases = choice.operands
         for k, (case, row) in enumerate(zip(cases, rows[1:])):
             parts = self._inflows[row].parts if row in self._inflows else [None]
@@ -136,35 +153,41 @@ class Cut:
                 return False
         return not all(map(is_zero, cases))
 
-    def _other_array(self, node: Node) -> str:
+    def _why_rows_differ(self, node: Node) -> str:
+        """The reason to give for a node that does not treat all rows alike."""
         where = self._graph.blame(node)
-        if any(x.op.startswith(("random", "threefry")) for x in ordered([node], self._has_rows)):
+        if any(
+            x.op.startswith(("random", "threefry")) for x in ordered([node], self._is_arithmetic)
+        ):
             return f"it gets noise from {where}, which would have to reach every row"
         return f"it meets another array that has a value for each row, from {where}"
 
-    def _has_rows(self, node: Node) -> bool:
+    def _is_arithmetic(self, node: Node) -> bool:
         return node.op in ELEMENTWISE | {"jit"}
 
-    def _treats_rows_alike(self, node: Node, spanning: Sequence[Node]) -> bool:
-        if not all(keeps_rows(node, x, self._axes) for x in spanning):
+    def _treats_rows_alike(self, node: Node, by_row: Sequence[Node]) -> bool:
+        """Whether each row comes from the same row of some operands, and the others are shared."""
+        if not all(keeps_rows(node, x, self._axes) for x in by_row):
             return False
-        shared = [x for x in node.operands if x not in spanning]
+        shared = [x for x in node.operands if x not in by_row]
         if node.op == "broadcast_in_dim" and shared:
             sizes = zip(node.params["broadcast_dimensions"], shared[0].shape)
             return all(size == 1 for axis, size in sizes if axis < self._axes)
-        return bool(spanning) and all(set(x.shape[: self._axes]) <= {1} for x in shared)
+        return bool(by_row) and all(set(x.shape[: self._axes]) <= {1} for x in shared)
 
     def _written(self, node: Node, write: Write) -> Node:
+        """One row of an array after `.at[ids].add(rows)` or `.at[ids].set(rows)`."""
         if not jnp.issubdtype(node.aval.dtype, jnp.number):
-            raise NotByRow(f"it gets flags from {self._graph.blame(node)}")
+            raise NotByRow(f"it has booleans written by {self._graph.blame(node)}")
         new = self._inflow(node, Inflow((write,)))
-        if not self._spanning(node) and not write.replaces:
+        if not self._row_operands(node) and not write.replaces:
             return new
         old = self.row(node.operands[0])
         if not write.replaces:
             return self._sum(old, new)
         if write.access.window[self._axes :] != node.shape[self._axes :]:
             raise NotByRow(f"it has only parts of its rows set by {self._graph.blame(node)}")
+        # The mask is summed like any entries, and is 1 in a row that is set.
         # A table and its slots are set at the same ids, which then need to be listed only once.
         place = write.access, write.conditions
         if place not in self._masks:
@@ -177,7 +200,11 @@ class Cut:
         return row_of(_set, mask, old, new)
 
     def _accumulated(self, node: Node, loop: Loop, position: int) -> Node:
-        """A carry that starts from no stored array may only have rows added to it."""
+        """One row of a carry in which a loop sums gradients, as over microbatches.
+
+        After the loop it is the start plus the entries of all the turns. Inside, it is the sum so
+        far, to which a turn may only add.
+        """
         if node is loop.carried[position]:
             self._sums_so_far.add(so_far := self._input(node))
             return so_far
@@ -187,6 +214,10 @@ class Cut:
         return total if is_zero(start) else self._sum(self.row(start), total)
 
     def _collected(self, node: Node, collector: Node, row: Node | None) -> Node:
+        """An inflow with the entries of all the turns of a loop, or of all the devices of a `psum`.
+
+        `row` is what one of them adds. It is None if the loop does more than add.
+        """
         term = row and self.expression(row)
         if not term or not term.inflows or number_of(*self.when_absent(term)) != 0:
             raise NotByRow(f"it has all its rows changed by {self._graph.blame(node)}")
@@ -206,13 +237,14 @@ class Cut:
         return None
 
     def _sum(self, a: Node, b: Node) -> Node:
-        """Two lists of entries are summed by joining them.
+        """The sum of two rows. Two inflows become one, which has the entries of both.
 
-        A backward pass meets the last lookup first, so the second list goes in front.
+        A backward pass meets the last lookup first, so the second's go in front. Then they are in
+        the order of the lookups, which matters to a rule that takes entries in turn.
         """
         if a in self._inflows and b in self._inflows:
             parts = self._inflows[b].parts + self._inflows[a].parts
-            if len({*parts}) == len(parts):
+            if len({*parts}) == len(parts):  # Each part is listed once, so g + g stays a sum.
                 joined = RowNode("input", a.aval)
                 self._inflows[joined] = Inflow(parts)
                 return joined

@@ -49,7 +49,7 @@ class ElementStep(NamedTuple):
 def element_steps(
     graph: StepGraph, users: Mapping[Node, Sequence[Node | None]], positions: Iterable[int]
 ) -> tuple[ElementStep, ...]:
-    """For the arguments in these positions, each of which is replaced by the same result."""
+    """The steps that a kernel can make, among arguments that the same results replace."""
     pairs = {graph.inputs[i]: graph.outputs[i] for i in positions}
     left = {old: new for old, new in pairs.items() if _fits_kernel(old, new)}
     behind = {old: ordered([new], _is_elementwise) for old, new in left.items()}

@@ -46,7 +46,7 @@ class Added(NamedTuple):
 
 
 def lookup_of(access: Access, axes: int, known: Values, division: Division | None = None) -> Lookup:
-    """With a division, it is on the `auto` mesh, and no device sees another's ids."""
+    """Evaluates an access's ids. With a division, no device sees another's."""
     indices = [as_array(x) for x in evaluate(access.indices, known)]
     if division is None:
         return access.lookup(axes, [*map(_whole, indices)])
@@ -91,7 +91,7 @@ def spread_rows_of(write: Write, lookup: Lookup, known: Values, division: Divisi
 
 
 def joined(added: Sequence[Added], division: Division | None = None) -> Added:
-    """As one list."""
+    """Several lists of entries as one."""
     ids = [x.ids for x in added]
     if division is None:
         return Added(jnp.concatenate(ids), _concatenated([x.entries for x in added]))
@@ -152,7 +152,7 @@ def _only(is_kept: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def _concatenated(parts: Sequence[Entries | int]) -> Entries:
-    """An integer stands for so many rows of zeros."""
+    """Joins rows end to end. An integer stands for so many rows of zeros."""
     if len({x.function.program for x in parts if isinstance(x, Entries)}) > 1:
         parts = [_plain(x) if isinstance(x, Entries) else x for x in parts]
     first = next(x for x in parts if isinstance(x, Entries))
@@ -188,7 +188,7 @@ def _plain(entries: Entries) -> Entries:
 
 
 def _a_row_an_id(updates: jax.Array, lookup: Lookup, row: tuple[int, ...]) -> jax.Array:
-    """From what a scatter is given, whole rows."""
+    """Pads what a scatter writes to a whole row for each id."""
     if lookup.place is None:
         return updates
     rows = vary(jnp.zeros(lookup.ids.shape + row, updates.dtype), varying_axes(updates))

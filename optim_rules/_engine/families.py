@@ -71,7 +71,7 @@ class Summary(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Family:
-    """Its members are the arrays. The first is the parameter, though it need not be told apart.
+    """A table and its slots, which are its members, with all that a step does to them.
 
     Attributes:
         arguments: each member's position among the step's arguments.
@@ -117,7 +117,10 @@ class Family:
 
 
 def family_of(graph: StepGraph, component: Component, hints: Hints, scalars: Scalars) -> Family:
-    """Raises `NotByRow`. A stacked table goes by field and id, if its arithmetic allows that."""
+    """Cuts a component down to one row, or raises `NotByRow`.
+
+    A stacked table goes by field and id, if its arithmetic allows that.
+    """
     if component.misuse:
         raise NotByRow(component.misuse)
     inputs = _members(graph, component, hints)

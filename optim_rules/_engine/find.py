@@ -125,7 +125,7 @@ class Search:
             self._misuse(tall, node)
 
     def _stays_flat(self, node: Node) -> bool:
-        """A norm may ravel an array first, and then work on each element."""
+        """Whether it works on each element of ravelled tables, as a norm may before it sums."""
         return node.op in ELEMENTWISE and all(
             x in self._flattened or not x.shape for x in node.operands
         )
@@ -170,7 +170,7 @@ def used_whole(graph: StepGraph, user: Node) -> str:
 
 
 def is_psum(node: Node) -> bool:
-    """Under `shard_map`, that is how `jax.grad` sums the gradient of a replicated table."""
+    """Whether it sums over devices, as `jax.grad` does for a replicated table under `shard_map`."""
     return node.op == "psum_invariant" and node.aval is not None
 
 

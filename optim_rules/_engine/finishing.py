@@ -28,7 +28,7 @@ def finished(frame: Frame, group: Group, scalars: Scalars) -> tuple[Commit, Lagg
     absence = group.absence
     lagging = frame.laggings[frame.plan.groups.index(group)]
     switch = [absence.gate.switch] if absence.gate else []
-    used = set(ordered([*absence.idle.recorded, *(absence.unfolded or ()), *switch]))
+    used = set(ordered([*absence.idle.recorded, *(absence.nan_check or ()), *switch]))
     known = {x: evaluate([y], frame.known)[0] for y, x in scalars.inputs.items() if x in used}
 
     is_made = jnp.bool_(True)
@@ -39,7 +39,7 @@ def finished(frame: Frame, group: Group, scalars: Scalars) -> tuple[Commit, Lagg
         clock = lagging.clock.ticked(is_made, evaluate(absence.idle.recorded, known))
         after = dataclasses.replace(after, clock=clock)
     to_spoil = None
-    if absence.unfolded and lagging.spoiled is not None:
+    if absence.nan_check and lagging.spoiled is not None:
         spoiled = jnp.where(is_made, _spoiled(absence, lagging, known), lagging.spoiled)
         if group.families[0].sets_rows:  # A row that is set later must not read as NaN.
             to_spoil = spoiled
@@ -86,7 +86,10 @@ def _shares(frame: Frame, family: Family, division: Division) -> Shares | None:
 
 
 def _spread_zeros(ids: jax.Array, like: Node, family: Family, division: Division) -> Added:
-    """Every device gets low ids and high ones, so that the exchange's rounds are full."""
+    """Entries that only list some overdue rows, spread over the mesh.
+
+    Every device gets low ids and high ones, so that the exchange's rounds are full.
+    """
     size = division.mesh.size
     ids = jnp.pad(ids, (0, -len(ids) % size), constant_values=-1).reshape(-1, size).T.ravel()
     return Added(
@@ -99,10 +102,10 @@ def _spoiled(absence: Absence, lagging: Lagging, known: Values) -> jax.Array:
 
     The catch-up takes such a product for zero. Where it gives NaN too, the ones are to blame.
     """
-    assert absence.unfolded is not None
+    assert absence.nan_check is not None
     ones = {x: jnp.ones(x.shape, x.aval.dtype) for x in absence.idle.inputs}
     rows = {node: lagging.spoil(k, x) for k, (node, x) in enumerate(ones.items())}
-    true = evaluate(absence.unfolded, known | rows)
+    true = evaluate(absence.nan_check, known | rows)
     idle = evaluate(absence.idle.results, known | ones)
     is_spoiled = [jnp.isnan(x).all() & ~jnp.isnan(y).any() for x, y in zip(true, idle)]
     return jnp.where(jnp.stack(is_spoiled), np.float32("nan"), np.float32(0))

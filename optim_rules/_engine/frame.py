@@ -1,4 +1,9 @@
-"""What is known at one point of a running step: values, entries, and the rows that it lists."""
+"""The values that a step has computed so far, while the engine evaluates its graph.
+
+A family is a table with its slots, which are its members. A `Lagging` holds some tables with what
+they need in order to catch up, if anything. A `Part` is one source of a table's gradient: a write,
+such as a scatter, or all the writes of a loop.
+"""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
@@ -33,7 +38,10 @@ class Listed(NamedTuple):
     """The rows that a step lists in one table, brought up to date.
 
     Attributes:
-        ids: those of each part, in order, and under None those that are overdue.
+        ids: those of each write, in order. Under None are rows that the batch need not have
+            touched, but that must not fall further behind.
+        groups: the duplicates among all those ids.
+        fetched: the distinct rows' current values.
     """
 
     ids: dict[Part | None, jax.Array]
@@ -43,18 +51,22 @@ class Listed(NamedTuple):
 
 @dataclasses.dataclass
 class Frame:
-    """The body of a loop works on a copy.
+    """The environment of one evaluation, with caches so that lookups and the step share work.
 
     Attributes:
         reads: the lookups in the plan's families.
-        by_row: the arrays that are never computed whole.
-        known: the values of nodes.
-        arguments: those of the step that no `Lagging` holds, by position.
-        laggings: the others, numbered as in the plan.
-        lookups, ids, added, listed, sources: what has been worked out so far, to be shared.
-        results: those of the lookups that have read a table itself, and not rows fetched for its
-            step. The table's writes must wait for them.
-        answers: likewise, the spread rows that have come from a family's owners.
+        by_row: the nodes of table size, which are never computed.
+        known: the values of the other nodes, so far.
+        laggings: the plan's tables with their stamps and clocks, in its order.
+        arguments: the step's other arguments, by position.
+        lookups: the ids of each gather or scatter.
+        ids: for each write, the rows that it changes.
+        added: for each write, those ids with the rows that it adds.
+        listed: for each family, what its step lists.
+        sources: the rows that a lookup has read, by the member's number in the family.
+        results: the values of lookups that have read a table itself. Its writes are made to depend
+            on them, since XLA would otherwise copy the table.
+        answers: the same for a table on a mesh: the rows that have come from other devices.
     """
 
     plan: Plan
@@ -72,12 +84,13 @@ class Frame:
     answers: dict[Family, list[jax.Array]] = dataclasses.field(default_factory=dict)
 
     def copy(self) -> "Frame":
+        """A frame for a loop's body, which reports its own reads of tables, so those are empty."""
         names = "known", "laggings", "lookups", "ids", "added", "listed", "sources"
         copies = {name: getattr(self, name).copy() for name in names}
         return dataclasses.replace(self, **copies, results=[], answers={})
 
     def lagging(self, family: Family, member: int) -> tuple[Lagging, int]:
-        """The one table that has a family's member, and which of that table's members it is."""
+        """A `Lagging` of just the table that has a family's member, and its number there."""
         position = family.arguments[member]
         if position not in self.plan.held:
             return Lagging([Table([self.arguments[position]])], family.axes), 0
@@ -85,13 +98,14 @@ class Frame:
         return self.laggings[held.lagging].among([held.table]), held.member
 
     def lookup(self, family: Family, access: Access) -> Lookup:
+        """The ids that a gather or a scatter uses, as numbers of the family's rows."""
         if (family, access) not in self.lookups:
             division = self.plan.exchanged.get(family)
             self.lookups[family, access] = lookup_of(access, family.axes, self.known, division)
         return self.lookups[family, access]
 
     def written_ids(self, family: Family, part: Part) -> jax.Array:
-        """Those of a loop are there once it has run."""
+        """The rows that a part changes. For a loop, they are known once it has run."""
         if not isinstance(part, Write):
             return self.added[part].ids
         if part not in self.ids:
@@ -100,6 +114,7 @@ class Frame:
         return self.ids[part]
 
     def entries(self, family: Family, parts: Sequence[Part]) -> dict[Part, Added]:
+        """Each part's ids, with the rows that it adds."""
         division = self.plan.exchanged.get(family)
         for part in parts:
             if part not in self.added and isinstance(part, Write):
@@ -112,7 +127,11 @@ class Frame:
         return {part: self.added[part] for part in parts}
 
     def shares(self, family: Family, expression: Expression, *more: Added) -> Shares | None:
-        """The spread entries, if there are any, of an expression that has at most one inflow."""
+        """For a table on a mesh: the entries of an expression and `more`, each on its own device.
+
+        The plan sees to it that the expression has at most one inflow. None if there are no
+        entries.
+        """
         division = self.plan.exchanged[family]
         parts = [*self.entries(family, expression.parts).values(), *more]
         if not parts:
@@ -130,15 +149,19 @@ class Frame:
         vectors = (jnp.concatenate([*x.values()]) for x in ids.values())
         groups = group_ids(vectors, [x.num_rows for x in ids])
         lagging = self.laggings[self.plan.groups.index(group)].among(map(group.families.index, ids))
-        self.listed |= zip(ids, map(Listed, ids.values(), groups, lagging.fetch_for_step(groups)))
+        fetched = lagging.fetch_for_step(groups)
+        for family, own_groups, own_rows in zip(ids, groups, fetched):
+            self.listed[family] = Listed(ids[family], own_groups, own_rows)
 
     def _to_list(self, family: Family, group: Group) -> dict[Part | None, jax.Array]:
+        """The ids that a family's step lists: each part's, and under None the overdue ones."""
         assert family.step is not None
         ids: dict[Part | None, jax.Array] = {}
         for part in family.step.parts:
             may_share = group.absence.idle.moves and not group.absence.is_lazy
             if may_share and isinstance(part, Write) and not part.replaces:
-                # The rows that the lookup reads are listed, so that it can share their fetch.
+                # The lookup needs these rows brought up to date too, so one fetch serves both.
+                # Its ids differ from its gradient's only where it clamps one.
                 ids[part] = self.lookup(family, part.access).read_ids.ravel()
             else:
                 ids[part] = self.written_ids(family, part)

@@ -178,7 +178,7 @@ class Reduction(NamedTuple):
 def reductions(
     lookups: Collection[Node], by_row: Collection[Node], users: Mapping[Node, Sequence[Node | None]]
 ) -> dict[Node, Reduction]:
-    """Those that spare storing the rows of some lookups, since nothing else uses those rows."""
+    """The poolings that can read their lookups' rows directly, since nothing else uses them."""
 
     def is_gathered(node: Node) -> bool:
         return node in lookups or is_plain_gather(node, by_row)

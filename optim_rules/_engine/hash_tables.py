@@ -17,7 +17,7 @@ from optim_rules._program.graph import Node, Values, evaluate, ordered
 
 
 def hash_tables(graph: StepGraph) -> Iterator[Family]:
-    """Those among a step's arguments: the ones that it returns changed, and then the others."""
+    """The hash tables among a step's arguments: first those that it changes."""
     taken: set[Node] = set()
     for output in graph.outputs:
         placements = _placements_behind(output)

@@ -51,7 +51,9 @@ class Loop:
 
 
 class StepGraph(Graph):
-    """Equal computations of scalars and of ids are one node, and each effect follows the last.
+    """A step as a graph, in which the engine can follow a table through calls, branches and loops.
+
+    Equal computations of scalars and of ids are one node, and each effect follows the last.
 
     Args:
         closed: the jaxpr.
@@ -212,7 +214,9 @@ class StepGraph(Graph):
 
 
 def _without_derivative(result: Node, operands: Sequence[Node]) -> Node:
-    """A custom derivative has its shapes built in, so on some rows only its value can be kept.
+    """Marks a result of a function with a custom derivative, so that differentiating it raises.
+
+    Such a derivative has its shapes built in, and cannot be cut down to some rows.
 
     The node also takes what the result was made from, since rounding may have cut off the tangent.
     """

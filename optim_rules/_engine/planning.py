@@ -44,7 +44,7 @@ class Holding(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """What binds the plan for a caller that is itself under `jit`, and so can make no new stamps.
+    """Limits on the plan, for a caller that is itself under `jit`, and so can make no new stamps.
 
     Attributes:
         tables: the arguments that are tables even if the step lists none of their rows.
@@ -134,7 +134,7 @@ def plan_of(
     divisions: Mapping[int, Division],
     terms: Terms | None = None,
 ) -> Plan:
-    """For arguments of which some owe steps, and some lie on a mesh."""
+    """One call's plan. `held` has the arguments that owe steps, `divisions` those on a mesh."""
     alike: dict[tuple[Absence, Hashable], list[Family]] = collections.defaultdict(list)
     readers = []
     crowded = []

@@ -78,7 +78,7 @@ def _entries(frame: Frame, lookups: Sequence[Node]) -> Iterator[Entries]:
 
 
 def _as_looked_up(frame: Frame, lookup: Node, entries: Entries, ids: jax.Array) -> Entries:
-    """With NaN if a member is spoiled, and the lookup's own fill for an id outside the table."""
+    """Adds to some rows the lookup's fill for an id outside the table, and NaN if it is spoiled."""
     family, read = frame.reads[lookup]
     tables = (frame.lagging(family, k) for k in read.rows.members.values())
     spoils = [x.spoiled[member] for x, member in tables if x.spoiled is not None]
@@ -127,7 +127,7 @@ def _gradient(listed: Listed, lookup: Access) -> Write | None:
 
 
 def _from_owners(frame: Frame, lookups: Sequence[Node]) -> Values:
-    """No device sees another's ids or rows."""
+    """The values of lookups in tables on a mesh. No device sees another's ids or rows."""
     requests = []
     for node in lookups:
         family, read = frame.reads[node]
@@ -179,7 +179,7 @@ def _arranged(frame: Frame, node: Node, rows: jax.Array) -> jax.Array:
 
 
 def _with_entries(frame: Frame, node: Node) -> jax.Array:
-    """A lookup in an array that the step has already added to."""
+    """The rows of a lookup in an array that the step has already written to."""
     family, read = frame.reads[node]
     ids = frame.lookup(family, read.access).read_ids.ravel()
     listed = frame.listed.get(family)
@@ -200,7 +200,10 @@ def _with_entries(frame: Frame, node: Node) -> jax.Array:
 
 
 def _after_setting(frame: Frame, family: Family, read: Read, listed: Listed) -> Entries:
-    """A row is set by one entry at most, so a lookup can take that entry as it is, with no sum."""
+    """The rows of a lookup that follows `.at[ids].set`.
+
+    A row is set by one entry at most, so a lookup can take that entry as it is, with no sum.
+    """
     numbers = listed.groups.number
     parts = []
     for (write,), is_mask in read.rows.inflows.values():

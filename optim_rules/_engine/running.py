@@ -149,7 +149,10 @@ class Runner:
         return Stepped(lagging.with_tables(commit.apply(lagging.tables)), undo)
 
     def _step_elements(self, frame: Frame, outputs: Sequence[Node]) -> None:
-        """The arrays are overwritten, so this waits for all else that may have read them."""
+        """Steps large dense parameters, each with its slots in one pass.
+
+        The arrays are overwritten, so this waits for all else that may have read them.
+        """
         steps = self._plan.element_steps
         if not steps:
             return
@@ -170,7 +173,7 @@ class Runner:
     def _run_sites(
         self, frame: Frame, loop: Loop | None, wanted: Sequence[Node]
     ) -> dict[int, Undo]:
-        """Those that some nodes of the step, or of a loop's body, need. Returns the loops' logs."""
+        """Runs the sites that some nodes of the step or of a loop need. Returns the loops' logs."""
         # A site's wave is one more than that of any site before it. Each wave is run together.
         waves: dict[Node, int] = {}
         sites: dict[int, list[Node]] = collections.defaultdict(list)
@@ -295,7 +298,7 @@ def _of_all_devices(added: Added, axes: Sequence[str]) -> Added:
 
 
 def _typed_as(node: Node, x: jax.Array) -> jax.Array:
-    """The rest of the graph expects the sharding that it was traced with."""
+    """Gives a site's value the sharding that the rest of the graph was traced with."""
     sharding = node.aval.sharding
     x = vary(x, varying_axes(node.aval))
     if not sharding.mesh.explicit_axes:

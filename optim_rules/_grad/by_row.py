@@ -74,7 +74,10 @@ def _as_gradient(
     extent: tuple[int, ...],
     summed: bool,
 ) -> RowSparse:
-    """A gradient is linear in its entries, so the step's arithmetic can be done on each of them."""
+    """What a step would add to a table, as a `RowSparse`.
+
+    A gradient is linear in its entries, so the step's arithmetic can be done on each of them.
+    """
     _, *others = table.members
     listed: jax.Array | IdGroups
     if isinstance(work, Shares):

@@ -166,7 +166,7 @@ class _LazyStep:
         return TableWork.of(gradient, param, slots, duplicates, gradient.dtype)
 
     def _add_totals(self, known: Values) -> None:
-        """Those that need no other go together."""
+        """Evaluates sums over whole gradients, such as a norm. Independent ones go together."""
         left = {
             node: (*own, g) for x, g in self._gradients.items() for node, own in x.totals.items()
         }

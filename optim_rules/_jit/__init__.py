@@ -96,7 +96,10 @@ class _Traces:
         return step
 
     def _guarded(self, /, *args: object, **kwargs: object) -> Tree:
-        """JAX never again dispatches quickly on types that have raised, so plain ones must not."""
+        """The body of `guarded`: the plain function, or `_NeedsMore` if `jax.jit` would not do.
+
+        JAX never again dispatches quickly on types that have raised, so plain ones must not.
+        """
         arguments = Arguments(args, kwargs, self.static)
         if arguments.is_plain:
             self.step_for(arguments)
@@ -126,7 +129,7 @@ _traces: weakref.WeakKeyDictionary[object, dict[Hashable, _Traces]] = weakref.We
 
 
 def _traces_of(function: Callable[..., Tree], options: Options) -> _Traces:
-    """A function that is wrapped anew at each call is still traced once, as by `jax.jit`."""
+    """The cache of a function. One that is wrapped anew at each call is traced once, as by JAX."""
     leaves, structure = jax.tree.flatten(options)
     key = structure, *(frozenset(x) if isinstance(x, set) else x for x in leaves)
     if not isinstance(function, types.FunctionType | functools.partial):

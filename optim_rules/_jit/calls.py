@@ -125,7 +125,7 @@ def _continued(group: Group, leaves: Sequence[object], counts: Sequence[object])
             if (x.version, x.table, x.member) != (version, table, member):
                 return None
     is_whole = len(version.lagging.tables) == len(group.families)
-    is_whole &= group.absence.unfolded is None or version.lagging.spoiled is not None
+    is_whole &= group.absence.nan_check is None or version.lagging.spoiled is not None
     can_go_on = is_whole and version.steps_left >= group.steps and version.has_counts(counts)
     return version if can_go_on else None
 
@@ -146,7 +146,10 @@ def _started(signature: Signature, group: Group, leaves: Tree, counts: Sequence[
 
 
 def _together(members: list[jax.Array], axes: int) -> list[jax.Array]:
-    """On an Auto mesh, slots that are not divided join their table, as in a dense step."""
+    """A table and its slots, on the same devices.
+
+    On an Auto mesh, slots that are not divided join their table, as in a dense step.
+    """
     param, *slots = members
     sharding = param.sharding
     if not isinstance(sharding, NamedSharding) or sharding.mesh.explicit_axes:

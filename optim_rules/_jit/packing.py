@@ -50,7 +50,7 @@ def static_places(function: Callable[..., Tree], options: Mapping[str, Any]) -> 
 
 
 def parameter_names(function: Callable[..., Tree]) -> list[str]:
-    """Of those that may be given by position."""
+    """The names of the parameters that may be given by position."""
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # Built-in callables have no signature.
@@ -72,7 +72,7 @@ def without_static(
 
 
 class Arguments:
-    """Those of one call. Inside `context()`, `flatten` makes them fit for `jax.jit`.
+    """The arguments of one call. Inside `context()`, `flatten` makes them fit for `jax.jit`.
 
     Attributes:
         static: those that `jax.jit` was told are static, by position or name.
@@ -118,7 +118,7 @@ class Arguments:
 def call_unpacked(
     function: Callable[..., Tree], args: Tree, kwargs: Tree, has_objects: bool
 ) -> Tree:
-    """Inside the trace. With NNX objects, it returns them as they have become, and the result."""
+    """Calls the function inside the trace. NNX objects come back as they have become."""
     context = _CONTEXT if has_objects else None
     objects: list[object] = []
     args, kwargs = _unpacked((args, kwargs), context, True, objects)
@@ -167,7 +167,7 @@ def _packed(tree: Tree, is_object: Callable[[object], bool], context: str | None
 
 
 def _unpacked(tree: Tree, context: str | None, is_inside: bool, objects: list[object]) -> Tree:
-    """It appends the NNX objects that it makes to `objects`."""
+    """Undoes `_packed`, and appends the NNX objects that it makes to `objects`."""
     leaves, structure = jax.tree.flatten(tree, _is_wrapped)
     if not any(map(_is_wrapped, leaves)):
         return tree

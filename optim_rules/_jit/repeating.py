@@ -52,7 +52,7 @@ class Repeat:
                 plan.may_trace = True
 
     def _likeness_of(self, structure: PyTreeDef, leaves: Sequence[object], static: _Static) -> Tree:
-        """A change of shape is common, and sooner seen here than by `jax.jit`."""
+        """What must be equal in a call like this. A new shape is sooner seen here than by JAX."""
         others = (x for i, x in enumerate(leaves) if i not in self._plan.held)
         types = [(type(x), getattr(x, "shape", None)) for x in others]
         return structure, types, [(place, type(x), x) for place, x in static.items()]

@@ -45,7 +45,7 @@ class TracedStep:
         return on_a_mesh or bool(plan_of(self.analysis, {}, {}).groups)
 
     def compiled(self, leaves: Sequence[object]) -> CompiledPlan | None:
-        """None if the call runs as it was written."""
+        """The program for a call with these leaves. None if the call runs as it was written."""
         shardings = (getattr(stand_in_for(leaves[i]), "sharding", None) for i in self._members)
         key = *self._places(leaves).items(), *shardings
         if key not in self._by_call:

@@ -82,7 +82,7 @@ class Setting(NamedTuple):
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """A read may come from anywhere, even from inside a trace."""
+        """Restores it for a read, which may come from anywhere, even from inside a trace."""
         with (
             jax.core.eval_context(),
             with_x64(self.has_x64),
@@ -225,7 +225,7 @@ def steps_allowed(counts: Sequence[int]) -> int:
 def first_version(
     group: Group, members: Sequence[Sequence[jax.Array]], counts: Sequence[int]
 ) -> Version:
-    """One that owes nothing, from each table's members, whose buffers it takes over."""
+    """A version that owes nothing, from each table's members, whose buffers it takes over."""
 
     def zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
         return jnp.zeros(like.shape, like.dtype, device=like.sharding)
@@ -257,7 +257,7 @@ def lagging_types(group: Group, members: Sequence[Sequence[Typed]]) -> Lagging:
         stamps = like(own[0], own[0].shape[:axes], np.int32, axes) if catch_up else None
         tables.append(Table([like(x, x.shape, x.dtype, x.ndim) for x in own], stamps))
     first = members[0][0]
-    spoiled = like(first, (len(members[0]),), np.float32) if group.absence.unfolded else None
+    spoiled = like(first, (len(members[0]),), np.float32) if group.absence.nan_check else None
     if catch_up is None:
         return Lagging(tables, axes, spoiled=spoiled)
     rows = max(x.num_rows for x in group.families)

@@ -119,7 +119,7 @@ def _opened(sent: Sent, table: Typed) -> tuple[NDArray[np.int64], np.ndarray]:
 
 
 def _have_moved(old: np.ndarray, new: np.ndarray, atol: float) -> NDArray[np.bool_]:
-    """For each row. A NaN equals only a NaN."""
+    """Whether each row differs by more than `atol`. A NaN equals only a NaN."""
     differs = (old != new) & ((old == old) | (new == new))
     if atol:
         dtype = working_dtype(new.dtype) if jnp.issubdtype(new.dtype, jnp.inexact) else float

@@ -91,7 +91,10 @@ def one_part(batch: Tree, count: int, raw_keys: bool) -> Tree:
 
 
 def in_parts(batch: Tree, count: int, traced: Traced) -> Tree:
-    """With a new first axis, for a loss that was traced on `one_part`. Each gets its own key."""
+    """The batch with a new first axis of microbatches, each of which gets its own key.
+
+    `traced` is the loss on `one_part`.
+    """
 
     def cut(x: jax.Array, part: jax.core.ShapedArray) -> jax.Array:
         if x.shape != part.shape or not x.size:
@@ -104,7 +107,10 @@ def in_parts(batch: Tree, count: int, traced: Traced) -> Tree:
 
 
 def _cut(x: jax.Array, count: int, shape: Shape) -> jax.Array:
-    """On an Explicit mesh, each part is divided as the whole was, if it can be."""
+    """Reshapes an array into `count` parts of this shape.
+
+    On an Explicit mesh, each part is divided as the whole was, if it can be.
+    """
     sharding = explicit_sharding(x)
     if sharding:
         first, *others = sharding.spec

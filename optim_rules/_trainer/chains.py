@@ -35,7 +35,7 @@ class Chains:
         self._chains: dict[tuple[PyTreeDef, bool], Chain] = {}
 
     def for_model(self, weights: Tree, rest: Tree, state: Paths) -> Chain:
-        """`state` has the paths of a state that it must go on from, if any."""
+        """The chain for a model. `state` has the paths of any state that it must go on from."""
         tx = self.tx
         boxes = nnx_structure(rest)
         # A run holds a module's parameters as dicts, which some masks and labels do not fit.

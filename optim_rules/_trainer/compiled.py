@@ -22,7 +22,10 @@ def divisions_of(leaves: Leaves) -> Divisions:
 
 
 class Compiled:
-    """`step`, `flush` and `set_rows` reuse the run's memory, and are called through the donor."""
+    """A Trainer's programs under `jax.jit`.
+
+    `step`, `flush` and `set_rows` reuse the run's memory, and are called through the donor.
+    """
 
     def __init__(self, programs: Programs, donor: Donor) -> None:
         self.programs = programs
@@ -37,7 +40,9 @@ class Compiled:
 
 
 class Layouts:
-    """Inside a user's `jit`, an Auto mesh hides shardings, so those last seen outside stand in.
+    """Picks the `Compiled` for a run, by how its tables lie on their devices.
+
+    Inside a user's `jit`, an Auto mesh hides shardings, so those last seen outside stand in.
 
     If they are out of date, the compiler moves the tables, and the results are still right.
     """

@@ -53,7 +53,10 @@ def below(name: str, leaves: Leaves) -> Leaves:
 
 
 def shardings(leaves: Leaves) -> dict[LeafPath, Sharding]:
-    """A leaf whose path ends in a parameter's is divided as that is. The others are replicated."""
+    """Where to restore each leaf of a checkpoint.
+
+    A leaf whose path ends in a parameter's is divided as that is. The others are replicated.
+    """
     params = below("params", leaves)
     placed: dict[LeafPath, Any] = {path: x for path, x in params.items() if _is_on_mesh(x)}
     if not placed:

@@ -48,7 +48,7 @@ class DenseStep:
     def analysed(
         self, axes: Mapping[LeafPath, int | None], *, lazily: bool, counts_may_stop: bool = False
     ) -> "Analysed":
-        """With these candidates for tables.
+        """Traces the step, and has the engine look for tables among the leaves in `axes`.
 
         A table that is stepped `lazily` has no stale row. The loss then gets it as one more
         argument, which it may read in any way.
@@ -139,7 +139,7 @@ def stepped(
     """Carries out a plan. A table that takes a dense step is first brought up to date."""
     dense = ledger.held.keys() - plan.held.keys()
     run = ledger.caught_up(run, dense, divisions)
-    books = ledger.opened(run)
+    books = ledger.unpack(run)
     leaves = leaves_of(run)
     arguments = leaves + [leaves[i] for i in step.twins.values()]
     by_row = {i for family in plan.families for i in family.arguments}
@@ -156,7 +156,7 @@ def stepped(
         weights = _as_stored(weights, run.stored, seed)
     run = with_leaves(run._replace(rest=outcome.rest), jax.tree.leaves((weights, state)))
 
-    books = ledger.opened(run)
+    books = ledger.unpack(run)
     ticked = {}
     for group, (lagging, _) in zip(plan.groups, after):
         for family, table in zip(group.families, lagging.tables):
@@ -171,7 +171,7 @@ def stepped(
                 members, stamps = tables[place]
                 tables[place] = Table(members, stamped(stamps, lagging.clock.now))
         books[k] = lagging.with_tables(tables)
-    return ledger.closed(run, books), outcome
+    return ledger.repack(run, books), outcome
 
 
 def _as_stored(weights: Tree, stored: Tree, seed: jax.Array) -> Tree:
@@ -187,7 +187,7 @@ def _as_stored(weights: Tree, stored: Tree, seed: jax.Array) -> Tree:
 def _arrays_of(
     group: Group, ledger: Ledger, books: list[Lagging], arguments: list[jax.Array]
 ) -> Lagging:
-    """Those of one of a plan's groups, which may be only part of one of the ledger's."""
+    """The arrays of one of a plan's groups, which may be only part of one of the ledger's."""
     held = [ledger.held[x.arguments[0]] for x in group.families if x.arguments[0] in ledger.held]
     if not held:
         return group.owing_nothing(arguments)

@@ -85,7 +85,10 @@ class _Structure:
 
 @dataclasses.dataclass
 class _Jitted:
-    """JAX itself runs Python after a first call, and after one that prints or calls back."""
+    """A jitted function, and whether a call of it must hold interrupts back.
+
+    JAX itself runs Python after a first call, and after one that prints or calls back.
+    """
 
     function: Jitting
     runs_python: bool = True

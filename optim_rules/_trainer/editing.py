@@ -62,7 +62,7 @@ def set_rows(
     held = ledger.tables.get(path)
     if held and held.kind.fingerprint:
         old = by_path(state.stamps)[path]
-        now = jnp.full(ids.shape + old.shape[1:], ledger.opened(run)[held.lagging].clock.now)
+        now = jnp.full(ids.shape + old.shape[1:], ledger.unpack(run)[held.lagging].clock.now)
         state = state._replace(
             stamps=replace_by_path(state.stamps, {path: write_rows(old, ids, now)})
         )
@@ -70,7 +70,10 @@ def set_rows(
 
 
 def _written(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-    """On a CPU, XLA's own scatter converts all of a 16-bit table to float32 and back."""
+    """Replaces distinct rows, by a kernel.
+
+    On a CPU, XLA's own scatter converts all of a 16-bit table to float32 and back.
+    """
     entries = Entries.stored(rows.astype(table.dtype))
     step = trace_rows(_replaced, None, [one_row(table)] * 2)
     (groups,) = group([ids], [len(table)])

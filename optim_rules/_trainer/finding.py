@@ -18,7 +18,10 @@ from optim_rules._tree.selection import Tables, select
 
 
 class Finder:
-    """`tables` is the Trainer's argument, and None if they are to be found."""
+    """Finds a model's tables, and keeps the ledgers that follow from them.
+
+    `tables` is the Trainer's argument, and None if they are to be found.
+    """
 
     def __init__(self, tables: Tables | None) -> None:
         self.tables = tables
@@ -37,7 +40,7 @@ class Finder:
     def ledger(
         self, chain: Chain, weights: Tree, state: Tree, axes: Mapping[LeafPath, int]
     ) -> Ledger:
-        """One is kept for each type of run."""
+        """The ledger for these tables. One is kept for each type of run."""
         leaves, structure = jax.tree.flatten((weights, state))
         types = ((x.shape, x.dtype) for x in leaves)
         context = jax.dtypes.canonicalize_dtype(float), jax.sharding.get_abstract_mesh().manual_axes
@@ -47,7 +50,7 @@ class Finder:
         return self._ledgers[key]
 
     def first_ledger(self, chain: Chain, weights: Tree, state: Tree, tables: Paths) -> Ledger:
-        """That of a new run. A stacked table, (field, id, ...), goes by field and id."""
+        """The ledger of a new run. A stacked table, (field, id, ...), goes by field and id."""
         shapes = {k: x.shape for k, x in by_path(weights).items() if k in tables and len(x) > 1}
         axes = {k: 2 if len(x) > 2 and x[0] < x[1] else 1 for k, x in shapes.items()}
         ledger = self.ledger(chain, weights, state, axes)

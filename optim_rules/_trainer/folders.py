@@ -38,7 +38,10 @@ def foreign(folder: epath.Path) -> list[epath.Path]:
 
 
 def next_place(folder: epath.Path) -> epath.Path:
-    """It is also beyond any save that was interrupted, whose writer may still be at work."""
+    """The subfolder for the next save.
+
+    It is also beyond any save that was interrupted, whose writer may still be at work.
+    """
     return folder / str(max(map(_number, _numbered(folder)), default=0) + 1)
 
 
@@ -82,7 +85,10 @@ def _is_committed(path: epath.Path) -> bool:
 
 
 def _is_ours(path: epath.Path) -> bool:
-    """It reads no array, so it also knows a checkpoint that is half removed."""
+    """Whether `Trainer.save` wrote a checkpoint.
+
+    It reads no array, so it also knows a checkpoint that is half removed.
+    """
     try:
         leaves = json.loads((path / _TREE).read_text("utf-8")).get("tree_metadata", {})
     except FileNotFoundError:

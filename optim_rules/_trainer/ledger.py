@@ -1,4 +1,9 @@
-"""How a run's tables owe their steps: its stamps and clocks, and the idle steps behind them."""
+"""The bookkeeping by which a run's absent rows catch up later.
+
+Each group of tables has a clock that counts steps, and each row has a stamp: the time up to which
+it has been stepped. Some groups keep a ring of recent steps' scalars. Some keep `spoiled`, which is
+NaN for a table or slot that dense training would have made all NaN. All of it is in the `RunState`.
+"""
 
 import dataclasses
 import functools
@@ -27,7 +32,7 @@ from optim_rules._trainer.optimizer import Chain, dense_state, seed_of
 from optim_rules._tree.nodes import unboxed
 from optim_rules._tree.paths import LeafPath, Tree, by_path, only, replace_by_path
 
-# By the position of a leaf among `leaves_of`.
+# How each leaf lies on a mesh, by its position among `leaves_of`.
 Divisions = Mapping[int, Division]
 
 
@@ -50,7 +55,11 @@ def with_leaves(run: Run, leaves: Sequence[jax.Array]) -> Run:
 def probe(
     chain: Chain, weights: Tree, state: Tree, axes: Mapping[LeafPath, int]
 ) -> tuple[Traced, Hints]:
-    """A step with no loss, in which each table's gradient lists a row along so many axes."""
+    """Traces the optimizer with no loss, so that the engine can see what it does to absent rows.
+
+    Each table's gradient has one row. `axes` says how many leading axes number a table's rows. The
+    hints name the tables to the engine.
+    """
 
     @jax.numpy_dtype_promotion("standard")
     def step(weights: Tree, state: Tree, extra: Tree) -> tuple[Tree, Tree]:
@@ -68,7 +77,7 @@ def probe(
 
 
 class Ledger:
-    """What a chain does to the absent rows of some tables. It follows from types alone.
+    """The layout of that bookkeeping, for one optimizer and one set of shapes. It holds no arrays.
 
     Args:
         chain: the optimizer.
@@ -76,8 +85,8 @@ class Ledger:
         axes: for each table, how many leading axes count its rows, if the chain allows that.
 
     Attributes:
-        groups: the tables. Each group has one clock.
-        held: where their members lie among `leaves_of`, with the groups numbered in order.
+        groups: tables with the same arithmetic, which share a clock.
+        held: for each table and slot, by its position among `leaves_of`, its place in a group.
         refused: the tables whose rows the chain does not keep apart, each with the reason.
     """
 
@@ -93,16 +102,16 @@ class Ledger:
         try:
             traced, hints = probe(chain, weights, state, axes)
         except (AssertionError, IndexError, TypeError, ValueError) as error:
-            names = [*placeholders(chain.tx)][1:]
+            # A stage that wants a tree or an array fails on a scalar in one of these ways.
+            names = [name for name in placeholders(chain.tx) if name != "value"]
             reason = f"its extra arguments {names} are not all scalars" if names else repr(error)
             self.refused = dict.fromkeys(
                 axes, f"it needs the chain to be traced by itself, but {reason}"
             )
             return
         analysis = Analysis(traced.jaxpr, hints)
-        plan = plan_of(
-            analysis, {}, {}, Terms(hints.candidates, hints.candidates, has_stamps=False)
-        )
+        terms = Terms(tables=hints.candidates, required=hints.candidates, has_stamps=False)
+        plan = plan_of(analysis, held={}, divisions={}, terms=terms)
         self.groups = plan.groups
         self.held = plan.held
         self.refused = {
@@ -115,8 +124,12 @@ class Ledger:
 
     @functools.cached_property
     def fingerprint(self) -> np.uint32:
-        """That of the idle steps. It is 0 only if they change nothing, and never `FOREIGN`."""
+        """A hash of the idle steps, by which a restored run shows to which optimizer it owes them.
+
+        It is 0 only if they change nothing.
+        """
         owing = [(str(path), *x.kind) for path, x in self.tables.items() if x.kind.fingerprint]
+        # The second bit keeps it apart from 0 and from `programs.FOREIGN`.
         return np.uint32(zlib.crc32(repr(owing).encode()) | 2 if owing else 0)
 
     def fresh(self, weights: Tree, state: Tree) -> RunState:
@@ -127,7 +140,7 @@ class Ledger:
             axes = held.kind.axes
             if held.kind.fingerprint:
                 stamps[path] = filled(arrays[path], 0, np.int32, axes=axes)
-            else:
+            else:  # It needs no stamps. This records that it is a table, and along how many axes.
                 stamps[path] = jnp.zeros((1,) * axes, np.int32)
         now = {}
         spoiled = {}
@@ -135,7 +148,7 @@ class Ledger:
         for group in self.groups:
             first = self._first(group)
             catch_up = group.absence.catch_up
-            if group.absence.unfolded:
+            if group.absence.nan_check:
                 spoiled[first] = jnp.zeros(len(group.families[0].arguments), np.float32)
             if catch_up:
                 now[first] = jnp.zeros((), np.int32)
@@ -146,12 +159,11 @@ class Ledger:
         stamps, now, spoiled, rings = (
             unboxed(only(weights, x)) for x in (stamps, now, spoiled, rings)
         )
-        return RunState(
-            state, stamps, dict(now=now, spoiled=spoiled), rings, jnp.zeros((), np.uint32)
-        )
+        clock = dict(now=now, spoiled=spoiled)
+        return RunState(state, stamps, clock, rings, fingerprint_else_upgrade=jnp.uint32(0))
 
-    def opened(self, run: Run) -> list[Lagging]:
-        """Each group with its arrays."""
+    def unpack(self, run: Run) -> list[Lagging]:
+        """For each group, its tables, slots, stamps and clock, taken out of the run's trees."""
         if not self.groups:
             return []
         leaves = leaves_of(run)
@@ -170,6 +182,7 @@ class Ledger:
                 tables.append(Table([leaves[i] for i in family.arguments], own))
             clock = None
             if catch_up:
+                # A clock holds each of the optimizer's counts as its lead over the time.
                 counts = (leaves[i].astype(np.int32) for i, _ in group.absence.counters)
                 clock = Clock(now[first], tuple(x - now[first] for x in counts), rings.get(first))
             laggings.append(
@@ -177,8 +190,8 @@ class Ledger:
             )
         return laggings
 
-    def closed(self, run: Run, laggings: Sequence[Lagging]) -> Run:
-        """The run, with the arrays of these groups in place of its own."""
+    def repack(self, run: Run, laggings: Sequence[Lagging]) -> Run:
+        """Undoes `unpack`: the run, with the arrays of these groups in place of its own."""
         if not self.groups:
             return run
         leaves = leaves_of(run)
@@ -209,8 +222,8 @@ class Ledger:
         return with_leaves(run._replace(state=state), leaves)
 
     def caught_up(self, run: Run, tables: Collection[int], divisions: Divisions) -> Run:
-        """Brings the tables in these positions up to date. A whole group's clock goes back to 0."""
-        laggings = self.opened(run)
+        """Brings the tables in these positions up to date. For a whole group, see `_settled`."""
+        laggings = self.unpack(run)
         for k, group in enumerate(self.groups):
             positions = [x.arguments[0] for x in group.families]
             chosen = [table for table, i in enumerate(positions) if i in tables]
@@ -219,17 +232,20 @@ class Ledger:
                 laggings[k] = _settled(laggings[k], placed)
             elif chosen:
                 new = dict(zip(chosen, flushed(laggings[k].among(chosen), placed)))
-                laggings[k] = laggings[k].with_tables(
-                    new.get(*x) for x in enumerate(laggings[k].tables)
-                )
-        return self.closed(run, laggings)
+                tables = dict(enumerate(laggings[k].tables)) | new
+                laggings[k] = laggings[k].with_tables(tables.values())
+        return self.repack(run, laggings)
 
     def _first(self, group: Group) -> LeafPath:
         return self._paths[group.arguments[0]]
 
 
 def _settled(lagging: Lagging, divisions: Sequence[Division | None]) -> Lagging:
-    """With no row behind, and a clock at 0, which shows that at a glance."""
+    """Brings every row of a group up to date, and sets its clock and its stamps back to 0.
+
+    A clock at 0 tells the next call that nothing is owed, without a look at the stamps.
+    """
+    # NaN is written after the loop, which may not run.
     cleared = dataclasses.replace(lagging, spoiled=None)
     if lagging.clock:
 
@@ -237,11 +253,11 @@ def _settled(lagging: Lagging, divisions: Sequence[Division | None]) -> Lagging:
             new = flushed(cleared.with_tables(tables), divisions)
             return [Table(x.members, x.stamps - lagging.clock.now) for x in new]
 
-        # A loop of one pass or none, since a `cond` would copy the tables.
+        # It makes one pass, or none if the clock is at 0. A `cond` would copy the tables.
         tables = lax.fori_loop(np.int32(0), jnp.sign(lagging.clock.now), settle, lagging.tables)
         clock = lagging.clock._replace(now=jnp.zeros_like(lagging.clock.now))
         cleared = dataclasses.replace(cleared, tables=tables, clock=clock)
     spoiled = jax.tree.map(jnp.zeros_like, lagging.spoiled)
     return dataclasses.replace(
-        cleared, tables=[*map(lagging.with_spoils, cleared.tables)], spoiled=spoiled
+        cleared, tables=[*map(lagging.with_nans, cleared.tables)], spoiled=spoiled
     )

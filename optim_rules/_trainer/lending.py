@@ -16,7 +16,10 @@ from optim_rules._tree.paths import Tree
 
 
 def deferred_state(run: Run, ledger: Ledger) -> Tree:
-    """Any that are still alive when a run's memory is next reused get their copies then."""
+    """A run's optimizer state, whose large arrays share the run's buffers until they are read.
+
+    Any that are still alive when a run's memory is next reused get their copies then.
+    """
 
     def version_of(lagging: Lagging) -> Version:
         clock = jax.tree.map(jnp.copy, lagging.with_tables([]))
@@ -24,7 +27,7 @@ def deferred_state(run: Run, ledger: Ledger) -> Tree:
         lent.add(version)
         return version
 
-    versions = [*map(version_of, ledger.opened(run))]
+    versions = [*map(version_of, ledger.unpack(run))]
     leaves = [*map(jnp.asarray, leaves_of(run))]
     for i in range(len(jax.tree.leaves(run.stored)), len(leaves)):
         x = leaves[i]

@@ -120,7 +120,10 @@ class Objective:
 
 
 def _of_last_part(changes: jax.Array) -> jax.Array:
-    """Each microbatch draws from its own key, and leaves the same count of draws."""
+    """What the microbatches have assigned to a variable of the batch.
+
+    Each microbatch draws from its own key, and leaves the same count of draws.
+    """
     if changes.ndim > 1 or not jnp.issubdtype(changes.dtype, jnp.integer):
         raise ValueError(
             "The loss assigns to an NNX variable in the batch, which is cut into microbatches. "
@@ -130,7 +133,7 @@ def _of_last_part(changes: jax.Array) -> jax.Array:
 
 
 def _assigned_their_own_values(traced: Traced, weights: Tree) -> list[LeafPath]:
-    """A transformation such as `nnx.remat` does that to each parameter."""
+    """The parameters that the loss assigns to without changing them, as `nnx.remat` does to all."""
     if not traced.types.written:
         return []
     graph = Graph(traced.jaxpr)

@@ -77,7 +77,7 @@ def dense_state(state: Tree) -> Tree:
 
 
 def own_state(state: Tree) -> Tree:
-    """That of the user's transformation, without all that a run keeps around it."""
+    """The state of the user's transformation, without all that a run keeps around it."""
     return own_state(state.inner) if isinstance(state, _WRAPPERS) else state
 
 
@@ -87,7 +87,7 @@ def with_own_state(state: Tree, own: Tree) -> Tree:
 
 
 def seed_of(state: Tree) -> jax.Array | None:
-    """That of stochastic rounding, if the run has it."""
+    """The seed of stochastic rounding, if the run has one."""
     return next((x.seed for x in instances(RoundedState, state)), None)
 
 

@@ -44,7 +44,7 @@ class Planned(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Programs:
-    """For runs that lie on their devices in one way.
+    """A Trainer's pure functions, for runs that lie on their devices in one way.
 
     Attributes:
         divisions: those of the weights, where they are known.
@@ -147,7 +147,7 @@ class Programs:
             {k: divisions[i] for k, i in enumerate(sources) if i in divisions},
             Terms(),
         )
-        books = ledger.opened(run)
+        books = ledger.unpack(run)
         whole = leaves_of(ledger.caught_up(run, held.keys() - plan.held.keys(), divisions))
         runner = Runner(analysis, plan, ())
         results, _ = runner.on_all([books[k] for k in plan.read], [whole[i] for i in sources])
@@ -184,7 +184,10 @@ class Programs:
         return self.objective.trace(self.chain(run).as_trained(run.stored), run.rest, batch)
 
     def _divisions(self, run: Run) -> dict[int, Division]:
-        """An Auto mesh hides them under `jit`. There a slot or average follows its parameter."""
+        """How each of `leaves_of` lies on the mesh.
+
+        An Auto mesh hides them under `jit`. There a slot or average follows its parameter.
+        """
         if not self.divisions:
             return {}
         found = {}
@@ -240,7 +243,7 @@ def _check_taken(chain: Chain, weights: Tree, extra: dict[str, object]) -> None:
 
 
 def _positions_of_weights(run: Run, averaged: bool) -> list[int]:
-    """Among `leaves_of`. The average comes last, and a model's statistics have none."""
+    """Where the weights or their averages are among `leaves_of`. A model's statistics have none."""
     paths = by_path(run.stored)
     first = len(leaves_of(run)) - len(paths) if averaged else 0
     unaveraged = statistics(run.stored)

@@ -15,7 +15,7 @@ def lines(programs: Programs, run: Run, batch: Tree, extra: Mapping[str, object]
     """The plan of a step on this batch."""
     chain = programs.chain(run)
     ledger = programs.ledger(run)
-    laggings = ledger.opened(run)
+    laggings = ledger.unpack(run)
     step, analysed, plan, _ = programs.planned(run, batch, extra)
     everything, _ = programs.finder.find(chain, step, run)
     leaves = by_path(run.stored)

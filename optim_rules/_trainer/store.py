@@ -159,7 +159,10 @@ class Store:
 
 
 def _other_dtypes(wanted: Leaves, saved: Leaves) -> str:
-    """Of the parameters, or any that JAX would narrow. A chain's state may change its own."""
+    """The saved leaves whose dtypes do not fit, in words.
+
+    Of the parameters, or any that JAX would narrow. A chain's state may change its own.
+    """
 
     def differs(path: LeafPath) -> bool:
         own = jax.dtypes.canonicalize_dtype(saved[path].dtype, allow_extended_dtype=True)

@@ -83,7 +83,7 @@ def _entry(tree: Tree, name: str) -> Tree:
 
 
 def _restored(like: Tree, saved: Leaves) -> Tree:
-    """In the containers of `like`. A file may hold an NNX variable's array under "value"."""
+    """Saved leaves in the containers of `like`. A file may hold an NNX variable under "value"."""
     expected = by_path(like)
     named = {
         LeafPath(k[:-1] if k not in expected and k[-1:] == ("value",) else k): x
@@ -108,7 +108,10 @@ class _Owed(NamedTuple):
 
 
 class _Unmerged(StepGraph):
-    """A saved ring has a column for each computation of a scalar, even if two are equal."""
+    """A step's graph as earlier releases made it.
+
+    A saved ring has a column for each computation of a scalar, even if two are equal.
+    """
 
     def _merged(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
         return self._whole(eqn, operands)
@@ -194,20 +197,20 @@ def _is_among(name: tuple[str, ...], paths: Paths) -> bool:
 
 
 def _last_gate(family: Family, scalars: Scalars) -> Gate | None:
-    stored, zeros, unfolded = on_any_row(family, scalars)
-    is_last = any(x.op == "select_n" for x in unfolded[0].operands)
-    return next(gates(unfolded, stored, zeros), None) if is_last else None
+    stored, inflows, general = on_any_row(family, scalars)
+    is_last = any(x.op == "select_n" for x in general[0].operands)
+    return next(gates(general, stored, inflows), None) if is_last else None
 
 
 def _idle_step(
     graph: StepGraph, family: Family, hints: Hints, scalars: Scalars, gate: Gate | None
 ) -> tuple[IdleStep, list[int]]:
-    """That for which a ring was kept, and the positions of its counters."""
-    stored, zeros, unfolded = on_any_row(family, scalars)
-    given = {x: constant(x.aval, 0) for x in zeros} | set_to(gate, is_open=True)
-    given |= {unfolded[k]: stored[k] for k, i in enumerate(family.arguments) if i in hints.resting}
-    counts = dict(counts_of(graph, family, scalars, gate, set(ordered(unfolded))))
-    idle = IdleStep(stored, fold(unfolded, given), counts)
+    """The idle step for which a saved ring was kept, and the positions of its counters."""
+    stored, inflows, general = on_any_row(family, scalars)
+    given = {x: constant(x.aval, 0) for x in inflows} | set_to(gate, is_open=True)
+    given |= {general[k]: stored[k] for k, i in enumerate(family.arguments) if i in hints.resting}
+    counts = dict(counts_of(graph, family, scalars, gate, set(ordered(general))))
+    idle = IdleStep(stored, fold(general, given), counts)
     return idle, [counts[x][0] for x in idle.counters]
 
 
