@@ -30,8 +30,8 @@ _NUMPY: dict[str, Callable[..., Any]] = {
 
 def constant(aval: Any, number: Any) -> Node:
     """An array that holds one number throughout."""
-    number = number if aval.dtype.kind == "c" else np.real(number)
-    number = np.asarray(number).astype(aval.dtype).reshape(())
+    number = np.asarray(number)
+    number = (number if aval.dtype.kind == "c" else number.real).astype(aval.dtype).reshape(())
     fill = functools.partial(jnp.full, aval.shape, number, aval.dtype)
     return Node("constant", aval, params={"value": number}, compute=fill)
 

@@ -13,7 +13,7 @@ from optim_rules._backends import operations
 from optim_rules._backends.key_operations import FindKeys, PlaceKeys
 from optim_rules._backends.movement import add_rows, keep_rows, read_rows, replicate, write_rows
 from optim_rules._backends.operations import IdGroups, StepRows, Take
-from optim_rules._backends.xla import duplicates, keys
+from optim_rules._backends.xla import duplicates, hash_table
 from optim_rules._jax import is_empty
 
 
@@ -22,8 +22,8 @@ def run(operation: Any) -> Any:
     raise TypeError(f"{type(operation).__name__} is not an operation.")
 
 
-run.register(FindKeys, keys.find)
-run.register(PlaceKeys, keys.place)
+run.register(FindKeys, hash_table.find)
+run.register(PlaceKeys, hash_table.place)
 
 
 @run.register
