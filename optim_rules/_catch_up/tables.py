@@ -66,10 +66,18 @@ class Lagging:
         return [] if self.seed is None else [Source(listed.ids)]
 
     def as_stored(self, new: Vectors, old: Table, ids: Vectors, *, is_step: bool) -> Vectors:
-        """One row's new members, in the dtypes of its old ones."""
+        """One row's new members, in the dtypes of its old ones.
+
+        A catch-up draws by the time at which the row was last written. So an absent row does not
+        flicker from one read to the next, and a step that follows has a draw of its own.
+        """
         if self.seed is None:
             return new
-        seed = self.seed * np.uint32(2) + np.uint32(is_step)  # A step may follow a catch-up.
+        if is_step:
+            seed = self.seed * np.uint32(2) + np.uint32(1)
+        else:
+            gap = (self.clock.now - self.clock.reached(old.stamps)).astype(np.uint32)
+            seed = (self.seed - gap.reshape(())) * np.uint32(2)
         return [
             x if x.dtype == like.dtype else rounded_at_random(x, like.dtype, ids[0], seed)
             for x, like in zip(new, old.members)

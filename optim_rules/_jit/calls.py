@@ -1,5 +1,6 @@
 """One call of a compiled plan: from the versions behind its arguments to those of its results."""
 
+import contextlib
 import dataclasses
 from collections.abc import Collection, Sequence
 
@@ -13,14 +14,17 @@ from optim_rules._interrupts import uninterrupted
 from optim_rules._jit.compiled_plan import After, CompiledPlan, Owned
 from optim_rules._jit.deferred import DeferredArray, value_of
 from optim_rules._jit.signature import Signature
-from optim_rules._jit.versions import LOCK, Patch, Version, first_version, steps_allowed
+from optim_rules._jit.versions import Patch, Version, first_version, steps_allowed
 from optim_rules._tree.paths import Tree
 
 _taken_over = jax.jit(lambda x: x, donate_argnums=0)
 
 
 def call_by_row(plan: CompiledPlan, leaves: Tree) -> list[jax.Array] | None:
-    """The results' leaves. None, with nothing done, if a count is too near its end."""
+    """The results' leaves. None, with nothing done, if a count is too near its end.
+
+    For a plan that writes in place, the caller holds `versions.LOCK`.
+    """
     counts = [[leaves[i] for i, _ in x.absence.counters] for x in plan.groups]
     found = [_continued(x, leaves, own) for x, own in zip(plan.groups, counts)]
     fresh = {k: [*map(int, jax.device_get(counts[k]))] for k, x in enumerate(found) if x is None}
@@ -32,10 +36,7 @@ def call_by_row(plan: CompiledPlan, leaves: Tree) -> list[jax.Array] | None:
     ]
     old += plan.read_versions(leaves)
 
-    if plan.in_place:
-        with LOCK, uninterrupted():
-            values, new = _run(plan, old, fresh, others)
-    else:
+    with uninterrupted() if plan.in_place else contextlib.nullcontext():
         values, new = _run(plan, old, fresh, others)
 
     results = dict(zip(plan.computed, values))

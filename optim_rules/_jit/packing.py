@@ -71,6 +71,11 @@ def without_static(
     return (tuple(args), kwargs), static
 
 
+def static_key(static: Mapping[int | str, object]) -> Hashable:
+    """What tells calls apart. The hash shows that an object has been changed in place."""
+    return tuple((place, type(x), x, _hash(x)) for place, x in static.items())
+
+
 class Arguments:
     """The arguments of one call. Inside `context()`, `flatten` makes them fit for `jax.jit`.
 
@@ -182,6 +187,13 @@ def _unpacked(tree: Tree, context: str | None, is_inside: bool, objects: list[ob
             elif isinstance(x, _Fixed):
                 leaves[i] = x.value
     return jax.tree.unflatten(structure, leaves)
+
+
+def _hash(x: object) -> int | None:
+    try:
+        return hash(x)
+    except TypeError:  # `jax.jit` has its own error for that.
+        return None
 
 
 def _has_type(x: object) -> bool:

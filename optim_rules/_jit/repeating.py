@@ -11,6 +11,7 @@ import jax
 from optim_rules._jax import PyTreeDef
 from optim_rules._jit.calls import call_by_row, goes_on, keep_apart
 from optim_rules._jit.compiled_plan import CompiledPlan, OtherTypes
+from optim_rules._jit.packing import static_key
 from optim_rules._jit.versions import LOCK
 from optim_rules._tree.paths import Tree
 
@@ -39,10 +40,10 @@ class Repeat:
         leaves, structure = jax.tree.flatten(tree)
         if self._likeness_of(structure, leaves, static) != self._likeness:
             return []
-        if not goes_on(plan, leaves) or any(leaves[i].weak_type for i in plan.held):
-            return []
-        keep_apart(leaves)
         with LOCK:
+            keep_apart(leaves)
+            if not goes_on(plan, leaves) or any(leaves[i].weak_type for i in plan.held):
+                return []
             plan.may_trace = False
             try:
                 return [plan.signature.structure.unflatten(call_by_row(plan, leaves))]
@@ -55,4 +56,4 @@ class Repeat:
         """What must be equal in a call like this. A new shape is sooner seen here than by JAX."""
         others = (x for i, x in enumerate(leaves) if i not in self._plan.held)
         types = [(type(x), getattr(x, "shape", None)) for x in others]
-        return structure, types, [(place, type(x), x) for place, x in static.items()]
+        return structure, types, static_key(static)

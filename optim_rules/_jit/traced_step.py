@@ -1,5 +1,6 @@
 """A function that has been traced for arguments of one type, and what to do for each call of it."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -11,11 +12,13 @@ from optim_rules._engine.analysis import Analysis
 from optim_rules._engine.costs import LARGE, longest_gap
 from optim_rules._engine.explaining import dense_table_warning, described, title
 from optim_rules._engine.families import Hints
+from optim_rules._engine.opening import may_raise
 from optim_rules._engine.planning import Holding, Plan, plan_of
 from optim_rules._jax import is_static
 from optim_rules._jit.compiled_plan import CompiledPlan
 from optim_rules._jit.deferred import DeferredArray, stand_in_for
 from optim_rules._jit.signature import Signature
+from optim_rules._jit.versions import LOCK
 from optim_rules._tree.nodes import Shape
 
 
@@ -33,6 +36,8 @@ class TracedStep:
         large = [i for i, x in enumerate(types) if is_plain and _is_large(x.shape)]
         self.analysis = Analysis(signature.jaxpr, Hints(dict.fromkeys(large), signature.names))
         self.signature = _placed_as_returned(signature, self.analysis)
+        # Another thread must not take the buffers meanwhile. But a callback may itself read some.
+        self.lock = contextlib.nullcontext() if may_raise(signature.jaxpr) else LOCK
         self._warn = warn
         self._members = [i for family in self.analysis.families for i in family.arguments]
         self._by_call: dict[Hashable, CompiledPlan | None] = {}

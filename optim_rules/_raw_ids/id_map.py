@@ -87,7 +87,8 @@ class IdMap(_Fields):
 
     def __new__(cls, *args: object, **kwargs: object) -> "IdMap":
         # JAX, Flax and pickle all rebuild a named tuple by calling its class with the fields.
-        if len(args) + len(kwargs) == len(cls._fields):
+        has_capacity = isinstance(next(iter(args), None), int)
+        if len(args) + len(kwargs) == len(cls._fields) and not has_capacity:
             return super().__new__(cls, *args, **kwargs)  # type: ignore[arg-type]
         return super().__new__(cls, *_empty(*args, **kwargs))  # type: ignore[arg-type]
 

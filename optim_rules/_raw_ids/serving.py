@@ -54,7 +54,8 @@ def changes(
             `Trainer.changes`.
         sent: from the last call whose delta the server took, or None at first. It is a tree, with
             a copy of the table in the host's memory.
-        id_map: with it the ids are raw ones, and without it they are the rows' numbers.
+        id_map: with it the ids are raw ones, and without it they are the rows' numbers. They are
+            int64, so for unsigned ones take `.view(np.uint64)`.
         atol: a row is sent if any element differs from the server's by more.
 
     Examples:
@@ -80,6 +81,11 @@ def changes_of(
     length, *row = table.shape
     if not atol >= 0:
         raise ValueError(f"atol must not be negative, got {atol!r}.")
+    if not isinstance(id_map, IdMap | None) or not isinstance(sent, Sent | dict | None):
+        raise TypeError(
+            "After the table, changes takes (sent, id_map, atol), where `sent` is None or the "
+            f"second result of its last call. Got {type(sent).__name__}, {type(id_map).__name__}."
+        )
     if id_map is not None and id_map.capacity != length:
         raise ValueError(
             f"The table has {length:,} rows, but the IdMap's capacity is {id_map.capacity:,}."

@@ -77,6 +77,6 @@ def check_distinct(indices: ArrayLike, num_rows: int, name: str) -> None:
         repeated = listed[(counts > 1) & (listed != -1) & (listed != num_rows)]
         if repeated.size:
             raise ValueError(
-                f"{name} lists row {repeated[0]} more than once; sum duplicates with "
-                "segment_sum_rows first."
+                f"{name} lists row {repeated[0]} more than once. Keep one, or sum them with "
+                "segment_sum_rows."
             )

@@ -71,12 +71,14 @@ def with_rows(
     old = by_path(state)
     names = [name for name in slots_by_row(init, weights, path) if ROW_MASK not in name]
     table = by_path(weights)[path]
-    for name in names:
-        if shape_of(old.get(name))[:1] != table.shape[:1]:
-            raise ValueError(
-                f"The state is not this optimizer's, for a table of {len(table):,} rows: it should "
-                f"have a row for each in {name!r}."
-            )
+    known = by_path(jax.eval_shape(init, weights))
+    unknown = [k for k, x in old.items() if k not in known and shape_of(x)[:1] == table.shape[:1]]
+    misfits = unknown + [k for k in names if shape_of(old.get(k))[:1] != table.shape[:1]]
+    if misfits:
+        raise ValueError(
+            f"The state is not this optimizer's, for a table of {len(table):,} rows: the two "
+            f"differ in {misfits[0]!r}."
+        )
     table = write(table, ids, rows)
     fresh = by_path(init(replace_by_path(weights, {path: rows})))
     if any(shape_of(fresh.get(x)) != ids.shape + old[x].shape[1:] for x in names):

@@ -85,7 +85,7 @@ class Trainer:
             raise TypeError(f"loss_fn must be a function of (params, batch), got {loss_fn!r}.")
         if not isinstance(microbatches, int) or microbatches < 1:
             raise ValueError(f"microbatches must be a positive integer, got {microbatches!r}.")
-        objective = Objective(loss_fn, has_aux, has_state, microbatches)
+        objective = Objective(loss_fn, has_aux, has_state, microbatches, rounding == "stochastic")
         self._programs = Programs(objective, Chains(tx, exact, average, rounding), Finder(tables))
         self._donor = Donor()
         self._guard = Guard(self._programs)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from optim_rules._engine.traced import Traced, kept
 from optim_rules._grad.gradients import as_loss
@@ -41,11 +42,13 @@ class Objective:
     has_aux: bool
     has_state: bool
     microbatches: int
+    is_widened: bool  # The loss gets 16-bit weights as float32.
 
     def trace(self, weights: Tree, rest: Tree, batch: Tree) -> Traced:
         """A function of the weights, the rest and one microbatch, which returns an `Outcome`."""
 
         def outcome(same: Paths, weights: Tree, rest: Tree, batch: Tree) -> Outcome:
+            narrow = _narrow_dtypes(rest) if self.is_widened else {}
             leaves = by_path(weights)
             leaves |= {k: lax.stop_gradient(leaves[k]) for k in statistics(weights)}
             model, *state = arguments(replace_by_path(weights, leaves), rest)
@@ -62,6 +65,9 @@ class Objective:
                 path: x for path, x in new.items() if x is not leaves[path] and path not in same
             }
             rest = Stateful(rest, state) if self.has_state else rest
+            if narrow:  # The widened weights would widen the model's state too.
+                own = {k: x.astype(narrow[k]) for k, x in by_path(rest).items() if k in narrow}
+                rest = replace_by_path(rest, own)
             return Outcome(as_loss(loss) / self.microbatches, rest, written, changes, aux)
 
         def traced(same: Paths, raw_keys: bool) -> Traced:
@@ -162,6 +168,10 @@ def _check_statistics_stand_still(traced: Traced, weights: Tree, batch_leaves: i
                 "batch_stats, and would never be updated. Build the Trainer with has_state=True, "
                 "and give it as model_state."
             )
+
+
+def _narrow_dtypes(tree: Tree) -> dict[LeafPath, DTypeLike]:
+    return {k: x.dtype for k, x in by_path(tree).items() if x.dtype in (jnp.bfloat16, jnp.float16)}
 
 
 def _is_pair(x: object) -> bool:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optim_rules._state import Run, Stateful, refuse_stale
+from optim_rules._rules.row import working_dtype
+from optim_rules._state import RoundedState, Run, Stateful, refuse_stale
 from optim_rules._step.extra_args import first_update, placeholders
 from optim_rules._trainer.contents import contents, from_contents
 from optim_rules._trainer.dense_step import DenseStep
@@ -17,7 +18,7 @@ from optim_rules._trainer.programs import Programs
 from optim_rules._trainer.run import own_buffers, split
 from optim_rules._trainer.store import Saved
 from optim_rules._tree.checks import differences
-from optim_rules._tree.nodes import is_array
+from optim_rules._tree.nodes import instances, is_array, map_instances
 from optim_rules._tree.paths import (
     Leaves,
     Paths,
@@ -48,12 +49,19 @@ def init(
     if given is not None:
         complaint = "opt_state is not a state of this chain for these parameters"
         state = with_own_state(state, copied_like(own_state(state), by_path(given), complaint))
+        state = map_instances(RoundedState, _seeded_by_count, state)
     if average is not None:
         own = copied_like(
             state.average, by_path(split(average)[0]), "average is not like the parameters"
         )
         state = state._replace(average=optax.tree.cast_like(own, state.average))
     return started(programs, Run(weights, rest, state), batch)
+
+
+def _seeded_by_count(state: RoundedState) -> RoundedState:
+    """A run that goes on from another's state must not repeat its draws."""
+    counts = (x for x in jax.tree.leaves(state.inner) if not x.ndim and x.dtype == np.int32)
+    return state._replace(seed=next(counts, state.seed).astype(np.uint32))
 
 
 def restore(programs: Programs, params: Tree, batch: Tree, model_state: Tree, saved: Saved) -> Run:
@@ -81,11 +89,25 @@ def run_of(programs: Programs, dense: Run, tables: Paths) -> Run:
 
 def model_of(programs: Programs, params: Tree, model_state: Tree) -> tuple[Tree, Tree]:
     """A run's weights and rest."""
-    (weights, rest) = split(params)
+    (weights, rest) = split(
+        _computing_in_float32(params) if programs.objective.is_widened else params
+    )
     has_state = programs.objective.has_state
     if has_state == (model_state is None):
         raise TypeError("Give model_state= if the Trainer has has_state=True, and only then.")
     return weights, Stateful(rest, model_state) if has_state else rest
+
+
+def _computing_in_float32(model: Tree) -> Tree:
+    """An `nnx.Embed` would cast its widened table back to the dtype that it was made with."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None or not instances(nnx.Module, model):
+        return model
+    model = nnx.clone(model)
+    for _, module in nnx.iter_graph(model):
+        if isinstance(module, nnx.Embed) and module.dtype == module.embedding.dtype:
+            module.dtype = working_dtype(module.dtype)
+    return model
 
 
 def _tables(programs: Programs, dense: Run, batch: Tree) -> Paths:

@@ -1,6 +1,8 @@
 """Whatever a program does between two calls, it gets the numbers of `jax.jit`."""
 
+import concurrent.futures
 import copy
+import dataclasses
 import gc
 import pickle
 import signal
@@ -284,3 +286,48 @@ def test_memory_is_the_state_and_its_stamps_and_a_kept_table_costs_one_copy():
     assert tables_alive() == 3.125
     del best, state
     assert tables_alive() == 0
+
+
+def test_threads_may_branch_from_one_state():
+    ours, dense = sparse.jit(optax_step()), jax.jit(optax_step())
+    state, expected = (run(step, start(), batches(2))[0] for step in (ours, dense))
+    branches = [batches(3, size) for size in (4, 5, 6)] * 4
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+
+        def branch(inputs):
+            with jax.enable_x64(), jax.numpy_dtype_promotion("standard"):
+                return run(ours, state, inputs)
+
+        for inputs, got in zip(branches, pool.map(branch, branches)):
+            assert_close(got, run(dense, expected, inputs), 1e-8, 1e-8)
+
+
+def test_a_call_like_the_last_sees_another_type_setting_or_static_argument():
+    @dataclasses.dataclass(unsafe_hash=True)
+    class Options:
+        rate: float
+
+    def step(table, scale, options):
+        fade = 0.5 if jax.config.jax_default_matmul_precision == "highest" else 0.25
+        return (fade * table).at[3].add(options.rate), scale * 2
+
+    ours, options = sparse.jit(step, static_argnums=2), Options(1.0)
+    table = expected = params()["embed"]
+
+    def check(scale):
+        nonlocal table, expected
+        for _ in range(3):
+            (table, got), (expected, doubled) = (
+                ours(table, scale, options),
+                step(expected, scale, options),
+            )
+            assert got.dtype == doubled.dtype
+        assert_close(table, expected, 1e-9, 1e-12)
+
+    check(jnp.float32(1))
+    check(jnp.int32(1))
+    with jax.default_matmul_precision("high"):
+        check(jnp.int32(1))
+    check(jnp.int32(1))
+    options.rate = 100.0
+    check(jnp.int32(1))

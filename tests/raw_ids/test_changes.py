@@ -95,6 +95,7 @@ def test_bad_input():
         ((jnp.zeros((4, 2)), None, IdMap(5)), "4 rows, but the IdMap's capacity is 5"),
         ((jnp.zeros((4, 3)), sent), "record of a table of"),
         ((jnp.zeros(4), None, None, -1.0), "atol"),
+        ((jnp.zeros(4), IdMap(4)), "takes .sent, id_map, atol"),
         (({"t": jnp.zeros(4)}, None), "one table"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -106,6 +106,7 @@ def test_bad_input():
     for state, table, ids, message in [
         (tx.init(params(8)), "embed", [1], "for a table of 9 rows"),
         (optax.sgd(0.1, 0.9).init(weights), "embed", [1], "not this optimizer's"),
+        ((*tx.init(weights), weights), "embed", [1], "not this optimizer's"),
         (tx.init(weights), "item", [1], "selects nothing"),
         (tx.init(weights), "embed", [12], "outside a table of 9 rows"),
         (tx.init(weights), "embed", [1.0], "integer"),

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from helpers import assert_close
 from training import advance
 
@@ -131,6 +132,38 @@ def test_a_step_and_set_rows_hold_nothing_of_the_tables_size(rounding):
     for function in set_rows, trainer.step:
         compiled = jax.jit(function, donate_argnums=0).lower(run, np.arange(8)).compile()
         assert compiled.memory_analysis().temp_size_in_bytes < 3e6
+
+
+def test_an_nnx_embedding_does_not_narrow_the_gradients_again():
+    def tiny(model, ids):
+        return 1e-9 * model(ids).astype(np.float32).sum()
+
+    ones = nnx.initializers.ones
+    model = nnx.Embed(100, 64, param_dtype=jnp.float16, embedding_init=ones, rngs=nnx.Rngs(0))
+    trainer = sparse.Trainer(tiny, optax.sgd(1e8), "embedding", rounding="stochastic")
+    run, _ = trainer.step(trainer.init(model), np.array([3]))
+    assert_close(trainer.params(run).embedding[3].astype(np.float32).mean(), np.float32(0.9), 1e-3)
+    assert model.dtype == jnp.float16
+
+
+def test_a_16_bit_model_state_stays_so():
+    def with_mean(params, mean, ids):
+        return loss(params, ids), 0.5 * mean + 0.5 * params["t"][ids].mean()
+
+    options = dict(has_state=True, microbatches=2, rounding="stochastic")
+    trainer = sparse.Trainer(with_mean, optax.sgd(0.1), "t", **options)
+    run = trainer.init(weights("bfloat16"), model_state=jnp.zeros((), "bfloat16"))
+    mean = trainer.model_state(trainer.step(run, BATCHES[0])[0])
+    assert mean.dtype == "bfloat16" and mean == 1.125
+
+
+def test_absent_rows_do_not_flicker_between_reads():
+    trainer = trainer_for(optax.chain(optax.add_decayed_weights(1e-3), optax.sgd(0.1)))
+    run, tables = trainer.init(weights("bfloat16")), []
+    for ids in BATCHES[:12]:
+        run, _ = trainer.step(run, ids)
+        tables.append(np.asarray(trainer.params(run)["t"][64:], np.float32))
+    assert (np.diff(tables, axis=0) <= 0).all() and (tables[-1] < 1.5).any()
 
 
 def test_bad_input():
