@@ -58,7 +58,7 @@ COUNTED = {
 }
 
 
-@pytest.mark.quick("lazy-5", "exact-5")
+@pytest.mark.quick("lazy-5")
 @pytest.mark.parametrize(("case", "count"), [("exact", 1), *((x, 5) for x in COUNTED)])
 def test_a_group_takes_one_sort_and_a_scatter_for_each_array(case, count):
     tx, exact, arrays, open_loops = COUNTED[case]
@@ -102,6 +102,7 @@ def test_each_dropped_entry_of_a_scatter_has_its_own_index():
     assert scatter.params["unique_indices"] and len(np.unique(indices)) == 5
 
 
+@pytest.mark.quick("xla", "accelerator")
 def test_a_maximum_of_wide_rows_keeps_nan(backend):
     table, ids = jnp.tile(jnp.array([[1], [jnp.nan], [2]]), 126), jnp.tile(jnp.arange(3), (120, 1))
     assert np.isnan(sparse.embedding_bag(table, ids, mode="max")).all()
@@ -135,7 +136,7 @@ RULES = {
 }
 
 
-@pytest.mark.quick("clipped")
+@pytest.mark.slow
 @pytest.mark.parametrize("case", RULES)
 def test_unequal_tables_of_one_group_equal_dense_training(case, x64, monkeypatch):
     monkeypatch.setenv("OPTIM_RULES_BACKEND", "accelerator")

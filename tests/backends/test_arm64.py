@@ -49,8 +49,8 @@ def generated(dtype):
     return {("shared", str(shared)), *found}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="kernels are for CPUs")
-@pytest.mark.quick("float16")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])  # The small table is float32.
 def test_kernels_compile_for_apples_and_gravitons_processors(dtype):
     binding.initialize_all_targets()

@@ -32,7 +32,7 @@ def on_one_device(rule):
     return train(rule)[:2]
 
 
-@pytest.mark.quick("lazy-row-auto", "in turn-column-explicit")
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.parametrize(
     ("rule", "layout"),
@@ -124,7 +124,7 @@ def mapped(kind, function):
 LOCAL = ["pmap", "vmap", "shard_map, varying", "shard_map, unchecked"]
 
 
-@pytest.mark.quick("shard_map, varying")
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LOCAL)
 def test_sum_and_mean_across_devices(kind):
     tx = rules.adagrad(0.1)
@@ -146,6 +146,7 @@ def test_a_plain_psum_of_different_rows_raises(kind):
         mapped(kind, lambda p, ids: densify(jax.lax.psum(sparse.grad(loss, "t")(p, ids), "x")))
 
 
+@pytest.mark.slow
 def test_a_replicated_table_is_summed_as_by_jax_grad():
     def with_gradient(gradient):
         def step(params, ids):

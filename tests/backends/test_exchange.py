@@ -90,7 +90,7 @@ RULES = {
 }
 
 
-@pytest.mark.quick("adamw-auto", "clipped-explicit")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "kind"),
     [(x, "auto") for x in RULES]
@@ -108,6 +108,7 @@ def test_without_kernels(kind, path, monkeypatch):
     check(kind, optax.chain(optax.clip_by_global_norm(0.01), ADAMW))
 
 
+@pytest.mark.slow
 def test_no_id_is_dropped():
     """By frequency; one owner; ranges that follow each other; one id; padding alone; strays."""
     ids = np.arange(64 * 3).reshape(64, 3)
@@ -131,7 +132,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.quick("rows and batch apart-explicit", "replicated-auto")
+@pytest.mark.slow
 @both_meshes
 @pytest.mark.parametrize("case", LAYOUTS)
 def test_a_mesh_of_two_axes(case, kind):
@@ -159,7 +160,7 @@ READS = {
 }
 
 
-@pytest.mark.quick("max-explicit")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "kind"), [(x, "explicit") for x in READS] + [(x, "auto") for x in ("max", "scan")]
 )
@@ -170,7 +171,7 @@ def test_each_way_to_read(case, kind):
     check(kind, optax.sgd(2.0, 0.5), loss, has_kernel=case != "cast")  # No kernel is complex.
 
 
-@pytest.mark.quick("spec1-auto")
+@pytest.mark.slow
 @both_meshes
 @pytest.mark.parametrize("spec", [P("x"), P(None, "x")])
 def test_a_stacked_table(spec, kind):
@@ -208,7 +209,7 @@ def test_in_a_scan_of_the_users_own_and_bit_for_bit(kind):
     assert_close(first, densely(ADAMW, PARAMS, SKEWED, pooled)[0], 1e-4, 1e-5)
 
 
-@pytest.mark.quick("auto")
+@pytest.mark.slow
 @both_meshes
 def test_a_table_of_scalars(kind):
     def loss(params, ids):
@@ -225,7 +226,7 @@ def own_step(tx, fused, params, state, ids):
     return (optax.apply_updates(params, updates), state), updates["t"].values.sum()
 
 
-@pytest.mark.quick("False-True")
+@pytest.mark.slow
 @pytest.mark.parametrize("stock", [False, True])
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_loop_of_the_users_own_on_an_explicit_mesh(fused, stock):

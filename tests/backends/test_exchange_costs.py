@@ -54,6 +54,7 @@ def lowered(kind, params, loss, ids, tx=ADAMW, devices=4, spec=X):
         return jax.jit(trainer.step, donate_argnums=0).lower(run, ids)
 
 
+@pytest.mark.slow
 def test_a_group_shares_its_exchanges():
     texts = (
         lowered("auto", tables(n), several, SKEWED[0], optax.sgd(1.0)).as_text() for n in (1, 4)
@@ -61,7 +62,7 @@ def test_a_group_shares_its_exchanges():
     assert [text.count('"stablehlo.all_to_all"') for text in texts] == [4, 4]
 
 
-@pytest.mark.quick("auto")
+@pytest.mark.slow
 @both_meshes
 def test_a_devices_traffic_and_scratch_do_not_grow_with_the_mesh(kind):
     def costs(devices):

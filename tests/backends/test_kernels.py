@@ -58,7 +58,7 @@ LAZY_KINDS = [name for name in KINDS if name not in ("keras.adam", "paddle.sgd")
 LAZY_KINDS += ["keras.adagrad", "caffe2.adam", "caffe2.rowwise_adagrad"]
 
 
-@pytest.mark.quick("[0-3]")
+@pytest.mark.quick("0")
 @pytest.mark.parametrize("seed", range(2 * len(LAZY_KINDS)))
 def test_random_rules_shapes_and_dtypes(seed):
     name, row = LAZY_KINDS[seed % len(LAZY_KINDS)], ROW_SHAPES[seed * 4 % len(ROW_SHAPES)]
@@ -68,7 +68,7 @@ def test_random_rules_shapes_and_dtypes(seed):
         assert_paths_agree(run, draw(seed, row, dtype), *[TOLERANCE[dtype]] * 2)
 
 
-@pytest.mark.quick("True-100")
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1, 5, 64, 100, 200])
 @pytest.mark.parametrize("summed", [True, False])
 def test_row_wise_slots_at_any_width(width, summed):
@@ -76,7 +76,7 @@ def test_row_wise_slots_at_any_width(width, summed):
     assert_paths_agree(run, draw(0, (width,), entries=1500), 1e-4, 1e-4)
 
 
-@pytest.mark.quick("ftrl")
+@pytest.mark.slow
 @pytest.mark.parametrize("case", OTHER_RULES)
 def test_other_rules_on_a_wide_row(case):
     name, kwargs = OTHER_RULES[case]
@@ -98,7 +98,7 @@ STOCK = {
 }
 
 
-@pytest.mark.quick("powers", "functions", "integers", "centred")
+@pytest.mark.quick("integers")
 @pytest.mark.parametrize("name", STOCK)
 def test_stock_optax_gets_a_kernel(name):
     with jax.numpy_dtype_promotion("standard"):

@@ -65,7 +65,7 @@ REPLAYED = {
 }
 
 
-@pytest.mark.quick("scheduled momentum", "coupled L2", "injected")
+@pytest.mark.quick("coupled L2")
 @pytest.mark.parametrize("case", CLOSED | REPLAYED)
 def test_equals_dense_training(case, x64):
     tx = (CLOSED | REPLAYED)[case]()
@@ -132,7 +132,7 @@ UNUSUAL = {
 }
 
 
-@pytest.mark.quick("an idle first step", "a callback")
+@pytest.mark.quick("an idle first step")
 @pytest.mark.parametrize("case", UNUSUAL)
 def test_unusual_transformations(case):
     assert_equals_dense(UNUSUAL[case], start(), skewed_ids(40), tolerance=1e-4)
@@ -173,6 +173,7 @@ def test_skipped_steps_are_no_gap(x64):
     assert not keeps_history(tx)
 
 
+@pytest.mark.slow
 def test_several_rules_under_partition(x64):
     def two(params, ids):
         return loss(params, ids) + jnp.sin(params["other"][ids // 2]).mean()

@@ -23,12 +23,13 @@ def test_a_flush_works_in_place(tx, shape, cpu_backend):
     assert_costs_rows(lambda run, _: trainer.flush(run), run, (), rows=shape[0], scratch=64e6)
 
 
+@pytest.mark.slow
 def test_a_flush_in_overlapping_chunks(monkeypatch):
     monkeypatch.setattr("optim_rules._catch_up.flush._CHUNK_ROWS", 128)
     assert_equals_dense(rules.adamw(0.01), start(), skewed_ids(20), tolerance=1e-4)
 
 
-@pytest.mark.quick("adamw")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx",
     [optax.adamw(changing(0.01), eps=1e-3, weight_decay=0.5), pytorch.sgd(0.1, 0.9, 0.5)],

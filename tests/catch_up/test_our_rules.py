@@ -45,7 +45,7 @@ AGAINST_OPTAX = {
 IN_FLOAT32 = "momentum 0.99", "rmsprop, all on", "adadelta", "adagrad", "adamw"
 
 
-@pytest.mark.quick("adamw-float64", "constant nesterov-float64")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "dtype"),
     [*((c, "float64") for c in AGAINST_OPTAX), *((c, "float32") for c in IN_FLOAT32)],
@@ -77,7 +77,7 @@ DIALECTS = {name: (name, {}) for name in DISTINCT} | {
 }
 
 
-@pytest.mark.quick("caffe2.rowwise_adagrad", "L2 and dampening")
+@pytest.mark.quick("caffe2.rowwise_adagrad")
 @pytest.mark.parametrize("case", DIALECTS)
 def test_dialects_equal_their_own_dense_training(case, x64):
     name, kwargs = DIALECTS[case]
@@ -93,6 +93,7 @@ def first_row(params, ids):
     return params["embed"][ids] * (ids == 0)
 
 
+@pytest.mark.quick("rule0-0.0-batches0--1.9")
 @pytest.mark.parametrize(
     ("rule", "first", "batches", "expected"),
     [(rules.sgd(1, 0.9), 0.0, [0, 1], -1.9), (rules.adamw(1, weight_decay=0.1), 1.0, [1, 1], 0.81)],
@@ -114,7 +115,7 @@ def wavy(count):
     return 0.01 + 0.005 * jnp.sin(count.astype(float) / 1000) + 0.002 * (count % 3)
 
 
-@pytest.mark.quick("sgd-kwargs0-*", "*-300")
+@pytest.mark.quick("sgd-kwargs0-5-1000000")
 @pytest.mark.parametrize(
     ("name", "kwargs", "first", "gap"),
     [
@@ -204,7 +205,7 @@ def test_an_injected_rate_under_a_rule_whose_rows_stand_still():
     assert_equals_dense(tx, start(), skewed_ids(20), tolerance=1e-4)
 
 
-@pytest.mark.quick("kernels-ada[mg]*")
+@pytest.mark.quick("kernels-adagrad")
 @pytest.mark.parametrize("case", ["momentum", "rmsprop, all on", "adadelta", "adagrad", "adamw"])
 def test_costs_one_integer_a_row_and_no_scratch(case, cpu_backend):
     name, kwargs = AGAINST_OPTAX[case]

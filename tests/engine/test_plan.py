@@ -54,6 +54,7 @@ def many_tables(count):
     return params, batch, lambda p, ids: sum(jnp.sin(t[i]).sum() for t, i in zip(p["t"], ids))
 
 
+@pytest.mark.slow
 def test_a_groups_calls_do_not_grow_with_its_tables():
     def calls(count):
         params, batch, loss = many_tables(count)

@@ -33,10 +33,7 @@ def sparsely(loss, tables="t"):
 
 
 @pytest.mark.quick(
-    "kernels-False-True-*-sum",
-    "kernels-True-True-*-mean",
-    "kernels-False-True-*-max",
-    "xla-True-True-*-max",
+    "kernels-False-True-row0-sum", "kernels-False-True-row0-max", "kernels-True-True-row1-mean"
 )
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 @pytest.mark.parametrize(
@@ -94,9 +91,7 @@ NOT_POOLED = {
 }
 
 
-@pytest.mark.quick(
-    "sum", "weights", "einsum", "clamped", "twice, and plainly", "scan", "cond", "used twice"
-)
+@pytest.mark.quick("sum", "weights", "einsum", "clamped", "cond", "used twice")
 @pytest.mark.parametrize("kind", POOLED | NOT_POOLED)
 def test_a_model_that_pools_by_itself(kind):
     def loss(p, ids):
@@ -157,7 +152,7 @@ PADDED = {
 }
 
 
-@pytest.mark.quick("gather_rows", "mean", "padding_idx")
+@pytest.mark.quick("mean", "padding_idx")
 @pytest.mark.parametrize("kind", PADDED)
 def test_padding_lists_no_row(kind):
     tx, params = pytorch.sparse_adam(lr=1), {"t": jnp.zeros(3)}

@@ -86,16 +86,7 @@ def sparse_as_dense(loss, tables, **options):
 
 
 @pytest.mark.quick(
-    "index",
-    "twice",
-    "slices",
-    "computed ids",
-    "scan",
-    "cond",
-    "remat",
-    "stop_gradient",
-    "stray index",
-    "stray fill",
+    "index", "twice", "slices", "computed ids", "cond", "stop_gradient", "stray index", "stray fill"
 )
 @pytest.mark.parametrize("kind", LOOKUPS)
 def test_equals_jax_grad_at_the_cost_of_the_rows(kind):
@@ -174,6 +165,7 @@ def test_unsummed_entries_come_in_the_order_of_the_lookups():
     assert (rows.indices.tolist(), rows.values.tolist()) == ([2, 0, 2, 0], [1, 2, 3, 4])
 
 
+@pytest.mark.slow
 def test_under_vmap_and_grad():
     loss, params = loss_of(LOOKUPS["scan"]), {"t": normal(0, 9, 4), "w": normal(1)}
 

@@ -106,6 +106,7 @@ def test_a_mask_sees_a_tables_own_length():
     assert_close(by_length, trained(sparse.labels("embed")))
 
 
+@pytest.mark.slow
 def test_lazy_takes_a_global_norm_of_the_gradient():
     tx = optax.chain(optax.clip_by_global_norm(0.3), optax.adagrad(0.1))
     grads = sparse.grad(loss, "embed", sum_duplicates=False)(PARAMS, BATCHES[0])

@@ -79,6 +79,7 @@ def test_it_does_not_keep_a_function_alive():
     assert alive() is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [dict(static_argnums=1), dict(static_argnames="times")])
 def test_static_arguments_by_position_or_name(options):
     def step(state, times, ids):
@@ -144,6 +145,7 @@ def test_errors_are_those_of_jax_jit(function, options, argument):
         sparse.jit(function, **options)(argument)
 
 
+@pytest.mark.slow
 def test_under_another_jit_it_is_dense_and_warns_once():
     step, expected = sparse.jit(optax_step()), run(jax.jit(optax_step()), start(), batches())[0]
     state = step(start(), batches()[0])[0]
@@ -156,6 +158,7 @@ def test_under_another_jit_it_is_dense_and_warns_once():
     assert_close(results, (expected, expected))
 
 
+@pytest.mark.slow
 def test_without_jit():
     state = run(step := sparse.jit(optax_step()), start(), batches(2))[0]
     with jax.disable_jit():
@@ -163,6 +166,7 @@ def test_without_jit():
     assert_close(state, run(jax.jit(optax_step()), start(), batches(3))[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [None, 3])
 def test_the_steady_program_from_shapes_alone(steps):
     def scanned(state, ids):

@@ -142,6 +142,14 @@ EDITS = {
 }
 
 
+@pytest.mark.quick(
+    "fresh slots",
+    "a slot in another's place",
+    "count back",
+    "the same count",
+    "a count that stops",
+    "numpy",
+)
 @pytest.mark.parametrize("name", EDITS)
 def test_editing_the_state(name, step=optax_step(ADAM)):  # noqa: B008
     def program(jit):
@@ -151,6 +159,7 @@ def test_editing_the_state(name, step=optax_step(ADAM)):  # noqa: B008
     both(program)
 
 
+@pytest.mark.slow
 def test_changing_the_rate_the_batch_and_the_step_function():
     tx = optax.inject_hyperparams(optax.sgd)(0.1, 0.9)
     other = optax.inject_hyperparams(
@@ -206,6 +215,7 @@ def test_donating_or_deleting_one_member_leaves_the_others():
     assert_close(old[1], expected)
 
 
+@pytest.mark.quick("a scan")
 @pytest.mark.parametrize("inner", [STEP, in_a_scan], ids=["one step", "a scan"])
 def test_a_callback_that_raises_loses_nothing(inner):
     seen = []
@@ -267,6 +277,7 @@ def test_another_thread_may_read_while_steps_go_on():
     )
 
 
+@pytest.mark.slow
 def test_memory_is_the_state_and_its_stamps_and_a_kept_table_costs_one_copy():
     def tables_alive():
         gc.collect()

@@ -30,6 +30,7 @@ class State(TrainState):
     batch_stats: dict
 
 
+@pytest.mark.slow
 def test_linens_train_state_with_batch_norm_and_dropout():
     def step(state, ids):
         def loss(params):
@@ -69,6 +70,7 @@ def numbers(*objects):
     return jax.tree.leaves(nnx.state(objects, nnx.Not(nnx.RngKey)))
 
 
+@pytest.mark.quick("kept")
 @pytest.mark.parametrize("donated", [(), (0, 1)], ids=["kept", "donated"])
 def test_nnx_objects_change_in_place(donated):
     def train(jit):
@@ -161,8 +163,8 @@ class Partitioned(nnx.Module):
         return jnp.sin(self.out(self.embed(ids))).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(flax.__version__ < "0.12", reason="its Optimizer fails on a masked variable")
-@pytest.mark.quick("ours")
 @pytest.mark.parametrize("library", [rules, optax], ids=["ours", "optax"])
 def test_an_nnx_optimizer_over_a_partition(library):
     def step(model, optimizer, ids):

@@ -50,7 +50,7 @@ def placed(mesh, tx=CLIPPED, spec=P("x"), rows=5_000):  # noqa: B008
     return start(tx, jax.device_put(params(rows), shardings))
 
 
-@pytest.mark.quick("rows-*")
+@pytest.mark.quick("rows-auto")
 @on_each_mesh
 @pytest.mark.parametrize("spec", [P("x"), P(), P(None, "x")], ids=["rows", "replicated", "columns"])
 def test_it_equals_jax_jit_and_keeps_the_shardings(spec, kind):
@@ -139,7 +139,7 @@ def test_shardings_as_arguments_with_no_mesh_in_force():
     assert jax.tree.map(lambda x: x.sharding, state) == shardings
 
 
-@pytest.mark.quick("auto")
+@pytest.mark.slow
 @on_each_mesh
 def test_rows_go_through_the_exchange(kind):
     with jax.set_mesh(mesh := mesh_of(kind)):

@@ -56,7 +56,7 @@ CHAINS = {
 }
 
 
-@pytest.mark.quick("adam", "clipped", "lion", "frozen", "row-wise")
+@pytest.mark.quick("adam")
 @pytest.mark.parametrize("name", CHAINS)
 def test_chains(name):
     assert_same(optax_step(CHAINS[name]), lambda: start(CHAINS[name]))
@@ -100,20 +100,19 @@ LOSSES = {
 }
 
 
-@pytest.mark.quick(
-    "strays", "many forms", "remat", "bags", "embedding_bag", "equinox", "recurrence"
-)
+@pytest.mark.quick("strays", "many forms", "remat", "bags", "embedding_bag", "equinox")
 @pytest.mark.parametrize("name", LOSSES)
 def test_lookups(name):
     tolerance = 1e-6 if name == "cast" else 1e-8
     assert_same(optax_step(MOMENTUM, LOSSES[name]), start, tolerance=tolerance)
 
 
-@pytest.mark.quick("xla")
+@pytest.mark.slow
 def test_each_back_end(backend):
     assert_same(optax_step(CLIPPED, many_forms), lambda: start(CLIPPED))
 
 
+@pytest.mark.slow
 def test_stacked_and_unequal_tables():
     def objective(p, ids):
         fields = p["stacked"][jnp.arange(4), ids.reshape(2, 4)]
@@ -162,7 +161,7 @@ STRUCTURES = {
 }
 
 
-@pytest.mark.quick("microbatches-kept", "steps-*")
+@pytest.mark.quick("steps-donated")
 @pytest.mark.parametrize("donated", [(), 0], ids=["kept", "donated"])
 @pytest.mark.parametrize("name", STRUCTURES)
 def test_loops(name, donated):
@@ -188,7 +187,7 @@ def test_a_rule_by_hand_with_a_rate_an_average_and_rows_that_are_set():
     assert_same(step, lambda: (table, jnp.zeros_like(table), table), inputs)
 
 
-@pytest.mark.quick("where")
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["where", "apply_if_finite"])
 def test_loss_scaling_that_skips_steps(form):
     tx = ADAM if form == "where" else optax.apply_if_finite(ADAM, 9)
@@ -267,7 +266,7 @@ WITHOUT_EPSILON = {
 }
 
 
-@pytest.mark.quick("adam", "injected rmsprop")
+@pytest.mark.quick("injected rmsprop")
 @pytest.mark.parametrize("name", WITHOUT_EPSILON)
 def test_zero_over_zero_in_an_absent_row_is_nan_as_in_dense_training(name):
     tx = WITHOUT_EPSILON[name]

@@ -27,6 +27,7 @@ def served(server, delta):
     return np.stack([server[raw] for raw in sorted(server)])
 
 
+@pytest.mark.quick("0.004")
 @pytest.mark.parametrize("atol", [0.0, 0.004])
 def test_rows_that_only_decay_are_sent_and_errors_do_not_add_up(atol):
     ours, dense = sparse.jit(optax_step(ADAMW)), jax.jit(optax_step(ADAMW))
@@ -42,6 +43,7 @@ def test_rows_that_only_decay_are_sent_and_errors_do_not_add_up(atol):
     assert np.abs(served(server, delta) - state[0]["embed"]).max() <= atol
 
 
+@pytest.mark.quick("False")
 @pytest.mark.parametrize("exact", [True, False])
 def test_a_runs_table(exact):
     trainer = sparse.Trainer(loss, ADAMW, "embed", exact=exact)

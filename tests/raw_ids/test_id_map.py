@@ -160,6 +160,7 @@ def test_in_a_loop_or_beside_a_callback_it_is_jax_jits_too():
         assert_close(*maps, 0, 0)
 
 
+@pytest.mark.quick("1")
 @pytest.mark.parametrize("min_count", [1, 3])
 def test_a_call_that_does_not_donate_costs_the_batch(min_count):
     id_map = jax.eval_shape(lambda: IdMap(10**8, min_count))
@@ -172,6 +173,7 @@ def test_a_call_that_does_not_donate_costs_the_batch(min_count):
     assert not [x for x in compiled.as_text().splitlines() if "00000000" in x and " copy(" in x]
 
 
+@pytest.mark.quick("AxisType.Explicit")
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_on_a_mesh_it_is_replicated(kind):
     batches = id_keys(stream(5, 3, 40, 100))

@@ -74,6 +74,7 @@ def test_a_step_with_a_map_goes_by_row(name):
     assert "replay" not in step.explain(state, keys[0])
 
 
+@pytest.mark.quick("0")
 @pytest.mark.parametrize("donated", [(), 0])
 def test_a_row_that_is_set_after_a_nan_has_reached_all_is_a_number_again(donated):
     tx = CHAINS["clipped adamw"]
@@ -89,6 +90,7 @@ def test_a_row_that_is_set_after_a_nan_has_reached_all_is_a_number_again(donated
     assert np.isfinite(state[0]["embed"]).all(1).nonzero()[0].tolist() == [7]
 
 
+@pytest.mark.slow
 def test_such_a_step_holds_nothing_of_the_tables_size():
     tx = CHAINS["clipped adamw"]
     state = jax.eval_shape(

@@ -85,6 +85,7 @@ def test_released_states_open_whole_and_carry_on():
     assert_close(carry_on(runs), {name: entry["later"] for name, entry in saved.items()})
 
 
+@pytest.mark.quick("replay and average", "lazy")
 @pytest.mark.parametrize("name", released.TRAINERS)
 def test_released_runs_open_whole_and_carry_on(name):
     trainer, saved = (
@@ -98,6 +99,7 @@ def test_released_runs_open_whole_and_carry_on(name):
         assert_close(trainer.params(released.advance_run(name, run)), saved["later"])
 
 
+@pytest.mark.quick("orbax")
 @pytest.mark.parametrize("library", ["pickle", "orbax"])
 def test_files_that_the_first_release_wrote_carry_on(library):
     saved = pickle.loads((first_format.FOLDER / "first.pickle").read_bytes())

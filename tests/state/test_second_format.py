@@ -43,7 +43,7 @@ def dense_training(name):
     return densely(RUNS[name][0], weights(name), BATCHES, loss)[::2]
 
 
-@pytest.mark.quick("series*", "ring, ours", "ring, injected")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in RUNS if name != "nnx"])
 def test_a_saved_run_carries_on(name):
     trainer, (params, average) = trainer_of(name), dense_training(name)
@@ -60,7 +60,7 @@ def test_a_saved_run_carries_on(name):
             assert_close(trainer.params(run, averaged=True), average, 1e-4, 1e-5)
 
 
-@pytest.mark.quick("matrix power")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_saved_state_carries_on_in_a_loop_of_ones_own(name):
     tx = RUNS[name][0]
@@ -70,6 +70,7 @@ def test_a_saved_state_carries_on_in_a_loop_of_ones_own(name):
         assert_close(got, dense_training(name)[0], 1e-4, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_saved_nnx_run_carries_on():
     runs = [from_orbax(stem)["nnx"] for stem in STEMS]
     for path in FOLDER.glob(f"second-flax-{flax.__version__}.pickle"):

@@ -36,7 +36,7 @@ def expected(name):
     return params, average
 
 
-@pytest.mark.quick("ring, injected-orbax", "momentum-msgpack")
+@pytest.mark.quick("ring, injected-orbax")
 @pytest.mark.parametrize(("name", "library"), CASES)
 def test_a_run_carries_on(name, library):
     trainer, (params, average) = long_runs.trainer(name), expected(name)

@@ -30,6 +30,7 @@ def linen_loss(params, state, ids):
     return Normed().apply({"params": params, **state}, ids, mutable="batch_stats")
 
 
+@pytest.mark.slow
 def test_linens_batch_stats():
     variables = Normed().init(jax.random.key(0), IDS)
     params, state = variables["params"], {"batch_stats": variables["batch_stats"]}
@@ -100,6 +101,7 @@ def assert_equals_nnx_optimizer(model, objective, tx, batches):
     assert_close(trainer.opt_state(run), optimizer.opt_state, 1e-3, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(nnx, "SpectralNorm"), reason="needs Flax 0.12")
 def test_a_param_that_the_forward_pass_assigns_to():
     rngs = nnx.Rngs(0)
@@ -120,7 +122,7 @@ def test_a_lifted_transformation_assigns_nothing(wrap):
     assert "exact (closed form)" in trainer.explain(trainer.init(model), IDS)
 
 
-@pytest.mark.quick("labels")
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mask", "labels", "function", "ours", "two modules"])
 def test_masks_and_labels_that_are_nnx_states(kind):
     def flags(params):
@@ -147,6 +149,7 @@ def test_a_mask_that_is_a_dict_of_a_modules_parameters():
     assert_close(trainer.params(run).embedding[...], model.embedding[...] / 2)
 
 
+@pytest.mark.slow
 def test_evaluation_of_the_average_and_with_dropout_off():
     def evaluated(model, ids):
         model.eval()

@@ -46,7 +46,7 @@ def test_a_number_goes_to_a_neighbour_and_keeps_its_mean(dtype):
         assert abs(column.mean() - exact) < 0.01 * (high - low)
 
 
-@pytest.mark.quick("exact-bfloat16", "lazy-float16")
+@pytest.mark.quick("lazy-float16")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("mode", ["exact", "lazy"])
 def test_it_follows_float32_on_average(mode, dtype):
@@ -65,7 +65,7 @@ def test_it_follows_float32_on_average(mode, dtype):
     assert_close(seen, got["t"][:128].astype(np.float32), 0, 0)
 
 
-@pytest.mark.quick("True")
+@pytest.mark.slow
 @pytest.mark.parametrize("exact", [True, False])
 def test_it_repeats_across_a_resume(exact, tmp_path):
     trainer, other = (trainer_for(exact=exact, average=0.5) for _ in range(2))
@@ -79,6 +79,7 @@ def test_it_repeats_across_a_resume(exact, tmp_path):
     assert_close(*ends, 0, 0)
 
 
+@pytest.mark.slow
 def test_its_state_is_a_float32_loops():
     trainer = trainer_for()
     run = advance(trainer, trainer.init(weights("bfloat16")), BATCHES[:2])
@@ -91,7 +92,7 @@ def test_its_state_is_a_float32_loops():
     )
 
 
-@pytest.mark.quick("xla")
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["xla", "accelerator"])
 def test_each_back_end_rounds_alike(path, monkeypatch):
     def trained():
@@ -120,6 +121,7 @@ def test_on_a_mesh():
     assert ends[1] == pytest.approx(ends[0], rel=0.05)
 
 
+@pytest.mark.quick("nearest")
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
 def test_a_step_and_set_rows_hold_nothing_of_the_tables_size(rounding):
     trainer = sparse.Trainer(loss, TX, "t", rounding=rounding)

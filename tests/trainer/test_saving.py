@@ -183,7 +183,7 @@ def test_a_bucket(bucket):
     assert os.listdir(bucket / "x") == ["3"] and os.listdir() == ["bucket"]
 
 
-@pytest.mark.quick("new-old")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("whole", "other"),
     [("", None), ("new", ""), ("new", "old"), ("", "old"), ("", "new")],

@@ -30,7 +30,7 @@ def cosine(steps):
     return optax.sgd(optax.cosine_decay_schedule(0.3, steps), 0.9)
 
 
-@pytest.mark.quick("ours")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx",
     [
@@ -49,7 +49,7 @@ def test_it_takes_a_dense_loop_over_and_hands_it_back(tx, x64):
     assert_close((trainer.params(run), trainer.opt_state(run)), expected, 1e-8, 1e-8)
 
 
-@pytest.mark.quick("bare")
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda tx: tx, optax.chain], ids=["bare", "chain"])
 def test_imported_slots_with_a_count_for_each_parameter(wrap, tmp_path):
     tx, params = wrap(pytorch.adam(0.05, eps=1e-3)), start()
@@ -92,6 +92,7 @@ def test_a_state_that_does_not_fit_is_named():
             trainer.init(start(), opt_state=state)
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_under_other_constants_once_it_owes_nothing(tmp_path):
     short, long = (sparse.Trainer(loss, cosine(steps), "embed") for steps in (25, 1000))
     params, state, _ = densely(cosine(25), start(), BATCHES[:20])
@@ -118,6 +119,7 @@ def test_under_a_users_jit_a_run_that_owes_another_chain_gives_nan_and_then_rais
             trainer.params(run)
 
 
+@pytest.mark.slow
 def test_a_scalar_of_the_optimizers_state_costs_no_table():
     def tables_alive():
         return sum(x.shape == (ROWS + 1, 3) for x in jax.live_arrays())

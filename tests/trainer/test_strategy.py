@@ -51,7 +51,7 @@ MIXING = {
 }
 
 
-@pytest.mark.quick("True-lamb", "True-noise", "False-frozen rows")
+@pytest.mark.quick("True-lamb", "False-frozen rows")
 @pytest.mark.parametrize("name", MIXING)
 @pytest.mark.parametrize("exact", [True, False])
 def test_a_chain_that_mixes_rows_trains_densely_unless_the_table_is_named(name, exact, x64):
@@ -114,7 +114,7 @@ CHANGING = {
 }
 
 
-@pytest.mark.quick("True-skips*")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGING)
 @pytest.mark.parametrize("is_mixed", [False, True])
 def test_dense_and_sparse_steps_in_turn(name, is_mixed, monkeypatch, x64):

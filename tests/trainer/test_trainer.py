@@ -24,7 +24,7 @@ from optim_rules.dialects import keras
 pytestmark = pytest.mark.usefixtures("standard_promotion", "by_row")
 
 
-@pytest.mark.quick("tx0")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx",
     [
@@ -123,6 +123,7 @@ def test_duplicates_whose_sum_overflows_skip_the_step(exact):
     assert trainer.params(run)["t"].tolist() == [0, -5]
 
 
+@pytest.mark.slow
 def test_microbatches_and_aux():
     trainer = sparse.Trainer(
         lambda p, i: (loss(p, i), i.sum()), CHAIN, "embed", has_aux=True, microbatches=4
@@ -136,7 +137,7 @@ def test_microbatches_and_aux():
         trainer.step(trainer.init(start()), BATCHES[0, :7])
 
 
-@pytest.mark.quick("replay")
+@pytest.mark.slow
 @pytest.mark.parametrize("tx", [rules.adamw(0.05), optax.lion(0.01)], ids=["closed", "replay"])
 def test_rows_that_are_replaced_or_appended_start_afresh(tx, x64):
     ids, rows, trainer = np.array([0, 50]), normal(7, 2, 3), sparse.Trainer(loss, tx, "embed")
