@@ -129,7 +129,7 @@ class _Outbox(NamedTuple):
 def _on_device(
     visit: Visit, answer: Any, in_rounds: bool, shared: Any, tables: Any, shares: Sequence[Shares]
 ) -> tuple[Any, list[jax.Array]]:
-    (read, written) = tables
+    read, written = tables
     division = shares[0].division
     sends = shares[0].rows is not None
     lengths = [math.prod(x.extent) for x in shares]

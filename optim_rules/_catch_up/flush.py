@@ -132,8 +132,8 @@ def _oldest(clock: Clock, stamps: jax.Array) -> jax.Array:
 
 
 def _flush_within(shared: Tree, rows: Vectors) -> Vectors:
-    (lagging, first, last, matrix, structure) = shared
-    (*members, stamp) = rows
+    lagging, first, last, matrix, structure = shared
+    *members, stamp = rows
     take = functools.partial(lax.dynamic_slice, matrix, allow_negative_indices=False)
     time = lagging.clock.reached(stamp)
     place = (time - first).reshape(())

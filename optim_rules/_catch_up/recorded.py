@@ -34,7 +34,7 @@ class RecordedSeries(Motion):
     def __init__(self, idle: IdleStep, form: Sequence[Sum]) -> None:
         self._idle = idle
         self._replay = Replay(idle)
-        (self._update, *slots) = form
+        self._update, *slots = form
         self._fades = [row.get(i, ZERO) for i, row in enumerate(slots, 1)]
         self._linear = sorted({0, *(term for term in self._update if isinstance(term, int))})
         self._quotient = next((term for term in self._update if isinstance(term, Quotient)), None)

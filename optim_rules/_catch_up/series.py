@@ -158,7 +158,7 @@ class Series(Motion):
         return [sums.get(i, x) for i, x in enumerate(row)]
 
     def _multiply_up(self, clock: Clock, times: list[jax.Array]) -> list[jax.Array]:
-        (start, stop) = times
+        start, stop = times
         dtype = self._idle.dtype
         coast = self._coast
         steps = stop - start

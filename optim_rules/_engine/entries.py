@@ -17,7 +17,7 @@ from optim_rules._backends.movement import replicate, to_mesh
 from optim_rules._backends.operations import Entries, MapRows, Source, row_types, unchanged
 from optim_rules._engine.accesses import Access, Write
 from optim_rules._engine.expressions import Accumulation, Expression
-from optim_rules._engine.fusing import Fusion, Place, can_fuse, is_plain_gather
+from optim_rules._engine.fusing import Fusion, Place, can_fuse, is_plain_gather, stored_sources
 from optim_rules._engine.lookups import Lookup
 from optim_rules._jax import as_array, vary, varying_axes
 from optim_rules._program.folding import constant, fold, number_of
@@ -69,7 +69,9 @@ def rows_of(write: Write, lookup: Lookup, known: Values, by_row: Collection[Node
     """A row for each of `ids_of`. A bag's gradient need not be stored for each of its ids."""
     row = write.access.shape[lookup.axes :]
     rank = len(write.rows.shape)
-    if lookup.place is None and len(row) == 1 and can_fuse(write.rows):
+    is_vectors = lookup.place is None and len(row) == 1 and can_fuse(write.rows)
+    # To read several arrays of its size would cost more than to store it.
+    if is_vectors and stored_sources(write.rows, by_row) <= 1:
         fusion = Fusion(Place(write.rows, rank - 1), lambda x: is_plain_gather(x, by_row))
         zeros = {x: constant(x.aval, 0) for x in fusion.leaves.values()}
         saves_memory = fusion.gathers or any(

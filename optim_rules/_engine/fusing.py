@@ -7,27 +7,25 @@ read through an index.
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optim_rules._backends.dispatch import operations_of
-from optim_rules._backends.operations import Bags, Entries, MapRows, PoolRows
+from optim_rules._backends.operations import Entries
 from optim_rules._engine.accesses import as_read, fill_of
 from optim_rules._engine.row_axis import resized
-from optim_rules._program.graph import RESHAPES, UNCHANGED, Node, Values, applied, evaluate
+from optim_rules._program.graph import RESHAPES, UNCHANGED, Node, Values, applied, evaluate, ordered
 from optim_rules._program.row_function import RowFunction
 from optim_rules._rules.row import working_dtype
 from optim_rules._tree.nodes import Shape
 
-_ARITHMETIC = UNCHANGED | frozenset(
+ARITHMETIC = UNCHANGED | frozenset(
     "add add_any and clamp convert_element_type eq max min mul ne neg not or select_n sub".split()
 )
-_LONG_BAG = 256
-_MOVES = RESHAPES | {"transpose"}
+MOVES = RESHAPES | {"transpose"}
 
 
 class Place(NamedTuple):
@@ -109,15 +107,15 @@ class Fusion:
     def _row(self, place: Place, moves: Path) -> Node:
         node, axis = place
         is_whole = node.size == self.root.node.size and axis is not None
-        if is_whole and node.op in _ARITHMETIC:
+        if is_whole and node.op in ARITHMETIC:
             rows = [self._row(Place(x, axis if x.shape else None), moves) for x in node.operands]
             return resized(node, (1, self.width), rows)
-        if is_whole and node.op in _MOVES:
+        if is_whole and node.op in MOVES:
             operand = _operand_of(place)
             if node.op == "broadcast_in_dim" or operand.axis is not None:
                 return self._row(operand, (place, *moves))
         if is_whole and node.op == "dot_general" and not node.params["dimension_numbers"][0][0]:
-            product = applied(lambda x: x.astype(node.aval.dtype), _product(node))
+            product = applied(lambda x: x.astype(node.aval.dtype), product_of(node))
             return self._row(Place(product, axis), moves)
         row = node
         if node.op != "literal" or node.shape:
@@ -131,79 +129,21 @@ class Fusion:
         return applied(lambda x: jnp.broadcast_to(x, (1, self.width)), row)
 
 
-class Reduction(NamedTuple):
-    """A sum or a maximum over some axes of a fusion.
-
-    Attributes:
-        bags: nodes that say which rows go together, if the bags are ragged.
-    """
-
-    fusion: Fusion
-    axes: tuple[int, ...]
-    maximum: bool = False
-    bags: Bags | None = None
-
-    @property
-    def kept(self) -> list[int]:
-        """The axes that number the bags."""
-        node, axis = self.fusion.root
-        return [k for k in range(len(node.shape)) if k != axis and k not in self.axes]
-
-    @property
-    def sizes(self) -> list[int]:
-        return [self.fusion.root.node.shape[k] for k in self.kept]
-
-    def operation(self, known: Values, gathered: Mapping[Node, Entries]) -> MapRows | PoolRows:
-        root = self.fusion.root
-        order = self.kept + [k for k in range(len(root.entries)) if k not in self.kept]
-        row = applied(lambda x: x.astype(working_dtype(x.dtype)), self.fusion.output)
-        if root.axis in self.axes:
-            total = applied(lambda x: x.sum(1), row)
-            return MapRows(self.fusion.entries(total, order, known, gathered))
-        count = math.prod(self.sizes)
-        bags = jax.tree.map(lambda x: evaluate([x], known)[0], self.bags)
-        bags = bags or Bags.even(count, math.prod(root.entries) // count)
-        return PoolRows(self.fusion.entries(row, order, known, gathered), bags, self.maximum)
-
-    def finished(self, rows: jax.Array) -> jax.Array:
-        """Its value, from the result of its operation."""
-        axis = self.fusion.root.axis or 0
-        if self.bags:
-            return rows
-        if axis in self.axes:
-            return rows.reshape(*self.sizes, -1).sum(-1)
-        return jnp.moveaxis(rows.reshape(*self.sizes, -1), -1, sum(k < axis for k in self.kept))
-
-
-def reductions(
-    lookups: Collection[Node], by_row: Collection[Node], users: Mapping[Node, Sequence[Node | None]]
-) -> dict[Node, Reduction]:
-    """The poolings that can read their lookups' rows directly, since nothing else uses them."""
-
-    def is_gathered(node: Node) -> bool:
-        return node in lookups or is_plain_gather(node, by_row)
-
-    found: dict[Node, Reduction] = {}
-    for lookup in lookups:
-        own: dict[Node, Reduction] = {}
-        for end in _ends(lookup, users):
-            ways = _as_reduction(end, lookup, is_gathered) if end else iter(())
-            reduction = next(
-                (x for x in ways if lookup in (y[0].node for y in x.fusion.gathers)), None
-            )
-            if not (end and reduction):
-                break
-            own[end] = reduction
-        else:
-            found |= own
-    return found
-
-
 def can_fuse(node: Node) -> bool:
     """Whether an array is wide enough for it to pay, and lies whole on each device."""
     mesh = node.aval.sharding.mesh
     is_wide = jnp.issubdtype(node.aval.dtype, jnp.floating) and node.shape[-1:] > (1,)
     return is_wide and (mesh.size <= 1 or mesh.are_all_axes_manual)
+
+
+def stored_sources(node: Node, by_row: Collection[Node]) -> int:
+    """How many stored arrays of a node's own size its fusion would read."""
+
+    def is_inside(x: Node) -> bool:
+        return x.size == node.size and x.op in ARITHMETIC | MOVES
+
+    sources = (x for x in ordered([node], is_inside) if x.size == node.size and not is_inside(x))
+    return sum(not is_plain_gather(x, by_row) for x in sources)
 
 
 def is_plain_gather(node: Node, by_row: Collection[Node]) -> bool:
@@ -219,45 +159,6 @@ def _plainly_gathered(gather: Node, known: Values) -> Entries:
     array, *indices = map(jnp.asarray, evaluate(gather.operands, known))
     ids = access.lookup(1, indices).read_ids.ravel()
     return Entries.stored(array).reindexed(lambda _: ids)
-
-
-def _ends(node: Node, users: Mapping[Node, Sequence[Node | None]]) -> Iterator[Node | None]:
-    """The first users of an array that are not arithmetic on each of its elements."""
-    for user in dict.fromkeys(users[node]):
-        if user and user.op in _ARITHMETIC | _MOVES and user.size == node.size:
-            yield from _ends(user, users)
-        else:
-            yield user
-
-
-def _as_reduction(
-    node: Node, lookup: Node, is_gathered: Callable[[Node], bool]
-) -> Iterator[Reduction]:
-    """Each way to read a node as a reduction of an array that is as large as a lookup."""
-    for op in operations_of(node)[:1]:
-        if isinstance(op, PoolRows) and node.aval is not None:
-            fusion = Fusion(Place(op.entries.sources[0].array, 1), is_gathered)
-            yield Reduction(fusion, (0,), op.maximum, op.bags)
-        return
-    if node.op == "dot_general":
-        array = _product(node)
-        axes = tuple(range(len(node.shape), len(array.shape)))
-    elif node.op in ("reduce_sum", "reduce_max"):
-        array = node.operands[0]
-        axes = tuple(node.params["axes"])
-    else:
-        return
-    if array.size != lookup.size or not jnp.issubdtype(array.aval.dtype, jnp.floating):
-        return
-    for axis, width in enumerate(array.shape):
-        # One thread pools a bag, so a long one must not be the only one.
-        is_usable = (
-            node.op != "reduce_max"
-            if axis in axes
-            else node.size > width or array.size <= _LONG_BAG * width
-        )
-        if width == lookup.shape[-1] and is_usable:
-            yield Reduction(Fusion(Place(array, axis), is_gathered), axes, node.op == "reduce_max")
 
 
 def _operand_of(move: Place) -> Place:
@@ -276,7 +177,7 @@ def _operand_of(move: Place) -> Place:
     return Place(operand, tails.index(tail) if tail in tails else None)
 
 
-def _product(dot: Node) -> Node:
+def product_of(dot: Node) -> Node:
     """What a `dot_general` sums. It has the result's axes, and then the contracted ones."""
     contracted, batch = dot.params["dimension_numbers"]
 

@@ -27,7 +27,7 @@ from optim_rules._engine.accesses import Access, Write, fill_of
 from optim_rules._engine.entries import Part
 from optim_rules._engine.families import Family, Read
 from optim_rules._engine.frame import Frame, Listed
-from optim_rules._engine.fusing import Reduction
+from optim_rules._engine.pooling import Reduction
 from optim_rules._engine.requests import Request, alike, members_at
 from optim_rules._engine.sums import on_listed_rows
 from optim_rules._program.graph import Node, Values

@@ -20,10 +20,11 @@ from optim_rules._engine.entries import Added, unstacked
 from optim_rules._engine.families import Family
 from optim_rules._engine.finishing import finished
 from optim_rules._engine.frame import Frame
-from optim_rules._engine.fusing import can_fuse, reductions
+from optim_rules._engine.fusing import can_fuse
 from optim_rules._engine.hash_tables import after_placements
 from optim_rules._engine.opening import Loop
 from optim_rules._engine.planning import Plan
+from optim_rules._engine.pooling import reductions
 from optim_rules._engine.reads import look_up
 from optim_rules._engine.sums import add_up, term_entries
 from optim_rules._jax import false_after, vary, varying_axes

@@ -118,7 +118,7 @@ class RowSparse(metaclass=_NamesTheWayOut):
             values = jnp.concatenate([x.values, y.values])
             return listed_like(x._listing.and_of(y._listing), ids, values)
         table = jnp.asarray(other)
-        (entries, take, shares) = recipe_of(self)
+        entries, take, shares = recipe_of(self)
         if shares and Division.of(table) == shares.division:
             return exchange(functools.partial(_add_arrival, take), [shares], None, written=table)[0]
         groups = listing_of(self).groups

@@ -55,7 +55,7 @@ def check_arguments(rule: Rule, gradients: Tree, state: Tree, params: Tree) -> N
     if instances(RuleState, gradients):
         raise TypeError("update takes (grads, state, params), but its first argument is a state.")
     stored = _stored_slots(rule, state)
-    (paths, leaves, _) = flatten(gradients)
+    paths, leaves, _ = flatten(gradients)
     columns = {}
     for name in (*rule.slots, *rule.running, *sorted(stored.keys() & {ROW_MASK, STEP})):
         slot_paths, columns[name], _ = flatten(tree := stored[rule.stored_name(name)])

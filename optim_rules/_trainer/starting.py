@@ -89,7 +89,7 @@ def run_of(programs: Programs, dense: Run, tables: Paths) -> Run:
 
 def model_of(programs: Programs, params: Tree, model_state: Tree) -> tuple[Tree, Tree]:
     """A run's weights and rest."""
-    (weights, rest) = split(
+    weights, rest = split(
         _computing_in_float32(params) if programs.objective.is_widened else params
     )
     has_state = programs.objective.has_state

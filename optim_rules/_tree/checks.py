@@ -20,8 +20,8 @@ def leaves_like(reference: Tree, reference_name: str, tree: Tree, name: str) -> 
 
 
 def mismatch(reference: Tree, reference_name: str, tree: Tree, name: str) -> ValueError:
-    (ours, _, structure) = flatten(tree)
-    (theirs, _, expected) = flatten(reference)
+    ours, _, structure = flatten(tree)
+    theirs, _, expected = flatten(reference)
     missing = [path for path in theirs if path not in ours]
     if missing:
         problem = f"{missing} missing from {name}"

@@ -34,7 +34,7 @@ def nadam_moments(b1: Any, b2: Any, eps: Any, momentum_decay: Any) -> Optimizer:
         g: jax.Array, row: Row, b2: Any, eps: Any, mu_product: Any, **values: Any
     ) -> jax.Array:
         t = row.step_number
-        (g, mu, nu) = _moments(g, row, values["b1"], b2)
+        g, mu, nu = _moments(g, row, values["b1"], b2)
         now = momentum(t, **values)
         later = momentum(t + 1, **values)
         mean = g * ((1 - now) / (1 - mu_product)) + mu * (later / (1 - mu_product * later))
@@ -50,7 +50,7 @@ def radam_moments(b1: Any, b2: Any, eps: Any) -> Optimizer:
 
     def step(g: jax.Array, row: Row, b1: Any, b2: Any, eps: Any) -> jax.Array:
         t = row.step_number
-        (g, mu, nu) = _moments(g, row, b1, b2)
+        g, mu, nu = _moments(g, row, b1, b2)
         limit = 2 / (1 - b2) - 1
         rate = -jnp.log1p(jnp.asarray(b2 - 1, t.dtype))
         # limit - 2 * t * b2**t / (1 - b2**t), which as written costs float32 four digits.

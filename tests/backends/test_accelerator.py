@@ -81,6 +81,7 @@ def test_the_counts_can_fail():
     assert found == {"sort": 2, "while": 2, "open": 1, "table scatter": 1, "float addition": 1}
 
 
+@pytest.mark.quick("mean")
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 def test_ragged_bags_add_in_a_fixed_order(mode):
     def gradient(params, ids, offsets):

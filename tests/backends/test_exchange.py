@@ -117,7 +117,7 @@ def test_no_id_is_dropped():
     check("auto", optax.sgd(9.0, 0.5), batches=np.array(patterns, "int32"))
 
 
-@pytest.mark.quick("7-auto")
+@pytest.mark.slow
 @both_meshes
 @pytest.mark.parametrize("size", [1, 7])
 def test_a_batch_that_does_not_divide_evenly(size, kind):

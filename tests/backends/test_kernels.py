@@ -123,6 +123,7 @@ def test_an_operation_that_the_translator_lacks_takes_the_xla_path():
     assert_close(run(*arguments)[0][0], np.array([0, 0.5204999, 0.2763264]))
 
 
+@pytest.mark.quick("float16")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_rounding_to_16_bits_is_numpys(dtype):
     halves = np.arange(2**16, dtype="uint16").view(jnp.dtype(dtype))
@@ -136,7 +137,7 @@ def test_rounding_to_16_bits_is_numpys(dtype):
     )
 
 
-@pytest.mark.quick("[12]")
+@pytest.mark.quick("2")
 @pytest.mark.parametrize("seed", range(4))
 def test_groups_are_equal_on_each_path(seed):
     rows = [1, 9, 500, 10_000][seed]

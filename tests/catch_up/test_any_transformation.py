@@ -138,6 +138,7 @@ def test_unusual_transformations(case):
     assert_equals_dense(UNUSUAL[case], start(), skewed_ids(40), tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_tables_whose_steps_differ_only_by_an_index_keep_their_own_plans():
     def scaled(i):
         return optax.chain(
@@ -184,7 +185,7 @@ def test_several_rules_under_partition(x64):
     assert_close(got, train(tx, params, skewed_ids(50), two, None), 1e-8, 1e-8)
 
 
-@pytest.mark.quick("tx[02]")
+@pytest.mark.quick("tx2")
 @pytest.mark.parametrize("tx", [rules.sgd(0.1, 0.9), optax.sgd(0.1, 0.9), optax.lion(0.1)])
 def test_idle_rows_keep_moving_at_the_last_count(tx):
     batches, trainer = skewed_ids(12), sparse.Trainer(loss, tx, "embed")

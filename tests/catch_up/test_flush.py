@@ -14,7 +14,7 @@ from optim_rules.dialects import pytorch
 pytestmark = pytest.mark.usefixtures("standard_promotion", "by_row")
 
 
-@pytest.mark.quick("kernels-closed-shape0", "xla-replay-shape1")
+@pytest.mark.quick("xla-replay-shape1")
 @pytest.mark.parametrize("shape", [(10**8, 1), (10**6, 64)])
 @pytest.mark.parametrize("tx", [rules.adam(0.1), optax.lion(0.1)], ids=["closed", "replay"])
 def test_a_flush_works_in_place(tx, shape, cpu_backend):

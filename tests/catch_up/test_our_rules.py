@@ -190,6 +190,7 @@ def test_inside_partition_and_apply_if_finite(x64):
     assert_close(got, expected, 0, 1e-10)
 
 
+@pytest.mark.slow
 def test_reads_are_current_under_control_flow_and_stop_gradient(x64):
     def tangled(params, ids):
         table = params["embed"]
@@ -200,6 +201,7 @@ def test_reads_are_current_under_control_flow_and_stop_gradient(x64):
     assert_equals_dense(rules.sgd(0.1, 0.9), start(), skewed_ids(30), tangled, 1e-10)
 
 
+@pytest.mark.slow
 def test_an_injected_rate_under_a_rule_whose_rows_stand_still():
     tx = optax.inject_hyperparams(rules.rmsprop)(changing(0.1))
     assert_equals_dense(tx, start(), skewed_ids(20), tolerance=1e-4)

@@ -28,6 +28,7 @@ def modes(tx, **options):
     return [line.partition(", ")[2].partition(", generated")[0] for line in lines]
 
 
+@pytest.mark.quick("optax")
 @both_libraries
 def test_tables_with_one_step_form_a_group_whatever_their_lengths(library):
     tx = library.adamw(0.1, mask={name: name != "c" for name in SHAPES})
@@ -40,6 +41,7 @@ def test_other_constants_make_another_group():
     assert modes(rates)[:2] == ["exact (no catch-up), in a group of 2", "exact (replay)"]
 
 
+@pytest.mark.quick("2")
 @pytest.mark.parametrize("traces", [2, 20])
 def test_a_large_closed_form_gives_way_to_a_replay_with_no_ring(traces):
     tx = optax.chain(optax.adamw(0.1), *[optax.trace(0.5)] * traces)
@@ -75,3 +77,16 @@ def test_a_group_of_more_tables_than_one_call_takes_equals_dense_training(librar
     expected = train(optax.sgd(0.1, 0.9), params, batch, loss, None)[0]
     for got in on_each_path(lambda: train(library.sgd(0.1, 0.9), params, batch, loss, "t")[0]):
         assert_close(got, expected)
+
+
+def test_a_gradient_that_many_tables_share_is_not_computed_again_for_each():
+    def equations(count):
+        def loss(tables, ids):
+            return jnp.square(sum(table[ids] for table in tables)).mean()
+
+        trainer = sparse.Trainer(loss, optax.sgd(0.1), "*")
+        tables = [jax.ShapeDtypeStruct((90_000, 8), jnp.float32)] * count
+        text = str(jax.make_jaxpr(trainer.step)(jax.eval_shape(trainer.init, tables), np.arange(8)))
+        return text.count(" = ")
+
+    assert equations(16) < 2.2 * equations(8)

@@ -26,6 +26,7 @@ def test_a_transformation_that_mixes_rows_says_so(tx, reason):
         sparse.Trainer(loss, tx, "embed").init(start())
 
 
+@pytest.mark.quick("a mean")
 @pytest.mark.parametrize(
     "tx",
     [optax.clip_by_block_rms(0.01), optax.stateless_with_tree_map(lambda g, p: g / g.size)],

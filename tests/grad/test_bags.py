@@ -32,9 +32,7 @@ def sparsely(loss, tables="t"):
     return jax.jit(lambda *args: densify(sparse.value_and_grad(loss, tables)(*args)))
 
 
-@pytest.mark.quick(
-    "kernels-False-True-row0-sum", "kernels-False-True-row0-max", "kernels-True-True-row1-mean"
-)
+@pytest.mark.quick("kernels-False-True-row0-sum")
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 @pytest.mark.parametrize(
     ("ragged", "weighted", "row"), [(False, True, (5,)), (True, True, (70,)), (False, False, ())]
@@ -91,7 +89,7 @@ NOT_POOLED = {
 }
 
 
-@pytest.mark.quick("sum", "weights", "einsum", "clamped", "cond", "used twice")
+@pytest.mark.quick("clamped", "cond", "used twice")
 @pytest.mark.parametrize("kind", POOLED | NOT_POOLED)
 def test_a_model_that_pools_by_itself(kind):
     def loss(p, ids):
@@ -132,6 +130,7 @@ def test_second_derivatives_through_weighted_pooling():
     assert_close(got, jax.jvp(jax.grad(loss), [params], [params]), atol=1e-5)
 
 
+@pytest.mark.quick("xla", "accelerator")
 def test_a_maximum_goes_to_the_first_of_equals_and_keeps_nan(backend):
     table = jnp.array([[-1.0, -1.0], [-1.0, jnp.nan]])
     bag = lambda t: sparse.embedding_bag(t, jnp.array([-1, 0, 1]), mode="max")  # noqa: E731

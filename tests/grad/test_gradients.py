@@ -85,9 +85,7 @@ def sparse_as_dense(loss, tables, **options):
     return jax.jit(lambda *args: densify(sparse.value_and_grad(loss, tables, **options)(*args)))
 
 
-@pytest.mark.quick(
-    "index", "twice", "slices", "computed ids", "cond", "stop_gradient", "stray index", "stray fill"
-)
+@pytest.mark.quick("index", "slices", "computed ids", "stray fill")
 @pytest.mark.parametrize("kind", LOOKUPS)
 def test_equals_jax_grad_at_the_cost_of_the_rows(kind):
     loss, params = loss_of(LOOKUPS[kind]), {"t": normal(0, 9, 4), "w": normal(1)}

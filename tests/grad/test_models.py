@@ -90,6 +90,7 @@ def test_tied_weights_point_at_the_users_line():
         sparse.grad(loss, "embed")(Net(), BATCHES[0])
 
 
+@pytest.mark.slow
 def test_linen_with_train_state():
     class Model(nn.Module):
         @nn.compact

@@ -37,7 +37,7 @@ STACKED = {
 }
 
 
-@pytest.mark.quick("vmap", "strays")
+@pytest.mark.quick("vmap")
 @pytest.mark.parametrize("kind", STACKED)
 def test_a_stacked_table_costs_the_rows_read(kind):
     def loss(p, ids):

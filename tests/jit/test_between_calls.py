@@ -102,6 +102,7 @@ def test_its_type_is_no_read():
     assert jax.typeof(table) == jax.typeof(params()["embed"]) and table.is_unread
 
 
+@pytest.mark.quick("one step")
 @pytest.mark.parametrize("step", [STEP, in_a_scan], ids=["one step", "a scan"])
 def test_keeping_every_state_and_stepping_one_twice(step):
     def program(jit):
@@ -238,6 +239,7 @@ def test_a_callback_that_raises_loses_nothing(inner):
     assert_close(state, run(jax.jit(inner), start(), batches(3))[0])
 
 
+@pytest.mark.quick("a scan")
 @pytest.mark.parametrize("inner", [STEP, in_a_scan], ids=["one step", "a scan"])
 def test_an_interrupt_loses_nothing(inner, request):
     def interrupt(*_):

@@ -100,7 +100,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.quick("strays", "many forms", "remat", "bags", "embedding_bag", "equinox")
+@pytest.mark.quick("remat")
 @pytest.mark.parametrize("name", LOSSES)
 def test_lookups(name):
     tolerance = 1e-6 if name == "cast" else 1e-8
@@ -161,7 +161,7 @@ STRUCTURES = {
 }
 
 
-@pytest.mark.quick("steps-donated")
+@pytest.mark.slow
 @pytest.mark.parametrize("donated", [(), 0], ids=["kept", "donated"])
 @pytest.mark.parametrize("name", STRUCTURES)
 def test_loops(name, donated):
@@ -174,6 +174,7 @@ def test_steps_in_a_scan_follow_their_counts(name):
     assert_same(in_a_scan(optax_step(CHAINS[name])), lambda: start(CHAINS[name]))
 
 
+@pytest.mark.slow
 def test_a_rule_by_hand_with_a_rate_an_average_and_rows_that_are_set():
     def step(state, batch):
         (table, momentum, average), (ids, rate) = state, batch

@@ -92,6 +92,7 @@ def test_half_full_it_has_displaced_next_to_nothing(stride):
     assert (id_map.lookup(id_keys(raw)) < 0).mean() < 0.001
 
 
+@pytest.mark.quick("kernels")
 def test_an_id_is_admitted_at_its_min_count_and_no_sooner(backend):
     id_map, seen = IdMap(5000, min_count=3), collections.Counter()
     admit = jax.jit(lambda *x: IdMap.admit(*x))
@@ -130,6 +131,7 @@ def twice(id_map, keys):
     return id_map, (first, second, id_map.lookup(keys))
 
 
+@pytest.mark.quick("1-0", "2-0")
 @pytest.mark.parametrize("donated", [(), 0])
 @pytest.mark.parametrize("min_count", [1, 2])
 def test_under_sparse_jit_every_kept_map_is_jax_jits(min_count, donated):
@@ -173,7 +175,7 @@ def test_a_call_that_does_not_donate_costs_the_batch(min_count):
     assert not [x for x in compiled.as_text().splitlines() if "00000000" in x and " copy(" in x]
 
 
-@pytest.mark.quick("AxisType.Explicit")
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_on_a_mesh_it_is_replicated(kind):
     batches = id_keys(stream(5, 3, 40, 100))

@@ -28,6 +28,7 @@ CHAINS = {
 }
 
 
+@pytest.mark.quick("adagrad", "rowwise", "tf1", "averaged", "by size")
 @pytest.mark.parametrize("name", CHAINS)
 def test_rows_and_slots_start_afresh_and_nothing_else_changes(name):
     tx, ids = CHAINS[name], np.array([[1, -1], [2, 30]])
@@ -61,7 +62,7 @@ def crowded():
     return full
 
 
-@pytest.mark.quick("clipped adamw", "rowwise")
+@pytest.mark.quick("clipped adamw")
 @pytest.mark.parametrize("name", [x for x in CHAINS if x != "by size"])
 def test_a_step_with_a_map_goes_by_row(name):
     tx, id_map, keys = CHAINS[name], crowded(), sparse.id_keys(batches() - 2)
@@ -74,7 +75,7 @@ def test_a_step_with_a_map_goes_by_row(name):
     assert "replay" not in step.explain(state, keys[0])
 
 
-@pytest.mark.quick("0")
+@pytest.mark.slow
 @pytest.mark.parametrize("donated", [(), 0])
 def test_a_row_that_is_set_after_a_nan_has_reached_all_is_a_number_again(donated):
     tx = CHAINS["clipped adamw"]

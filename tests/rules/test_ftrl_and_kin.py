@@ -14,7 +14,7 @@ from optim_rules.dialects import fbgemm, pytorch
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
-@pytest.mark.quick("ftrl")
+@pytest.mark.slow
 @pytest.mark.parametrize("case", OTHER_RULES)
 def test_other_rules_equal_dense_training(case, x64):
     name, kwargs = OTHER_RULES[case]
@@ -23,6 +23,7 @@ def test_other_rules_equal_dense_training(case, x64):
     assert keeps_history(tx) == (case not in ("ftrl", "keras.ftrl", "radam", "decouple"))
 
 
+@pytest.mark.quick("False")
 @pytest.mark.parametrize("exact", [True, False])
 def test_l1_gives_exact_zeros(exact):
     def objective(params, ids):

@@ -99,7 +99,7 @@ def test_released_runs_open_whole_and_carry_on(name):
         assert_close(trainer.params(released.advance_run(name, run)), saved["later"])
 
 
-@pytest.mark.quick("orbax")
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["pickle", "orbax"])
 def test_files_that_the_first_release_wrote_carry_on(library):
     saved = pickle.loads((first_format.FOLDER / "first.pickle").read_bytes())

@@ -78,6 +78,7 @@ def test_another_optimizer_is_refused():
         sparse.upgrade(optax.adam(0.1), params, state)
 
 
+@pytest.mark.slow
 def test_a_run_of_this_format_opens_with_no_target_and_keeps_its_fingerprint():
     trainer = long_runs.trainer("ring, scheduled")
     run = advance(trainer, trainer.init(weights()), BATCHES[:3])

@@ -10,7 +10,9 @@ import optim_rules as rules
 from optim_rules.sparse import RowSparse
 
 
-@pytest.mark.quick("*-adamw", "kernels-caffe2.rowwise_adagrad", "kernels-keras.adam")
+@pytest.mark.quick(
+    "kernels-caffe2.rowwise_adagrad", "kernels-keras.adam", "xla-adamw", "accelerator-adamw"
+)
 @every_kind
 def test_apply_gradients_is_update_then_apply(name, backend):
     tx = rules.count_per_parameter(make(name)) if name == "pytorch.adam" else make(name)

@@ -27,6 +27,7 @@ def test_a_step_that_costs_the_table_warns_once(build):
     assert "all 99 rows of 'a'" in str(warning.message) and "sparse.jit" in str(warning.message)
 
 
+@pytest.mark.quick("tx1-sparse.accumulate", "tx2-sparse.labels")
 @pytest.mark.parametrize(
     ("tx", "way_out"),
     [

@@ -110,7 +110,7 @@ def test_a_param_that_the_forward_pass_assigns_to():
     assert_equals_nnx_optimizer(model, lambda m, i: jnp.sin(m(i)).sum(), tx, BATCHES[:20] % 9)
 
 
-@pytest.mark.quick("remat")
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [nnx.remat, nnx.jit], ids=["remat", "jit"])
 def test_a_lifted_transformation_assigns_nothing(wrap):
     def objective(model, ids):
@@ -175,6 +175,7 @@ def test_flags_stay_with_their_rows_through_every_edit(wrap):
         fixed.grow(fixed.init(jnp.ones(3)), "*", [1.0])
 
 
+@pytest.mark.slow
 def test_a_grown_embedding_knows_its_length():
     trainer = sparse.Trainer(lambda m, ids: m(ids).sum(), optax.sgd(1.0), "embedding")
     run = trainer.grow(trainer.init(nnx.Embed(3, 2, rngs=nnx.Rngs(0))), "*", np.ones((2, 2)))

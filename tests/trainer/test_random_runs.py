@@ -97,7 +97,7 @@ def draw(seed):
     return chain(pick([rules, optax])), chain(optax), mixes, loss, params, batches
 
 
-@pytest.mark.quick("3")
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(18))
 def test_a_random_run_equals_dense_optax(seed, monkeypatch):
     if seed % 3 == 2:  # Tables of odd length take dense steps beside the others.

@@ -122,6 +122,7 @@ def test_a_released_checkpoint_with_a_constant_beside_a_module_opens():
     assert got["scale"][...].tolist() == [3, 3]
 
 
+@pytest.mark.quick("MultiSteps")
 @pytest.mark.parametrize(
     "tx",
     [optax.MultiSteps(optax.sgd(1.0), 2), optax.chain(optax.apply_every(2), optax.sgd(0.5))],
@@ -168,6 +169,7 @@ def test_a_count_that_stops_while_a_schedule_still_changes(library, by_row):
     assert_close(got, densely(tx, params, batches, total, state)[0])
 
 
+@pytest.mark.quick("False")
 @pytest.mark.parametrize("injected", [False, True])
 def test_absent_rows_rest_while_pytorchs_momentum_is_zero(injected, by_row):
     build = optax.inject_hyperparams(pytorch.sgd) if injected else pytorch.sgd

@@ -33,6 +33,7 @@ def trainer_for(tx=TX, **options):
     return sparse.Trainer(loss, tx, "t", rounding="stochastic", **options)
 
 
+@pytest.mark.quick("float16")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_number_goes_to_a_neighbour_and_keeps_its_mean(dtype):
     x = np.array([1.001, -1.999, 0.3, 3e-7, -7e-6, 1000.3], np.float32)

@@ -44,7 +44,7 @@ def saved_steps(trainer, folder):
     return steps_in(trainer, trainer.restore(folder, PARAMS))
 
 
-@pytest.mark.quick("6-*")
+@pytest.mark.quick("6-1")
 @pytest.mark.parametrize("presses", [1, 2])
 @pytest.mark.parametrize("moments", [6, 40])
 def test_an_interrupt_at_any_moment(moments, presses, tmp_path, request):
@@ -208,6 +208,7 @@ def test_a_folder_of_the_third_format_even_in_mid_swap(whole, other, tmp_path):
     assert (place(whole) / "notes").read_text() == "mine"
 
 
+@pytest.mark.quick("optax")
 @pytest.mark.parametrize("library", [rules, optax], ids=["ours", "optax"])
 def test_slots_get_the_dtype_of_the_chain_that_restores_them(library, tmp_path):
     narrow, wide = (

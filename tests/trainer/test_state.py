@@ -61,6 +61,7 @@ def test_imported_slots_with_a_count_for_each_parameter(wrap, tmp_path):
     assert_close(trainer.params(run), densely(tx, params, BATCHES[:6], state=state)[0], 1e-4)
 
 
+@pytest.mark.slow
 def test_it_takes_an_nnx_optimizer_over_and_hands_it_back():
     @nnx.jit
     def step(model, optimizer, ids):
@@ -175,6 +176,7 @@ def test_a_run_at_a_rate_under_vmap_is_not_taken_for_a_restored_one():
     assert_close(jax.vmap(train)(jnp.array([1.0, 2.0])), np.array([[-1.5, -1], [-3, -2]]))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_a_dense_loops_and_resumes_bit_for_bit(tmp_path):
     tx, folder = optax.lion(0.01), tmp_path / "runs/last"
     trainer = sparse.Trainer(loss, tx, average=0.9)

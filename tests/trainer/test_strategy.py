@@ -21,6 +21,7 @@ def explained(trainer, run, batch):
     return dict(line.split(": ", 1) for line in trainer.explain(run, batch).splitlines())
 
 
+@pytest.mark.slow
 def test_a_table_is_a_leaf_that_is_read_only_by_row(by_row):
     def model(p, ids):
         rows = jax.lax.map(lambda i: p["scanned"][i], ids) + p["cast"].astype("float16")[ids]
@@ -51,7 +52,7 @@ MIXING = {
 }
 
 
-@pytest.mark.quick("True-lamb", "False-frozen rows")
+@pytest.mark.quick("False-frozen rows")
 @pytest.mark.parametrize("name", MIXING)
 @pytest.mark.parametrize("exact", [True, False])
 def test_a_chain_that_mixes_rows_trains_densely_unless_the_table_is_named(name, exact, x64):
@@ -65,6 +66,7 @@ def test_a_chain_that_mixes_rows_trains_densely_unless_the_table_is_named(name, 
         named.step(named.init(start()), batches[0])
 
 
+@pytest.mark.quick("False")
 @pytest.mark.parametrize("exact", [True, False])
 def test_labels_by_length_and_a_rule_that_mixes_only_one_tables_rows(exact, by_row):
     def labels(params):
@@ -92,6 +94,7 @@ def test_no_tables_no_example_and_a_named_table_that_is_not_one():
         (named := sparse.Trainer(loss, CHAIN, "w")).step(named.init(start()), BATCHES[0])
 
 
+@pytest.mark.slow
 def test_a_found_table_that_a_later_batch_reads_whole(by_row):
     def model(p, x):
         return jnp.sin(p["position"][: len(x)] * x).sum()

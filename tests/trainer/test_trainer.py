@@ -61,7 +61,7 @@ def test_a_metric_may_use_a_table_in_any_way():
     )
 
 
-@pytest.mark.quick("stock")
+@pytest.mark.slow
 @pytest.mark.parametrize("tx", [CHAIN, keras.adam(0.05)], ids=["stock", "dense dialect"])
 def test_lazy_leaves_absent_rows_but_not_their_average(tx):
     plain, averaging = (
@@ -111,6 +111,7 @@ def test_explain_names_what_costs_the_table(monkeypatch):
         assert expected in trainer.explain(trainer.init(start()), BATCHES[0])
 
 
+@pytest.mark.quick("False")
 @pytest.mark.parametrize("exact", [True, False])
 def test_duplicates_whose_sum_overflows_skip_the_step(exact):
     def linear(params, scale):

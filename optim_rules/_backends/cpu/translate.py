@@ -237,7 +237,7 @@ class Evaluation:
         column = self._number(indices[-1])
         if aval.ndim != 2 or rows.dtype != np.int32 or column is None:
             raise Untranslatable("a gather")
-        (length, width) = aval.shape
+        length, width = aval.shape
         first = int(column) // _SIDE * _SIDE
         if not 0 <= first <= width - _SIDE or block.lanes % _SIDE:
             raise Untranslatable("a gather")
@@ -256,7 +256,7 @@ class Evaluation:
 
     def _loop(self, loop: Instruction, block: Block) -> list[Any]:
         """Runs a whole `while` on one block, which so stays in registers."""
-        (condition, body) = _loop_programs(loop)
+        condition, body = _loop_programs(loop)
         params = dict(loop.params)
         split = params["cond_nconsts"]
         end = params["cond_nconsts"] + params["body_nconsts"]
