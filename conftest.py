@@ -3,6 +3,7 @@
 import collections
 import fnmatch
 import gc
+import itertools
 import os
 
 import jax
@@ -22,6 +23,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+_finished = itertools.count(1)
 
 
 def pytest_addoption(parser):
@@ -45,6 +47,13 @@ def pytest_collection_modifyitems(config, items):
     if not (config.getoption("--sweep") or config.getoption("-k") or names_cases):
         config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
         items[:] = [x for x in items if not x.get_closest_marker("slow")]
+
+
+def pytest_runtest_logfinish():
+    """Frees compiled programs. Each takes memory maps, of which Linux gives a process 65,530."""
+    if next(_finished) % 300 == 0:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

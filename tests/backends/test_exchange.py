@@ -165,6 +165,9 @@ READS = {
     ("case", "kind"), [(x, "explicit") for x in READS] + [(x, "auto") for x in ("max", "scan")]
 )
 def test_each_way_to_read(case, kind):
+    if kind == "explicit" and case in ("scan", "cond") and jax.__version_info__ < (0, 8):
+        pytest.skip("This JAX cannot take the dense gradient.")
+
     def loss(params, ids):
         return jnp.sin(READS[case](params["t"], ids, params["w"]) * params["w"]).mean()
 
