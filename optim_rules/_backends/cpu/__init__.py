@@ -75,6 +75,7 @@ def _generate(
     module = ir.Module()
     body = Code(module, "body", 4)
     handler = Code(module, compiler.HANDLER, 1)
+    started: list[Kernel] = []
 
     def begin(frame: Word, member: Word) -> Kernel:
         inputs, outputs = ffi.buffers(frame, member, operands, results)
@@ -90,6 +91,7 @@ def _generate(
 
     def count(member: Word, total: Word) -> list[Word]:
         kernel = begin(frame, member)
+        started.append(kernel)
         for x in kernel.results[: len(results) - len(kernel.overwritten())]:
             pages.advise_new(handler, x.data, x.length(len(x.shape)) * x.dtype.itemsize)
         total += kernel.start()
@@ -105,7 +107,7 @@ def _generate(
     firsts = handler.address_of(handler.builder.alloca(I64, (members + 1).value))
     firsts.store(0)
     (items,) = handler.loop(0, members, count, handler.word(0))
-    kernel = begin(frame, handler.word(0))
+    (kernel,) = started  # A loop's body is written once.
     function = handler.address_of(body.function)
     handler.call(threads.SHARE, frame, function, firsts, items, kernel.chunk)
     handler.finish()

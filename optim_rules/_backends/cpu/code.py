@@ -10,8 +10,12 @@ I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
 CACHE_LINE = 64
 
 
-def _operator(method: str, *leading: str) -> Callable[["Word", "Word | int"], "Word"]:
+def _operator(
+    method: str, *leading: str, neutral: int | None = None
+) -> Callable[["Word", "Word | int"], "Word"]:
     def apply(self: "Word", other: "Word | int") -> "Word":
+        if other == neutral:  # Writing an instruction takes longer than compiling it.
+            return self
         emit = getattr(self.code.builder, method)
         return Word(self.code, emit(*leading, self.value, self.code.word(other).value))
 
@@ -25,9 +29,9 @@ class Word:
     code: "Code"
     value: Any
 
-    __add__ = _operator("add")
+    __add__ = _operator("add", neutral=0)
     __sub__ = _operator("sub")
-    __mul__ = _operator("mul")
+    __mul__ = _operator("mul", neutral=1)
     __floordiv__ = _operator("sdiv")
     __rshift__ = _operator("lshr")
     __xor__ = _operator("xor")

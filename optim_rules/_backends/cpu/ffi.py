@@ -74,10 +74,11 @@ class Buffer:
         self.dtype = aval.dtype
         self.arithmetic = Arithmetic(self.code, aval.dtype)
         self.data = structure.field(_BUFFER_DATA).load()
-        self._dimensions = structure.field(_BUFFER_DIMENSIONS).load()
+        self._structure = structure
 
     def length(self, axes: int = 1) -> Word:
-        sizes = (self._dimensions.field(axis).load() for axis in range(axes))
+        dimensions = self._structure.field(_BUFFER_DIMENSIONS).load()
+        sizes = (dimensions.field(axis).load() for axis in range(axes))
         return math.prod(sizes, start=self.code.word(1))
 
     def __getitem__(self, i: Word | int) -> Word:
