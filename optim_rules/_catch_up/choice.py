@@ -22,6 +22,7 @@ from optim_rules._catch_up.powers import Decay, Power, is_steady
 from optim_rules._catch_up.recorded import RecordedSeries
 from optim_rules._catch_up.replay import LastStep, Replay
 from optim_rules._catch_up.series import Coast, Series, terms_needed
+from optim_rules._program.graph import ordered
 from optim_rules._rows.ids import split
 
 # A closed form is slow to compile if it interpolates Adam's quotient at more points than this, or
@@ -79,10 +80,12 @@ class CatchUp:
         self.idle = idle
         self.fades: dict[int, float] = {}
         form = closed_form(idle)
+        # A schedule's loop may take as many turns as the count, so it is never worked out again.
+        has_loop = any(x.op == "while" for x in ordered(idle.recorded))
         if LastStep.fits(idle):
             self.head = LastStep(idle)
             self.length = np.iinfo(np.int32).max
-        elif form is None or idle.run_time or not self._find_shortcut(form):
+        elif form is None or idle.run_time or has_loop or not self._find_shortcut(form):
             self.length = None
             self.keeps_history = True
             self.fades = {}

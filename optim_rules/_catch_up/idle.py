@@ -114,7 +114,9 @@ class IdleStep:
         names |= {x: f"column {k}" for k, x in enumerate(self.recorded) if x in self.run_time}
         for node in ordered(self.outputs, lambda node: node not in self.run_time):
             if node not in names:
-                options = [str(x) for _, x in node.settings if _shapes_result(x)]
+                # A captured array's one setting is its address. Its numbers are in the digest.
+                settings = () if node.op == "captured" else node.settings
+                options = [str(x) for _, x in settings if _shapes_result(x)]
                 facts = (
                     node.op,
                     str(getattr(node.aval, "dtype", "")),

@@ -19,7 +19,7 @@ from optim_rules._trainer import batches, editing, report, starting
 from optim_rules._trainer.chains import Chains
 from optim_rules._trainer.compiled import Layouts
 from optim_rules._trainer.contents import contents
-from optim_rules._trainer.donation import Donor, check_usable, take_back_buffers
+from optim_rules._trainer.donation import Donor, check_usable
 from optim_rules._trainer.finding import Finder
 from optim_rules._trainer.guard import Guard
 from optim_rules._trainer.lending import deferred_state
@@ -90,7 +90,6 @@ class Trainer:
         self._donor = Donor()
         self._guard = Guard(self._programs)
         self._layouts = Layouts(self._programs, self._donor)
-        self._is_inside_jit = False
         self._calls = itertools.count()
 
     @property
@@ -158,10 +157,10 @@ class Trainer:
     def opt_state(self, run: Run) -> Tree:
         """A copy of the state of `tx`, as a dense loop would hold it now.
 
-        A slot costs its table only if it is read, or is still alive at the next step.
+        On one CPU device, a slot costs its table only if it is read, or is alive at the next step.
         """
         run = self._checked(run)
-        if self._is_inside_jit:  # That jit may donate the run, and nothing would tell us.
+        if is_tracing():
             state = self._layouts.of(run).opt_state(run)
         else:
             state = deferred_state(run, self._programs.ledger(run))
@@ -212,9 +211,10 @@ class Trainer:
     ) -> Run:
         """The run that an earlier release saved as its own tree, under the same chain.
 
-        Such a file cannot show whether the chain's constants are the same. One of this release
-        can, by its `state.fingerprint_else_upgrade`. That may also change with the release of JAX
-        or Optax; to open the run all the same, set it to None first.
+        Such a file cannot show whether the chain's constants are the same, nor under `average=`
+        whether the mode is. One of this release can, by its `state.fingerprint_else_upgrade`. That
+        may also change with the release of JAX or Optax; to open the run all the same, set it to
+        None first.
 
         Args:
             saved: a pickle's objects, or the plain tree that Orbax or
@@ -267,9 +267,6 @@ class Trainer:
         return "\n".join(lines.value) or "There is no table, and no large leaf."
 
     def _checked(self, run: Run, averaged: bool = False) -> Run:
-        if is_tracing():
-            self._is_inside_jit = True
-            take_back_buffers()
         is_known = run is not None and run is self._donor.last and not averaged
         return check_usable(run) if is_known else self._guard.checked(run, averaged=averaged)
 

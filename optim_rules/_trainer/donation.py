@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,17 +9,8 @@ import jax
 
 from optim_rules._interrupts import uninterrupted
 from optim_rules._jax import Jitting, PyTreeDef
-from optim_rules._jit.versions import Version
 from optim_rules._state import Run
 from optim_rules._tree.paths import Tree
-
-# The versions whose deferred arrays still use the buffers of some run.
-lent: weakref.WeakSet[Version] = weakref.WeakSet()
-
-
-def take_back_buffers() -> None:
-    while lent:
-        lent.pop().leave()
 
 
 class Donor:
@@ -52,7 +42,6 @@ class Donor:
         return _Jitted(jax.jit(flat, donate_argnums=0, **options))
 
     def call(self, jitted: "_Jitted", *args: object) -> tuple[Run, Tree]:
-        take_back_buffers()
         results = itertools.starmap(jitted.function, [args])
         if jitted.runs_python:
             with uninterrupted():

@@ -2,40 +2,35 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from optim_rules._catch_up.choice import Table
-from optim_rules._catch_up.tables import Lagging
 from optim_rules._engine.costs import LARGE
 from optim_rules._jit.deferred import DeferredArray
 from optim_rules._jit.versions import Version
 from optim_rules._state import Run
-from optim_rules._trainer.donation import lent
 from optim_rules._trainer.ledger import Ledger, leaves_of, with_leaves
 from optim_rules._trainer.optimizer import dense_state
 from optim_rules._tree.paths import Tree
 
 
 def deferred_state(run: Run, ledger: Ledger) -> Tree:
-    """A run's optimizer state, whose large arrays share the run's buffers until they are read.
-
-    Any that are still alive when a run's memory is next reused get their copies then.
-    """
-
-    def version_of(lagging: Lagging) -> Version:
-        clock = jax.tree.map(jnp.copy, lagging.with_tables([]))
-        version = Version(clock.with_tables(lagging.tables), steps_left=0)
-        lent.add(version)
-        return version
-
-    versions = [*map(version_of, ledger.unpack(run))]
+    """A copy of a run's optimizer state, whose slots catch up only if they are read."""
+    versions = [Version(jax.tree.map(_copied, x), steps_left=0) for x in ledger.unpack(run)]
     leaves = [*map(jnp.asarray, leaves_of(run))]
     for i in range(len(jax.tree.leaves(run.stored)), len(leaves)):
-        x = leaves[i]
         if i in ledger.held:
             _, lagging, table, member = ledger.held[i]
-            leaves[i] = DeferredArray(versions[lagging], table, member, jax.typeof(x))
-        elif x.size >= LARGE:
-            leaves[i] = DeferredArray(version_of(Lagging([Table([x])], 1)), 0, 0, jax.typeof(x))
+            leaves[i] = DeferredArray(versions[lagging], table, member, jax.typeof(leaves[i]))
         else:
-            leaves[i] = jnp.copy(x)
+            leaves[i] = _copied(leaves[i])
     return dense_state(with_leaves(run, leaves).state)
+
+
+def _copied(x: jax.Array) -> jax.Array:
+    """A copy, which on one CPU device is made only if it is alive when `x` is next donated.
+
+    It shares the memory of a NumPy view, and XLA does not write memory that has such a view.
+    """
+    if x.size < LARGE or [device.platform for device in x.devices()] != ["cpu"]:
+        return jnp.copy(x)
+    return jax.device_put(np.asarray(x), x.sharding if x.committed else None, may_alias=True)

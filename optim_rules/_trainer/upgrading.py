@@ -48,6 +48,8 @@ def upgrade(tx: optax.GradientTransformation, params: Tree, state: Tree) -> tupl
     Returns:
         The parameters, with every row up to date, and a state like that of `tx.init`.
     """
+    if _is_of_this_format(state):
+        raise TypeError("This is the state of a Trainer's run. Give the whole run to that Trainer.")
     weights, rest = jax.tree.map(jnp.array, split(params))
     chain = Chain(optax.with_extra_args_support(tx), exact=True, average=None)
     weights, state, _ = _as_dense(chain, weights, by_path(state))
@@ -57,14 +59,23 @@ def upgrade(tx: optax.GradientTransformation, params: Tree, state: Tree) -> tupl
 def upgraded_run(
     programs: Programs, saved: Tree, params: Tree, batch: Tree, model_state: Tree
 ) -> Run:
+    if _entry(saved, "stored") is None:
+        raise TypeError(
+            f"saved must be a run's tree, got a {type(saved).__name__} with no `stored`. Read a "
+            "file first, with no target. For a folder of trainer.save, use trainer.restore."
+        )
     leaves = by_path(saved)
     state = below("state", leaves)
-    weights, rest = jax.tree.map(jnp.asarray, starting.model_of(programs, params, model_state))
+    weights, rest = jax.tree.map(_as_array, starting.model_of(programs, params, model_state))
     weights = _restored(weights, below("stored", leaves))
     rest = _restored(rest, below("rest", leaves))
     chain = programs.chains.for_model(weights, rest, state)
-    clock = _entry(_entry(saved, "state"), "clock")
-    if isinstance(clock, Mapping) and "spoiled" in clock:  # It is of today's format.
+    if below("stamps", state) and not chain.has_stamps:
+        raise ValueError(
+            "This run was saved in exact mode or with average=, so its rows may owe steps. Upgrade "
+            "it with such a Trainer, and give this one's init its params and opt_state."
+        )
+    if _is_of_this_format(_entry(saved, "state")):
         dense = Run(weights, rest, _restored(chain.init(weights), below("inner", state)))
         run = starting.run_of(programs, dense, below("stamps", state))
         fingerprint = {
@@ -76,6 +87,16 @@ def upgraded_run(
     if batch is None and programs.finder.tables is None:
         return starting.run_of(programs, dense, tables)
     return starting.started(programs, dense, batch)
+
+
+def _as_array(x: jax.Array | jax.ShapeDtypeStruct) -> jax.Array:
+    is_type = isinstance(x, jax.ShapeDtypeStruct)
+    return jnp.zeros(x.shape, x.dtype, device=x.sharding) if is_type else jnp.asarray(x)
+
+
+def _is_of_this_format(state: Tree) -> bool:
+    clock = _entry(state, "clock")
+    return isinstance(clock, Mapping) and "spoiled" in clock
 
 
 def _entry(tree: Tree, name: str) -> Tree:

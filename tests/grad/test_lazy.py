@@ -135,3 +135,18 @@ def test_float16_entries_whose_sum_overflows():
         0,
         -78.125,
     ]
+
+
+@pytest.mark.parametrize(("is_listed", "expected"), [(False, 0.0), (True, -0.5)])
+def test_a_row_that_is_read_without_a_gradient_stands_still(is_listed, expected):
+    def loss(params, ids):
+        trained, target = params["t"][ids[0]], params["t"][ids[1]]
+        return (trained * jax.lax.stop_gradient(target)).sum() + (
+            0 * target.sum() if is_listed else 0
+        )
+
+    trainer = sparse.Trainer(loss, optax.sgd(1.0, 0.5), "t", exact=False)
+    run = trainer.init({"t": jnp.ones((8, 2))})
+    for ids in ([3, 5], [5, 3]):
+        run, _ = trainer.step(run, jnp.array(ids))
+    assert trainer.params(run)["t"][3, 0] == expected

@@ -89,3 +89,25 @@ def test_a_run_of_this_format_opens_with_no_target_and_keeps_its_fingerprint():
         other.upgrade(plain, weights())
     unmarked = run._replace(state=run.state._replace(fingerprint_else_upgrade=None))
     assert_close(trainer.upgrade(jax.device_get(unmarked), weights()), run, 0, 0)
+
+
+def test_an_upgrade_that_cannot_be_made_names_the_cause():
+    tx, old = RUNS["momentum"][0], saved("momentum", "pickle")
+    exact, lazy = (sparse.Trainer(loss, tx, "t", exact=x) for x in (True, False))
+    new = exact.init(weights())
+    for run in (old, saved("momentum", "msgpack"), new):
+        with pytest.raises(ValueError, match="saved in exact mode"):
+            lazy.upgrade(run, weights())
+    for unread in ("runs/42", b"bytes"):
+        with pytest.raises(TypeError, match="Read a file first"):
+            exact.upgrade(unread, weights())
+    with pytest.raises(TypeError, match="the whole run"):
+        sparse.upgrade(tx, new.stored, new.state)
+
+
+@pytest.mark.slow
+def test_the_parameters_may_be_only_their_types():
+    trainer = long_runs.trainer("momentum")
+    run = trainer.upgrade(saved("momentum", "pickle"), jax.eval_shape(weights))
+    dense = densely(RUNS["momentum"][0], weights(), BATCHES[:SAVED], loss)[0]
+    assert_close(trainer.params(run), dense, 1e-4, 1e-5)

@@ -109,6 +109,25 @@ def test_a_run_goes_on_under_other_constants_once_it_owes_nothing(tmp_path):
         long.step(pickle.loads(unflushed), BATCHES[0])
 
 
+@pytest.mark.quick("array")
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        pytest.param(lambda count: jnp.array([0.1, 0.05, 0.01])[count // 4], id="array"),
+        pytest.param(
+            lambda count: jax.lax.fori_loop(0, count, lambda _, x: x * 0.9, 0.1), id="loop"
+        ),
+    ],
+)
+def test_a_schedule_of_ones_own_goes_by_row_and_resumes_unflushed(schedule):
+    tx = optax.chain(optax.add_decayed_weights(0.1), optax.sgd(schedule, 0.9))
+    first, second = (sparse.Trainer(loss, tx, "embed") for _ in range(2))
+    run = advance(first, first.init(start()), BATCHES[:6])
+    assert "dense step" not in first.explain(run, BATCHES[0])
+    run = advance(second, pickle.loads(pickle.dumps(run)), BATCHES[6:20])
+    assert_close(second.params(run), densely(tx, start(), BATCHES[:20])[0], 1e-4, 1e-5)
+
+
 def test_under_a_users_jit_a_run_that_owes_another_chain_gives_nan_and_then_raises():
     fast, slow = (sparse.Trainer(loss, optax.sgd(rate, 0.9), "embed") for rate in (1.0, 0.1))
     run = advance(fast, fast.init(start()), BATCHES[:2])
@@ -122,18 +141,21 @@ def test_under_a_users_jit_a_run_that_owes_another_chain_gives_nan_and_then_rais
 
 @pytest.mark.slow
 def test_a_scalar_of_the_optimizers_state_costs_no_table():
-    def tables_alive():
-        return sum(x.shape == (ROWS + 1, 3) for x in jax.live_arrays())
+    def buffers_alive():
+        return {x.unsafe_buffer_pointer() for x in jax.live_arrays() if x.shape == (10_001, 3)}
 
-    first = start() | {"embed": jnp.ones((ROWS + 1, 3))}
+    first = start() | {"embed": jnp.ones((10_001, 3))}
     trainer = sparse.Trainer(loss, optax.adam(0.1), "embed")
     run = advance(trainer, trainer.init(first), BATCHES[:3])
-    before = tables_alive()
+    before = buffers_alive()
+    assert trainer.opt_state(run)[0].count == 3
+    run = advance(trainer, run, BATCHES[3:4])
     state = trainer.opt_state(run)
-    assert state[0].count == 3 and tables_alive() == before
-    in_own_jit = trainer.opt_state(advance(trainer, run, BATCHES[3:5]))
-    jax.jit(trainer.step, donate_argnums=0)(trainer.last_run, BATCHES[5])
-    for got, steps in ((state, 3), (in_own_jit, 5)):
+    assert buffers_alive() == before
+    in_own_jit = trainer.opt_state(advance(trainer, run, BATCHES[4:5]))
+    double = jax.jit(lambda run: jax.tree.map(lambda x: x + x, run), donate_argnums=0)
+    jax.block_until_ready(double(trainer.last_run))
+    for got, steps in ((state, 4), (in_own_jit, 5)):
         assert_close(got, densely(optax.adam(0.1), first, BATCHES[:steps])[1], 1e-4)
 
 

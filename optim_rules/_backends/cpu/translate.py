@@ -66,7 +66,9 @@ def _sizes(program: Program) -> Iterator[int]:
 @functools.lru_cache(maxsize=64)
 def _loop_programs(loop: Instruction) -> list[Program]:
     programs = [program_of(dict(loop.params)[key]) for key in ("cond_jaxpr", "body_jaxpr")]
-    if any(i.op in REDUCTIONS for program in programs for i in program.instructions):
+    condition = programs[0].instructions[programs[0].outputs[0]]
+    has_reduction = any(i.op in REDUCTIONS for program in programs for i in program.instructions)
+    if has_reduction or condition.size > 1:
         raise Untranslatable("a loop whose blocks are not independent")
     return programs
 
