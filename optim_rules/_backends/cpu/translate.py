@@ -137,7 +137,8 @@ class Evaluation:
         length = len(self._program.instructions)
         if has_loop(self._program) and length < 2 * _LONG_PROGRAM:
             return 4 * _register_lanes()
-        return BLOCK if length < _LONG_PROGRAM else 2 * _register_lanes()
+        # AVX-512 has twice as many registers, too.
+        return BLOCK if length < _LONG_PROGRAM or _register_lanes() == 16 else 16
 
     def _needed(self) -> list[int]:
         needed = set(self._program.outputs)
