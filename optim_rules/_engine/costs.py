@@ -4,6 +4,7 @@ The costs are in nanoseconds, and were fitted to steps on two CPU cores. They ar
 is timed, so that a run repeats.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from optim_rules._backends.dispatch import expects_kernels
@@ -17,6 +18,8 @@ _IN_CACHE, _IN_MEMORY = 0.15, 0.45  # To read or write an element.
 _CACHE = 2**24  # In elements.
 _SCATTERED, _SUMMED = 0.4, 0.25  # To add an element to a dense gradient: by XLA, and by a kernel.
 _KERNEL = 3000  # To call those of a lookup and of its gradient.
+_TABLE = 15_000  # To pass a table's buffers to a step, and to call kernels on them.
+_GROUPED = 7  # To find an id's duplicates.
 _REPLAYED_ROW = 3
 _REPLAYED_ELEMENT = 0.5
 _SERIES_TERM = 5  # For one stamp and one step of a ring.
@@ -42,6 +45,14 @@ _BY_HEAD: dict[type, _Listed] = {
 def scatter_is_faster(elements: int) -> bool:
     """Whether XLA builds a dense gradient from so many elements sooner than a kernel does."""
     return elements * _SCATTERED < _KERNEL
+
+
+def joined_is_faster(entries: Sequence[int]) -> bool:
+    """Whether kernels step tables with so many entries each sooner as one table.
+
+    That spares what each costs by itself, but leaves all the duplicates to one thread.
+    """
+    return sum(entries) * _GROUPED <= len(entries) * _TABLE
 
 
 def best_ring(catch_up: CatchUp, rows: int, entries: int) -> int | None:

@@ -1,6 +1,7 @@
 """The entries that a step adds to a table: their ids, and their rows."""
 
 import functools
+import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from optim_rules._jax import as_array, vary, varying_axes
 from optim_rules._program.folding import constant, fold, number_of
 from optim_rules._program.graph import Node, Values, evaluate
 from optim_rules._program.row_function import trace_rows
-from optim_rules._rows.ids import group
+from optim_rules._rows.ids import group, joined_ids
 
 Part = Write | Accumulation
 
@@ -96,7 +97,7 @@ def joined(added: Sequence[Added], division: Division | None = None) -> Added:
     """Several lists of entries as one."""
     ids = [x.ids for x in added]
     if division is None:
-        return Added(jnp.concatenate(ids), _concatenated([x.entries for x in added]))
+        return Added(jnp.concatenate(ids), concatenated([x.entries for x in added]))
     return Added(division.joined(ids), Entries.stored(division.joined([x.rows for x in added])))
 
 
@@ -143,7 +144,7 @@ def entries_of(
             if own_ids is not ids:
                 entries = entries.reindexed(functools.partial(_only, own_ids >= 0))
             parts.append(entries)
-        inflows.append(_concatenated(parts))
+        inflows.append(concatenated(parts))
     if len(inflows) > 1:
         return Entries.composed(trace_rows(unchanged, None, row_types(inflows)), inflows)
     return inflows[0] if inflows else None
@@ -153,29 +154,30 @@ def _only(is_kept: jax.Array, index: jax.Array) -> jax.Array:
     return jnp.where(is_kept, index, -1)
 
 
-def _concatenated(parts: Sequence[Entries | int]) -> Entries:
+def concatenated(parts: Sequence[Entries | int]) -> Entries:
     """Joins rows end to end. An integer stands for so many rows of zeros."""
-    if len({x.function.program for x in parts if isinstance(x, Entries)}) > 1:
+    functions = [x.function for x in parts if isinstance(x, Entries)]
+    if len({(x.program, *map(id, x.scalars)) for x in functions}) > 1:
         parts = [_plain(x) if isinstance(x, Entries) else x for x in parts]
     first = next(x for x in parts if isinstance(x, Entries))
     if len(parts) == 1:
         return first
     sources = []
     for k in range(len(first.sources)):
-        arrays: list[jax.Array] = []
-        indices = []
-        for part in parts:
-            if isinstance(part, int):
-                indices.append(jnp.full(part, -1, np.int32))
-                continue
-            source = part.sources[k]
-            indices.append(_moved(source.positions, len(source.array), sum(map(len, arrays))))
-            arrays.append(source.array)
-        sources.append(Source(jnp.concatenate(arrays), jnp.concatenate(indices)))
+        arrays = [x.sources[k].array for x in parts if isinstance(x, Entries)]
+        indices = [
+            jnp.full(x, -1, np.int32) if isinstance(x, int) else x.sources[k].positions
+            for x in parts
+        ]
+        lengths = (0 if isinstance(x, int) else len(x.sources[k].array) for x in parts)
+        rows = itertools.starmap(
+            range, itertools.pairwise(itertools.accumulate(lengths, initial=0))
+        )
+        sources.append(Source(jnp.concatenate(arrays), joined_ids(indices, [*rows])))
     return first._replace(sources=tuple(sources))
 
 
-def _moved(index: jax.Array, length: int, start: jax.Array | int) -> jax.Array:
+def _moved(index: jax.Array, length: int, start: jax.Array) -> jax.Array:
     """An index into an array of this length, for when that is part of a longer one."""
     return jnp.where((index >= 0) & (index < length), index + start, -1)
 

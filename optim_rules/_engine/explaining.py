@@ -45,7 +45,8 @@ def described(
     if catch_up or mode == "exact":
         facts[0] += f" ({catch_up.description if catch_up else 'no catch-up'})"
     if len(group.families) > 1:
-        facts.append(f"in a group of {len(group.families)}")
+        layout = " that is kept as one table" if group.is_joined else ""
+        facts.append(f"in a group of {len(group.families)}{layout}")
     program, scalars = family.step.program
     is_kernel = has_kernel(RowFunction(program, tuple(x.aval for x in scalars)))
     facts.append("generated kernel" if is_kernel and (division or not is_on_mesh) else "XLA")

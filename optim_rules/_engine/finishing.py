@@ -13,7 +13,7 @@ from optim_rules._backends.operations import Entries
 from optim_rules._catch_up.tables import Lagging
 from optim_rules._engine.absence import Absence
 from optim_rules._engine.commits import Commit, ListedRows
-from optim_rules._engine.entries import Added, entries_of
+from optim_rules._engine.entries import Added, concatenated, entries_of
 from optim_rules._engine.families import Family
 from optim_rules._engine.frame import Frame
 from optim_rules._engine.planning import Group
@@ -49,20 +49,27 @@ def finished(frame: Frame, group: Group, scalars: Scalars) -> tuple[Commit, Lagg
     step = group.families[0].step
     assert step is not None
     delay = false_after(frame.results) if frame.results else None
-    work = [_work(frame, family, delay) for family in group.families]
+    work = [_work(frame, families, delay) for families in group.tables]
     later = after.clock.now if after.clock else None
     return Commit(lagging.among([]), later, step.function(frame.known), work, to_spoil), after
 
 
-def _work(frame: Frame, family: Family, delay: jax.Array | None) -> ListedRows | Shares | None:
-    assert family.step is not None
-    if family in frame.plan.exchanged:
-        return _shares(frame, family, frame.plan.exchanged[family])
-    if family not in frame.listed:
+def _work(
+    frame: Frame, families: Sequence[Family], delay: jax.Array | None
+) -> ListedRows | Shares | None:
+    """What to step in the table that has these families."""
+    first = families[0]
+    if first in frame.plan.exchanged:
+        return _shares(frame, first, frame.plan.exchanged[first])
+    if first not in frame.listed:
         return None
-    ids, groups, fetched = frame.listed[family]
-    added = frame.entries(family, family.step.parts)
-    work = ListedRows(groups, entries_of(family.step, ids, added), fetched)
+    parts = []
+    for family in families:
+        assert family.step is not None
+        added = frame.entries(family, family.step.parts)
+        parts.append(entries_of(family.step, frame.listed[family].ids, added))
+    entries = concatenated([x for x in parts if x]) if any(parts) else None
+    work = ListedRows(frame.listed[first].groups, entries, frame.listed[first].fetched)
     return work if delay is None else work.after(delay)
 
 

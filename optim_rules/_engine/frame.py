@@ -32,6 +32,7 @@ from optim_rules._engine.lookups import Lookup
 from optim_rules._engine.planning import Group, Plan
 from optim_rules._program.graph import Node, Values
 from optim_rules._rows.ids import group as group_ids
+from optim_rules._rows.ids import joined_ids, split
 
 
 class Listed(NamedTuple):
@@ -40,13 +41,15 @@ class Listed(NamedTuple):
     Attributes:
         ids: those of each write, in order. Under None are rows that the batch need not have
             touched, but that must not fall further behind.
-        groups: the duplicates among all those ids.
+        groups: the duplicates among all those ids, and among those of any joined tables.
         fetched: the distinct rows' current values.
+        holder: the part of `groups.holder` that is for its own ids.
     """
 
     ids: dict[Part | None, jax.Array]
     groups: IdGroups
     fetched: Fetched
+    holder: jax.Array
 
 
 @dataclasses.dataclass
@@ -97,6 +100,13 @@ class Frame:
         held = self.plan.held[position]
         return self.laggings[held.lagging].among([held.table]), held.member
 
+    def joined_rows(self, family: Family, member: int = 0) -> range | None:
+        """Where a member lies in a table that it shares with other families, if it does."""
+        held = self.plan.held.get(family.arguments[member])
+        if held is None or held.start is None:
+            return None
+        return range(held.start, held.start + family.num_rows)
+
     def lookup(self, family: Family, access: Access) -> Lookup:
         """The ids that a gather or a scatter uses, as numbers of the family's rows."""
         if (family, access) not in self.lookups:
@@ -139,19 +149,30 @@ class Frame:
         added = joined(parts, division)
         return Shares(added.ids, added.rows, division, family.extent)
 
-    def list_rows(self, group: Group, families: Sequence[Family]) -> None:
-        """Finds the distinct rows that the step of these families will write, and fetches them."""
-        new = (x for x in families if x not in self.listed and x not in self.plan.exchanged)
-        ids = {family: self._to_list(family, group) for family in new}
-        ids = {family: own for family, own in ids.items() if own}
-        if not ids:
+    def list_rows(self, group: Group, families: Collection[Family]) -> None:
+        """Finds the distinct rows that the step of these families will write, and fetches them.
+
+        Joined families are listed together, or not yet.
+        """
+        new = {x for x in families if x not in self.listed and x not in self.plan.exchanged}
+        tables = {k: own for k, own in enumerate(group.tables) if new.issuperset(own)}
+        ids = {x: self._to_list(x, group) for own in tables.values() for x in own}
+        tables = {k: own for k, own in tables.items() if any(ids[x] for x in own)}
+        if not tables:
             return
-        vectors = (jnp.concatenate([*x.values()]) for x in ids.values())
-        groups = group_ids(vectors, [x.num_rows for x in ids])
-        lagging = self.laggings[self.plan.groups.index(group)].among(map(group.families.index, ids))
-        fetched = lagging.fetch_for_step(groups)
-        for family, own_groups, own_rows in zip(ids, groups, fetched):
-            self.listed[family] = Listed(ids[family], own_groups, own_rows)
+        vectors = (self._in_table({x: ids[x] for x in own}) for own in tables.values())
+        groups = group_ids(vectors, [sum(x.num_rows for x in own) for own in tables.values()])
+        lagging = self.laggings[self.plan.groups.index(group)].among(tables)
+        for own, own_groups, rows in zip(tables.values(), groups, lagging.fetch_for_step(groups)):
+            sizes = [sum(map(len, ids[family].values())) for family in own]
+            for family, holder in zip(own, split(own_groups.holder, sizes)):
+                self.listed[family] = Listed(ids[family], own_groups, rows, holder)
+
+    def _in_table(self, ids: Mapping[Family, Mapping[Part | None, jax.Array]]) -> jax.Array:
+        """One vector, from the ids of the families that one table has."""
+        vectors = [x for own in ids.values() for x in own.values()]
+        rows = [x for family, own in ids.items() for _ in own if (x := self.joined_rows(family))]
+        return joined_ids(vectors, rows) if rows else jnp.concatenate(vectors)
 
     def _to_list(self, family: Family, group: Group) -> dict[Part | None, jax.Array]:
         """The ids that a family's step lists: each part's, and under None the overdue ones."""

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -35,12 +36,22 @@ class Kind(NamedTuple):
 
 
 class Holding(NamedTuple):
-    """Where an argument that owes steps is kept: in which table of which `Lagging`, by number."""
+    """Where an argument that owes steps is kept: in which table of which `Lagging`, by number.
+
+    Attributes:
+        start: its first row, if that table has those of several families, end to end.
+    """
 
     kind: Kind
     lagging: int
     table: int
     member: int
+    start: int | None = None
+
+    @property
+    def place(self) -> tuple[int, int, int | None]:
+        """Where it is in its `Lagging`."""
+        return self.table, self.member, self.start
 
 
 class Terms(NamedTuple):
@@ -61,10 +72,25 @@ class Terms(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """Families with the same arithmetic on the same scalars, which share a clock and a ring."""
+    """Families with the same arithmetic on the same scalars, which share a clock and a ring.
+
+    Attributes:
+        is_joined: they are kept end to end, as one table.
+    """
 
     families: tuple[Family, ...]
     absence: Absence
+    is_joined: bool = False
+
+    @functools.cached_property
+    def tables(self) -> list[tuple[Family, ...]]:
+        """For each table of its `Lagging`, the families whose rows that has."""
+        return [self.families] if self.is_joined else [(x,) for x in self.families]
+
+    @functools.cached_property
+    def lengths(self) -> list[int]:
+        """Those of the first axes of its `tables`."""
+        return [sum(x.extent[0] for x in families) for families in self.tables]
 
     @functools.cached_property
     def kind(self) -> Kind:
@@ -92,11 +118,13 @@ class Group:
 
     def holdings(self, number: int) -> dict[int, Holding]:
         """Where its arguments are kept, in a `Lagging` that has this number."""
-        return {
-            i: Holding(self.kind, number, table, member)
-            for table, family in enumerate(self.families)
-            for member, i in enumerate(family.arguments)
-        }
+        held: dict[int, Holding] = {}
+        for table, families in enumerate(self.tables):
+            starts = itertools.accumulate((x.num_rows for x in families), initial=0)
+            for family, start in zip(families, starts):
+                first = Holding(self.kind, number, table, 0, start if self.is_joined else None)
+                held |= {i: first._replace(member=k) for k, i in enumerate(family.arguments)}
+        return held
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,8 +161,17 @@ def plan_of(
     held: Mapping[int, Holding],
     divisions: Mapping[int, Division],
     terms: Terms | None = None,
+    platform: str | None = None,
 ) -> Plan:
-    """One call's plan. `held` has the arguments that owe steps, `divisions` those on a mesh."""
+    """One call's plan.
+
+    Args:
+        analysis: that of the step.
+        held: the arguments that owe steps.
+        divisions: those that lie on a mesh.
+        terms: given by a caller that is itself under `jit`.
+        platform: that of the one device, if the caller can lay the buffers out in any way there.
+    """
     alike: dict[tuple[Absence, Hashable], list[Family]] = collections.defaultdict(list)
     readers = []
     crowded = []
@@ -149,7 +186,9 @@ def plan_of(
         elif absence is None or not (fits or family.changes):
             if family.reads and any(x.kind.axes != family.axes for x in own):
                 reason = "it is read along other axes than it was stepped"
-            elif family.is_hash_table and any(x.kind.fingerprint for x in own):
+            elif family.is_hash_table and any(
+                x.kind.fingerprint or x.start is not None for x in own
+            ):
                 reason = "it is searched, but owes steps"
             elif own or terms:
                 readers.append(family)
@@ -166,17 +205,35 @@ def plan_of(
             alike[absence, (terms and own and own[0].lagging) or None].append(family)
         reasons |= dict.fromkeys(family.arguments, reason) if reason else {}
 
-    groups = tuple(Group(tuple(families), absence) for (absence, _), families in alike.items())
+    groups = tuple(
+        Group(tuple(families), absence, _is_joined(families, held, platform))
+        for (absence, _), families in alike.items()
+    )
     owing = {i: held[i] for family in readers for i in family.arguments if i in held}
     read = tuple(dict.fromkeys(x.lagging for x in owing.values()))
     places = {i: x._replace(lagging=len(groups) + read.index(x.lagging)) for i, x in owing.items()}
     for number, group in enumerate(groups):
         places |= group.holdings(number)
     by_row = [*readers, *(family for group in groups for family in group.families)]
-    exchanged = {x: divisions[x.arguments[0]] for x in by_row if _can_exchange(x, divisions)}
+    joined = {i for i, x in places.items() if x.start is not None}
+    apart = (x for x in by_row if joined.isdisjoint(x.arguments))
+    exchanged = {x: divisions[x.arguments[0]] for x in apart if _can_exchange(x, divisions)}
     dense = [i for i in range(terms.overwritten if terms else 0) if i not in places]
     steps = element_steps(analysis.graph, analysis.users, dense) if not divisions else ()
     return Plan(groups, tuple(readers), read, places, exchanged, tuple(crowded), steps, reasons)
+
+
+def _is_joined(
+    families: Sequence[Family], held: Mapping[int, Holding], platform: str | None
+) -> bool:
+    first = families[0]
+    can_join = len(families) > 1 and first.axes == 1 and not first.is_hash_table
+    if not (platform and can_join) or sum(x.num_rows for x in families) >= 2**31:
+        return False
+    if first.arguments[0] in held:  # A new shape of batch must not cost the tables.
+        return held[first.arguments[0]].start is not None
+    has_kernels = platform == "cpu" and expects_kernels()
+    return not has_kernels or costs.joined_is_faster([x.entries for x in families])
 
 
 def _is_sooner_dense(

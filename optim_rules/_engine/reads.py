@@ -111,7 +111,7 @@ def _is_among_listed(frame: Frame, lookup: Node) -> bool:
 
 def _from_listed(frame: Frame, family: Family, access: Access, member: int) -> Source:
     listed = frame.listed[family]
-    holders = _part_of(listed.groups.holder, listed, _gradient(listed, access))
+    holders = _part_of(listed.holder, listed, _gradient(listed, access))
     return Source(listed.fetched[member], holders)
 
 
@@ -187,6 +187,7 @@ def _with_entries(frame: Frame, node: Node) -> jax.Array:
     if (
         only_sets
         and listed
+        and not frame.joined_rows(family)
         and _is_among_listed(frame, node)
         and listed.ids.keys() >= {*read.rows.parts}
     ):

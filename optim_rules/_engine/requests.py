@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import jax
 
-from optim_rules._backends.operations import (
-    Source,
-)
+from optim_rules._backends.operations import Source
 from optim_rules._catch_up.tables import Lagging
 from optim_rules._engine.families import Family
 from optim_rules._engine.frame import Frame
 from optim_rules._program.row_function import one_row
+from optim_rules._rows.ids import joined_ids, split
 
 
 class Request(NamedTuple):
@@ -41,5 +40,16 @@ def alike(frame: Frame, requests: Sequence[Request]) -> Iterator[tuple[list[int]
 def members_at(frame: Frame, requests: Sequence[Request]) -> list[Source]:
     sources: dict[int, Source] = {}
     for positions, lagging, member in alike(frame, requests):
-        sources |= zip(positions, lagging.read(member, [requests[i].ids for i in positions]))
+        ids = [requests[i].ids for i in positions]
+        rows = [x for i in positions if (x := frame.joined_rows(*requests[i][:2]))]
+        own = _from_joined(lagging, member, ids, rows) if rows else lagging.read(member, ids)
+        sources |= zip(positions, own)
     return [sources[i] for i in sorted(sources)]
+
+
+def _from_joined(
+    lagging: Lagging, member: int, ids: Sequence[jax.Array], rows: Sequence[range]
+) -> list[Source]:
+    """One read for several families, which have these rows of a `Lagging`'s only table."""
+    (source,) = lagging.among([0]).read(member, [joined_ids(ids, rows)])
+    return [Source(source.array, x) for x in split(source.index, [*map(len, ids)])]

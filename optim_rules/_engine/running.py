@@ -130,8 +130,8 @@ class Runner:
         others = {i: x for i, x in enumerate(arguments) if i not in self._plan.held}
         results, stepped = self(laggings, others)
         after = [x.lagging for x in stepped] + [*laggings[len(stepped) :]]
-        for i, (_, lagging, table, member) in self.returned.items():
-            results[i] = after[lagging].tables[table].members[member]
+        for i, held in self.returned.items():
+            results[i] = after[held.lagging].tables[held.table].members[held.member]
         return [jnp.asarray(results[i]) for i in sorted(results)], stepped
 
     def _step(self, frame: Frame, number: int) -> Stepped:
@@ -189,7 +189,7 @@ class Runner:
         own = [x for x in self._plan.groups if x.families[0].loop is loop]
         for wave, nodes in sorted(sites.items()):
             for group in own:  # As soon as the ids are known, so that lookups share the fetch.
-                frame.list_rows(group, [x for x in group.families if _is_known(x, waves, wave)])
+                frame.list_rows(group, {x for x in group.families if _is_known(x, waves, wave)})
             fused = {x: self._reductions[x] for x in nodes if x in self._reductions}
             values = look_up(frame, [x for x in nodes if x in self._reads], fused)
             values |= add_up(frame, {x: self._totals[x] for x in nodes if x in self._totals})

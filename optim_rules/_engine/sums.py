@@ -30,7 +30,8 @@ def on_listed_rows(
     groups: dict[int, IdGroups] = {}
     for i, ((family, _), own) in enumerate(zip(expressions, added)):
         listed = frame.listed.get(family)
-        if also is None and listed and listed.ids.keys() >= own.keys():
+        is_alone = not frame.joined_rows(family)
+        if also is None and listed and is_alone and listed.ids.keys() >= own.keys():
             ids.append(listed.ids)
             groups[i] = listed.groups
         else:

@@ -9,7 +9,7 @@ import jax
 
 from optim_rules._engine.planning import plan_of
 from optim_rules._jax import is_debugging, is_tracing
-from optim_rules._jit.calls import call_by_row, keep_apart
+from optim_rules._jit.calls import call_by_row, continued, keep_apart
 from optim_rules._jit.deferred import DeferredArray, value_of
 from optim_rules._jit.packing import Arguments, result_of, without_static
 from optim_rules._jit.repeating import Repeat
@@ -94,7 +94,7 @@ class Jitted:
             with step.lock:
                 keep_apart(leaves)
                 compiled = step.compiled(leaves)
-                results = call_by_row(compiled, leaves) if compiled else None
+                results = compiled and call_by_row(compiled, leaves, continued(compiled, leaves))
             traces.repeat = None
             is_plain = arguments.is_plain and not step.signature.is_packed
             if compiled and is_plain and Repeat.suits(compiled):

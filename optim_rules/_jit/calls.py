@@ -18,16 +18,23 @@ from optim_rules._jit.versions import Patch, Version, first_version, steps_allow
 from optim_rules._tree.paths import Tree
 
 _taken_over = jax.jit(lambda x: x, donate_argnums=0)
+_joined = jax.jit(lambda arrays: jnp.concatenate(arrays, dtype=arrays[0].dtype))
 
 
-def call_by_row(plan: CompiledPlan, leaves: Tree) -> list[jax.Array] | None:
+def continued(plan: CompiledPlan, leaves: Sequence[object]) -> list[Version | None]:
+    """For each group whose arguments are as an earlier call has left them, that call's version."""
+    return [_continued(plan, k, leaves) for k in range(len(plan.groups))]
+
+
+def call_by_row(
+    plan: CompiledPlan, leaves: Tree, found: Sequence[Version | None]
+) -> list[jax.Array] | None:
     """The results' leaves. None, with nothing done, if a count is too near its end.
 
-    For a plan that writes in place, the caller holds `versions.LOCK`.
+    `found` is from `continued`. For a plan that writes in place, the caller holds `versions.LOCK`.
     """
-    counts = [[leaves[i] for i, _ in x.absence.counters] for x in plan.groups]
-    found = [_continued(x, leaves, own) for x, own in zip(plan.groups, counts)]
-    fresh = {k: [*map(int, jax.device_get(counts[k]))] for k, x in enumerate(found) if x is None}
+    starting = (k for k, x in enumerate(found) if x is None)
+    fresh = {k: [*map(int, jax.device_get(_counts(plan.groups[k], leaves)))] for k in starting}
     if any(steps_allowed(x) < plan.groups[k].steps for k, x in fresh.items()):
         return None
     others = [[value_of(leaves[i]) for i in positions] for positions in plan.others]
@@ -43,19 +50,12 @@ def call_by_row(plan: CompiledPlan, leaves: Tree) -> list[jax.Array] | None:
     for version, group in zip(new, plan.groups):
         version.counts = [results[i] for _, i in group.absence.counters]
     versions = new + old[len(new) :]
-    for i, (_, number, table, member) in plan.returned.items():
-        results[i] = DeferredArray(versions[number], table, member, plan.signature.results[i])
+    for i, held in plan.returned.items():
+        results[i] = DeferredArray(versions[held.lagging], held, plan.signature.results[i])
     for i in plan.held:
         if plan.signature.donated[i] and isinstance(leaves[i], DeferredArray):
             leaves[i].delete()
     return [results[i] for i in range(len(results))]
-
-
-def goes_on(plan: CompiledPlan, leaves: Sequence[object]) -> bool:
-    """Whether each group's arguments are as an earlier call has left them."""
-    return all(
-        _continued(x, leaves, [leaves[i] for i, _ in x.absence.counters]) for x in plan.groups
-    )
 
 
 def keep_apart(leaves: Sequence[object]) -> None:
@@ -113,37 +113,52 @@ def _successor(
     return new
 
 
-def _continued(group: Group, leaves: Sequence[object], counts: Sequence[object]) -> Version | None:
-    """The version of which the group's arguments are all the arrays, each in its place."""
-    version = getattr(leaves[group.arguments[0]], "version", None)
+def _continued(plan: CompiledPlan, k: int, leaves: Sequence[object]) -> Version | None:
+    """The version of which a group's arguments are all the arrays, each in its place."""
+    group = plan.groups[k]
+    version: Version | None = getattr(leaves[group.arguments[0]], "version", None)
     if version is None or version.lagging is None or version.kind != group.kind:
         return None
-    for table, family in enumerate(group.families):
-        for member, i in enumerate(family.arguments):
-            x = leaves[i]
-            if type(x) is not DeferredArray or x.is_deleted():
-                return None
-            if (x.version, x.table, x.member) != (version, table, member):
-                return None
-    is_whole = len(version.lagging.tables) == len(group.families)
+    for i in group.arguments:
+        x = leaves[i]
+        if type(x) is not DeferredArray or x.is_deleted():
+            return None
+        if (x.version, x.held.place) != (version, plan.held[i].place):
+            return None
+    is_whole = [len(x.members[0]) for x in version.lagging.tables] == group.lengths
     is_whole &= group.absence.nan_check is None or version.lagging.spoiled is not None
-    can_go_on = is_whole and version.steps_left >= group.steps and version.has_counts(counts)
-    return version if can_go_on else None
+    can_go_on = is_whole and version.steps_left >= group.steps
+    return version if can_go_on and version.has_counts(_counts(group, leaves)) else None
+
+
+def _counts(group: Group, leaves: Sequence[object]) -> list[object]:
+    return [leaves[i] for i, _ in group.absence.counters]
 
 
 def _started(signature: Signature, group: Group, leaves: Tree, counts: Sequence[int]) -> Version:
     """A version with buffers of its own, from arguments that are plain or are now caught up."""
 
-    def own(i: int) -> jax.Array:
+    def is_ours(i: int) -> bool:
         x = value_of(leaves[i])
-        sharding = signature.buffer_shardings[i]
-        is_ours = signature.donated[i] and isinstance(x, jax.Array) and not jax.typeof(x).weak_type
-        x = _taken_over(x) if is_ours else jnp.array(x, jax.typeof(x).dtype)
-        return x if sharding is None else jax.device_put(x, sharding)
+        return signature.donated[i] and isinstance(x, jax.Array) and not jax.typeof(x).weak_type
+
+    def own(*positions: int) -> jax.Array:
+        """One buffer for these arguments."""
+        first, *others = (value_of(leaves[i]) for i in positions)
+        if others:
+            buffer = _joined([first, *others])
+            for i in filter(is_ours, positions):
+                leaves[i].delete()
+        elif is_ours(positions[0]):
+            buffer = _taken_over(first)
+        else:
+            buffer = jnp.array(first, jax.typeof(first).dtype)
+        sharding = signature.buffer_shardings[positions[0]]
+        return buffer if sharding is None else jax.device_put(buffer, sharding)
 
     with jax.transfer_guard("allow"):
-        members = [_together([*map(own, x.arguments)], x.axes) for x in group.families]
-        return first_version(group, members, counts)
+        tables = ([*map(own, *(x.arguments for x in families))] for families in group.tables)
+        return first_version(group, [_together(x, group.kind.axes) for x in tables], counts)
 
 
 def _together(members: list[jax.Array], axes: int) -> list[jax.Array]:

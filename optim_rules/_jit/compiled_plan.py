@@ -117,7 +117,7 @@ class CompiledPlan:
         def placed(positions: Sequence[int]) -> list[jax.ShapeDtypeStruct]:
             return [self.signature.placed(i, leaves[i]) for i in positions]
 
-        own = [lagging_types(x, [placed(y.arguments) for y in x.families]) for x in self.groups]
+        own = [lagging_types(x, [placed(y[0].arguments) for y in x.tables]) for x in self.groups]
         return [*map(placed, self.others)], own + [x.buffers for x in self.read_versions(leaves)]
 
     def _patch_and_step(

@@ -6,6 +6,7 @@ from typing import SupportsIndex
 
 import jax
 
+from optim_rules._engine.planning import Holding
 from optim_rules._jax import Device, register_array_class, weakly_typed
 from optim_rules._jit.versions import Version
 from optim_rules._tree.paths import Tree
@@ -19,18 +20,15 @@ class DeferredArray(jax.Array):
 
     Attributes:
         version: None once it is deleted.
-        table, member: where that has it.
+        held: where that has it.
     """
 
     __array_priority__ = 100
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(
-        self, version: Version, table: int, member: int, aval: jax.core.ShapedArray
-    ) -> None:
+    def __init__(self, version: Version, held: Holding, aval: jax.core.ShapedArray) -> None:
         self.version: Version | None = version
-        self.table = table
-        self.member = member
+        self.held = held
         self._type = aval
         self._result: jax.Array | None = None
         self._placement = self.stand_in.sharding
@@ -58,10 +56,10 @@ class DeferredArray(jax.Array):
 
     @property
     def stand_in(self) -> jax.Array:
-        """An array of its type and sharding, whose numbers may be stale."""
+        """An array of its dtype and sharding. It may be stale, and have other tables' rows too."""
         if self.version is None or self.version.lagging is None:
             return self.value
-        return self.version.lagging.tables[self.table].members[self.member]
+        return self.version.lagging.tables[self.held.table].members[self.held.member]
 
     def resolve(self, value: jax.Array) -> None:
         is_moved = len(self._placement.device_set) > 1 and value.sharding != self._placement

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import jax
 
 from optim_rules._jax import PyTreeDef
-from optim_rules._jit.calls import call_by_row, goes_on, keep_apart
+from optim_rules._jit.calls import call_by_row, continued, keep_apart
 from optim_rules._jit.compiled_plan import CompiledPlan, OtherTypes
 from optim_rules._jit.packing import static_key
 from optim_rules._jit.versions import LOCK
@@ -42,11 +42,12 @@ class Repeat:
             return []
         with LOCK:
             keep_apart(leaves)
-            if not goes_on(plan, leaves) or any(leaves[i].weak_type for i in plan.held):
+            found = continued(plan, leaves)
+            if None in found or any(leaves[i].weak_type for i in plan.held):
                 return []
             plan.may_trace = False
             try:
-                return [plan.signature.structure.unflatten(call_by_row(plan, leaves))]
+                return [plan.signature.structure.unflatten(call_by_row(plan, leaves, found))]
             except OtherTypes:
                 return []
             finally:

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import KeyPath
 
 from optim_rules._engine.families import Names
+from optim_rules._engine.opening import names_inside
 from optim_rules._jax import ClosedJaxpr, PyTreeDef
 from optim_rules._jit.deferred import stand_in_for
 from optim_rules._jit.packing import Arguments, is_packed
@@ -17,6 +18,7 @@ from optim_rules._tree.paths import Tree
 
 Placement = Sharding | PartitionSpec | None  # As an option of `jax.jit` gives it.
 _NAMED = jax.tree_util.DictKey, jax.tree_util.GetAttrKey
+_ON_A_MESH = frozenset({"reshard", "shard_map", "sharding_constraint"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +90,18 @@ class Signature:
         return jax.ShapeDtypeStruct(
             aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
         )
+
+    def platform(self, leaves: Sequence[object]) -> str | None:
+        """That of the one device on which a call runs. None if it may run on several."""
+        arrays = (x for x in (*leaves, *self.jaxpr.consts) if getattr(x, "committed", True))
+        own = (getattr(x, "sharding", None) for x in arrays)
+        shardings: list[Any] = [x for x in (*own, *self.in_shardings, *self.out_shardings) if x]
+        is_local = all(isinstance(x, Sharding) and x.num_devices == 1 for x in shardings)
+        names_mesh = not _ON_A_MESH.isdisjoint(names_inside({"jaxpr": self.jaxpr}))
+        if not is_local or names_mesh or not jax.sharding.get_abstract_mesh().empty:
+            return None
+        devices = (device for x in shardings for device in x.device_set)
+        return next((x.platform for x in devices), jax.default_backend())
 
 
 def _by_leaf(prefix: Tree, tree: Tree) -> list[Placement]:

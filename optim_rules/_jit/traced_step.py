@@ -108,7 +108,8 @@ class TracedStep:
         return compiled
 
     def _plan(self, leaves: Sequence[object]) -> Plan:
-        return plan_of(self.analysis, self._places(leaves), self._divisions(leaves))
+        platform = self.signature.platform(leaves)
+        return plan_of(self.analysis, self._places(leaves), self._divisions(leaves), None, platform)
 
     def _places(self, leaves: Sequence[object]) -> dict[int, Holding]:
         laggings: dict[object, int] = {}
@@ -117,7 +118,7 @@ class TracedStep:
             x = leaves[i]
             if type(x) is DeferredArray and x.is_lagging and x.version:
                 number = laggings.setdefault(x.version, len(laggings))
-                places[i] = Holding(x.version.kind, number, x.table, x.member)
+                places[i] = x.held._replace(lagging=number)
         return places
 
     def _divisions(self, leaves: Sequence[object]) -> dict[int, Division]:

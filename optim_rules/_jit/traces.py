@@ -3,12 +3,12 @@
 import functools
 import types
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from typing import Any, TypeGuard
 
 import jax
 
-from optim_rules._jax import Jitting
+from optim_rules._jax import Jitting, open_jaxpr
 from optim_rules._jit.deferred import DeferredArray, stand_in_for
 from optim_rules._jit.packing import (
     Arguments,
@@ -56,6 +56,8 @@ class Traces:
         self.reads_rows: bool | None = None
         self.repeat: Repeat | None = None
         self._warned: set[str] = set()
+        # By their jaxprs. Plain arrays and joined deferred ones have two slots, and one trace.
+        self._steps: MutableMapping[Hashable, TracedStep] = weakref.WeakValueDictionary()
         self.jitted = {x: self._jit(function, x) for x in (False, True)}
         self.guarded: Jitting = jax.jit(_named_as(function, self._guarded), **options)
         # Only `jax.jit` knows all that a trace depends on, such as the configuration.
@@ -73,17 +75,25 @@ class Traces:
         return self.options
 
     def step_for(self, arguments: Arguments) -> TracedStep:
-        weak = tuple(x.weak_type for x in arguments.leaves if type(x) is DeferredArray)
-        key = arguments.structure, static_key(arguments.static), any(weak) and weak
+        types = tuple((i, x.aval) for i, x in enumerate(arguments.leaves) if _is_unlike_buffer(x))
+        key = arguments.structure, static_key(arguments.static), types
         slot = self.identify(key, [*map(stand_in_for, arguments.leaves)]).value
         if slot.step is None:
-            slot.step = self.traced(arguments)
+            traced = self._trace(arguments)
+            same = id(open_jaxpr(traced.jaxpr)[0]), *key[:2]
+            slot.step = self._steps[same] = self._steps.get(same) or self._step(traced, arguments)
             slot.step.warn_of_dense_tables()
         return slot.step
 
     def traced(self, arguments: Arguments) -> TracedStep:
+        """A step that is not kept. The arguments may be only their types."""
+        return self._step(self._trace(arguments), arguments)
+
+    def _trace(self, arguments: Arguments) -> jax.stages.Traced:
         trace = self.jitted[arguments.has_objects].trace
-        traced = arguments.call(trace, stand_ins(arguments.leaves))
+        return arguments.call(trace, stand_ins(arguments.leaves))
+
+    def _step(self, traced: jax.stages.Traced, arguments: Arguments) -> TracedStep:
         options = self.options_for(arguments.has_objects)
         step = TracedStep(Signature.of(traced, arguments, options, self.parameters), self.warn)
         self.reads_rows = self.reads_rows or bool(step.analysis.families)
@@ -136,12 +146,15 @@ def traces_of(function: Callable[..., Tree], options: Options) -> Traces:
 
 
 def stand_ins(leaves: Sequence[object]) -> list[object]:
-    """What to trace on. A deferred array's buffer never has a weak type, though the array may."""
+    """What to trace on, with no deferred array read."""
 
-    def weak(x: DeferredArray) -> jax.ShapeDtypeStruct:
+    def type_of(x: DeferredArray) -> jax.ShapeDtypeStruct:
         sharding = x.sharding if x.committed else None
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=True)
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=x.weak_type)
 
-    return [
-        weak(x) if type(x) is DeferredArray and x.weak_type else stand_in_for(x) for x in leaves
-    ]
+    return [type_of(x) if _is_unlike_buffer(x) else stand_in_for(x) for x in leaves]
+
+
+def _is_unlike_buffer(x: object) -> TypeGuard[DeferredArray]:
+    """Whether it is a deferred array that has a weak type, or shares a buffer with other tables."""
+    return type(x) is DeferredArray and (x.weak_type or x.held.start is not None)

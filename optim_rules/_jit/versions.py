@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
@@ -181,17 +182,27 @@ class Version:
             unread = [x for ref in self.arrays if (x := ref()) is not None and x.is_unread]
             if not unread:
                 return
-            lagging = self._copy()
-            tables = lagging.tables
-            if self.patch:
-                tables = self.patch.patcher.in_place(tables, self.patch.arrays)
-            divisions = tuple(Division.of(x.members[0]) for x in tables)
-            tables = _caught_up(divisions, tables, lagging.with_tables([]))
+            buffers = self._current()
             given = set()
-            for x in unread:
-                value = tables[x.table].members[x.member]
-                x.resolve(jnp.copy(value) if (x.table, x.member) in given else value)
-                given.add((x.table, x.member))
+            for key in [*buffers]:
+                buffer = buffers.pop(key)  # A joined one is freed before the next is cut up.
+                for x in (x for x in unread if (x.held.table, x.held.member) == key):
+                    if x.held.start is not None:
+                        with jax.transfer_guard("allow"):
+                            x.resolve(lax.dynamic_slice_in_dim(buffer, x.held.start, len(x)))
+                    else:
+                        x.resolve(jnp.copy(buffer) if key in given else buffer)
+                    given.add(key)
+
+    def _current(self) -> dict[tuple[int, int], jax.Array]:
+        """A copy of each member of each table, brought up to date."""
+        lagging = self._copy()
+        tables = lagging.tables
+        if self.patch:
+            tables = self.patch.patcher.in_place(tables, self.patch.arrays)
+        divisions = tuple(Division.of(x.members[0]) for x in tables)
+        tables = _caught_up(divisions, tables, lagging.with_tables([]))
+        return {(i, k): x for i, table in enumerate(tables) for k, x in enumerate(table.members)}
 
     def leave(self) -> None:
         """Lets go of its buffers. Its arrays get copies."""
@@ -240,7 +251,7 @@ def first_version(
 
 
 def lagging_types(group: Group, members: Sequence[Sequence[Typed]]) -> Lagging:
-    """A `Lagging` of types, with shardings, for these members or their types."""
+    """A `Lagging` of types, with shardings. Each table's members are like these, but for length."""
 
     def like(array: Typed, shape: Shape, dtype: DTypeLike, axes: int = 0) -> Any:
         sharding = getattr(array, "sharding", None)
@@ -253,16 +264,18 @@ def lagging_types(group: Group, members: Sequence[Sequence[Typed]]) -> Lagging:
     catch_up = group.absence.catch_up
     axes = group.kind.axes
     tables = []
-    for own in members:
-        stamps = like(own[0], own[0].shape[:axes], np.int32, axes) if catch_up else None
-        tables.append(Table([like(x, x.shape, x.dtype, x.ndim) for x in own], stamps))
+    for own, length in zip(members, group.lengths):
+        stamps = like(own[0], (length, *own[0].shape[1:axes]), np.int32, axes) if catch_up else None
+        tables.append(
+            Table([like(x, (length, *x.shape[1:]), x.dtype, x.ndim) for x in own], stamps)
+        )
     first = members[0][0]
     spoiled = like(first, (len(members[0]),), np.float32) if group.absence.nan_check else None
     if catch_up is None:
         return Lagging(tables, axes, spoiled=spoiled)
     rows = max(x.num_rows for x in group.families)
-    length = best_ring(catch_up, rows, max(x.entries for x in group.families))
-    ring = like(first, catch_up.ring_shape(length), catch_up.idle.dtype) if length else None
+    steps = best_ring(catch_up, rows, max(x.entries for x in group.families))
+    ring = like(first, catch_up.ring_shape(steps), catch_up.idle.dtype) if steps else None
     count = like(first, (), np.int32)
     clock = Clock(count, (count,) * len(group.absence.counters), ring)
     return Lagging(tables, axes, catch_up, clock, spoiled)

@@ -1,6 +1,7 @@
 """Checking ids, and bringing them into the form that the back ends take."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -124,6 +125,21 @@ def group(ids: Iterable[jax.Array], lengths: Iterable[ArrayLike]) -> list[IdGrou
     """For vectors of ids into tables of these lengths, the entries that share a row."""
     known = (n if isinstance(n, jax.Array) else np.asarray(n) for n in lengths)
     return run_all(GroupIds(x, n.astype(x.dtype)) for x, n in zip(ids, known))
+
+
+def joined_ids(ids: Sequence[jax.Array], rows: Sequence[range]) -> jax.Array:
+    """One vector from vectors of ids, each into some rows of a long table. Padding becomes -1."""
+    # XLA would compile each vector's arithmetic by itself, since the constants differ.
+    sizes = [len(x) for x in ids]
+    unit = math.gcd(*sizes) or 1
+    joined = jnp.concatenate(ids)
+
+    def for_each_id(numbers: Sequence[int]) -> jax.Array:
+        for_each_unit = np.repeat(np.array(numbers, joined.dtype), np.array(sizes) // unit)
+        return lax.broadcast_in_dim(for_each_unit, (len(for_each_unit), unit), [0]).ravel()
+
+    is_inside = (joined >= 0) & (joined < for_each_id([*map(len, rows)]))
+    return jnp.where(is_inside, joined + for_each_id([x.start for x in rows]), -1)
 
 
 def split(vector: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:

@@ -19,8 +19,8 @@ def deferred_state(run: Run, ledger: Ledger) -> Tree:
     leaves = [*map(jnp.asarray, leaves_of(run))]
     for i in range(len(jax.tree.leaves(run.stored)), len(leaves)):
         if i in ledger.held:
-            _, lagging, table, member = ledger.held[i]
-            leaves[i] = DeferredArray(versions[lagging], table, member, jax.typeof(leaves[i]))
+            held = ledger.held[i]
+            leaves[i] = DeferredArray(versions[held.lagging], held, jax.typeof(leaves[i]))
         else:
             leaves[i] = _copied(leaves[i])
     return dense_state(with_leaves(run, leaves).state)

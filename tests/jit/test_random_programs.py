@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close
+from helpers import assert_close, normal
 from jax import lax
-from steps import ADAM, CLIPPED, MOMENTUM, ROWS, WIDTH, batches, deferred, start
+from steps import ADAM, CLIPPED, MOMENTUM, ROWS, WIDTH, batches, deferred, params, start
 
 from optim_rules import dialects, sparse
 
@@ -20,7 +20,7 @@ CHAINS = [
     optax.adamw(optax.cosine_decay_schedule(0.05, 20), 0.5, eps=1e-3, weight_decay=0.1),
     optax.chain(optax.add_decayed_weights(0.1), ADAM),
     optax.inject_hyperparams(optax.sgd)(0.1, 0.9),
-    optax.partition({"a": MOMENTUM, "b": ADAM}, {"embed": "a", "w": "b"}),
+    optax.partition({"a": MOMENTUM, "b": ADAM}, {"embed": "a", "other": "a", "w": "b"}),
     dialects.pytorch.rmsprop(0.01, eps=1e-3, momentum=0.9),
 ]
 LOOKUPS = [
@@ -43,11 +43,13 @@ def pick(rng, options):
 
 
 def random_step(rng, tx):
-    lookups = [pick(rng, LOOKUPS) for _ in range(rng.integers(1, 3))]
+    # Under most steps the two tables are one group, which is kept as one table.
+    names = ["embed", *rng.choice(["embed", "other", "other"], rng.integers(3))]
+    lookups = [(name, pick(rng, LOOKUPS)) for name in names]
     has_microbatches, sets_a_row, is_scanned = rng.random(3) < 0.3
 
     def loss(params, ids):
-        return sum(jnp.sin(read(params["embed"], ids) @ params["w"]).mean() for read in lookups)
+        return sum(jnp.sin(read(params[k], ids) @ params["w"]).mean() for k, read in lookups)
 
     def gradient(params, ids):
         if not has_microbatches:
@@ -94,7 +96,7 @@ def random_program(seed, jit):
     rng = np.random.default_rng(seed)
     tx = pick(rng, CHAINS)
     steps = [jit(random_step(rng, tx)) for _ in range(2)]
-    step, state = steps[0], start(tx)
+    step, state = steps[0], start(tx, params() | {"other": normal(1, ROWS + 3, WIDTH)})
     kept, seen, by_row = [state], [], 0
     for ids in batches(30):
         state, log = step(state, ids)
@@ -106,7 +108,9 @@ def random_program(seed, jit):
             case 1:
                 seen.append(state[0]["embed"][np.r_[:50, ROWS - 50 : ROWS]])
             case 2:
-                seen.append(jit(lambda params, ids: params["embed"][ids])(state[0], ids + 1))
+                seen.append(
+                    jit(lambda p, ids: p["embed"][ids] + p["other"][-ids])(state[0], ids + 1)
+                )
             case 3:
                 kept.append(state)
             case 4:
