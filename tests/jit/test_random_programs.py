@@ -19,7 +19,7 @@ CHAINS = [
     optax.adagrad(0.1),
     optax.adamw(optax.cosine_decay_schedule(0.05, 20), 0.5, eps=1e-3, weight_decay=0.1),
     optax.chain(optax.add_decayed_weights(0.1), ADAM),
-    optax.inject_hyperparams(optax.sgd)(0.1, 0.9),
+    optax.inject_hyperparams(optax.sgd)(0.02, 0.9),  # A greater rate makes some programs chaotic.
     optax.partition({"a": MOMENTUM, "b": ADAM}, {"embed": "a", "other": "a", "w": "b"}),
     dialects.pytorch.rmsprop(0.01, eps=1e-3, momentum=0.9),
 ]
