@@ -1,14 +1,21 @@
 """The kernels of the hash table of keys. They choose by selects, since hits come in no order."""
 
+import functools
 from collections.abc import Sequence
 
+import numpy as np
+from llvmlite import ir
+
 from optim_rules._backends.cpu import pages
-from optim_rules._backends.cpu.code import Word
+from optim_rules._backends.cpu.arithmetic import Arithmetic, vector
+from optim_rules._backends.cpu.code import I32, I64, Word
 from optim_rules._backends.cpu.ffi import Buffer
 from optim_rules._backends.cpu.kernel import Kernel
 from optim_rules._backends.key_operations import OLDEST, WAYS, FindKeys, Placed
 
 _AHEAD = 16
+_SOON = 4  # A key that needs a row takes much longer than one that has it.
+_BATCH = 2048
 
 
 class Finding(Kernel):
@@ -48,6 +55,7 @@ class Placing(Kernel):
         size = op.found.length()
         last_row = op.last_used.length() - 1
         now = op.now[0]
+        missing = code.stack(_BATCH + 1)
 
         def note(i: Word, is_first: Word, row: Word, key: Word) -> None:
             """Uses a row. `key` is the one that it had."""
@@ -65,23 +73,30 @@ class Placing(Kernel):
             placed.fresh[i] = -1
             note(i, is_found & op.last_used[row].differs(now), row, _key(op.find.keys, i))
 
-        def insert(i: Word) -> None:
-            for first in _buckets(op.find, (i + _AHEAD).at_most(size - 1)):
-                is_missing = placed.rows[(i + _AHEAD).at_most(size - 1)] < 0
-                code.prefetch(op.find.stored.data.field(is_missing.choose(first, 0)), 8 * WAYS)
-                code.prefetch(op.last_used.data + is_missing.choose(first, 0) * 4, 4 * WAYS)
-            key = _key(op.find.keys, i)
-            with code.when((placed.rows[i] < 0) & key.differs(-1)):
-                placed.rows[i] = _row_of(op.find, i)  # An earlier occurrence may have got one.
-                best = self._best_row(i)
-                with code.when((placed.rows[i] < 0) & (best > -1)):
-                    note(i, best > -1, best, _key(op.find.stored, best))
-                    op.find.stored.data.field(best).store(key)
-                    placed.rows[i] = best
-                    placed.fresh[i] = best
+        def note_if_missing(i: Word, count: Word) -> list[Word]:
+            missing.field(count).store(i)  # It is kept by moving on, so that nothing branches.
+            is_missing = (placed.rows[i] < 0) & _key(op.find.keys, i).differs(-1)
+            return [count + is_missing.choose(1, 0)]
+
+        def insert(count: Word, k: Word) -> None:
+            for first in _buckets(op.find, missing.field((k + _SOON).at_most(count - 1)).load()):
+                code.prefetch(op.find.stored.data.field(first), 8 * WAYS)
+                code.prefetch(op.last_used.data + first * 4, 4 * WAYS)
+            i = missing.field(k).load()
+            placed.rows[i] = _row_of(op.find, i)  # An earlier occurrence may have got one.
+            best = self._best_row(i)
+            with code.when((placed.rows[i] < 0) & (best > -1)):
+                note(i, best > -1, best, _key(op.find.stored, best))
+                op.find.stored.data.field(best).store(_key(op.find.keys, i))
+                placed.rows[i] = best
+                placed.fresh[i] = best
+
+        def batch(i: Word) -> None:
+            (count,) = code.loop(i, (i + _BATCH).at_most(size), note_if_missing, code.word(0))
+            code.loop(0, count, functools.partial(insert, count))
 
         code.loop(0, size, mark)
-        code.loop(0, size, insert)
+        code.loop(0, size, batch, step=_BATCH)
 
     def _best_row(self, i: Word) -> Word:
         """The one that a key would take, or -1."""
@@ -116,9 +131,20 @@ def _candidates(op: FindKeys, i: Word) -> list[list[Word]]:
 
 
 def _row_of(op: FindKeys, i: Word) -> Word:
+    """It compares a whole bucket at once. Lanes beyond the table are not read, and hold padding."""
+    code = i.code
     key = _key(op.keys, i)
-    found = i.code.word(-1)
-    for rows in _candidates(op, i):
-        for row in rows:
-            found = _key(op.stored, row).equals(key).choose(row, found)
-    return key.equals(-1).choose(-1, found)
+    kind = Arithmetic(code, np.dtype("int64"))
+    lanes = ir.Constant(vector(I64, WAYS), [*range(WAYS)])
+    none = kind.constant(-1, WAYS)
+    found = none
+    for first in (x.at_least(0) for x in _buckets(op, i)):
+        rows = kind.apply("add", kind.spread(first.value, WAYS), lanes)
+        are_inside = kind.compare("<", rows, kind.spread(op.stored.length().value, WAYS))
+        pointer = op.stored.data.field(first).pointer(none.type)
+        operands = pointer, ir.Constant(I32, 4), are_inside, none
+        keys = code.intrinsic(f"llvm.masked.load.v{WAYS}i64.p0", none.type, *operands)
+        matches = kind.compare("==", keys, kind.spread(key.value, WAYS))
+        found = code.builder.select(matches, rows, found)
+    row = code.intrinsic(f"llvm.vector.reduce.smax.v{WAYS}i64", I64, found)
+    return key.equals(-1).choose(-1, Word(code, row))
