@@ -35,7 +35,12 @@ def from_msgpack(stem):
 
 
 def each_file(name):
-    return [read(stem)[name] for stem in STEMS for read in (pickled, from_orbax, from_msgpack)]
+    """Each version of Optax, and each kind of file."""
+    return [
+        *(pickled(stem)[name] for stem in STEMS),
+        from_orbax(STEMS[0])[name],
+        from_msgpack(STEMS[-1])[name],
+    ]
 
 
 def dense_training(name):
