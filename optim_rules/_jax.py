@@ -112,6 +112,13 @@ def on_no_mesh() -> AbstractContextManager[Any]:
     )
 
 
+def on_explicit_mesh(avals: Iterable[Any]) -> AbstractContextManager[Any]:
+    """Puts the Explicit mesh of these types in force, unless a mesh is in force already."""
+    here = jax.sharding.get_abstract_mesh()
+    meshes = (x.sharding.mesh for x in avals if isinstance(x, jax.core.ShapedArray) and here.empty)
+    return jax.sharding.use_abstract_mesh(next((x for x in meshes if x.explicit_axes), here))
+
+
 def on_one_device(*arrays: Any) -> bool:
     """Whether no mesh shows in their types. A jit's `in_shardings` may still divide them."""
     return all(jax.typeof(x).sharding.mesh.size <= 1 for x in arrays)

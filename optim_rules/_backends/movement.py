@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from optim_rules._jax import is_empty
+from optim_rules._jax import is_empty, vary, varying_axes
 
 
 def read_rows(table: jax.Array, ids: jax.Array, axes: int = 1) -> jax.Array:
@@ -64,6 +64,15 @@ def to_mesh(x: jax.Array, mesh: Any) -> jax.Array:
         return x
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.reshard(x, jax.NamedSharding(mesh, PartitionSpec()))
+
+
+def typed_as(x: jax.Array, aval: jax.core.ShapedArray) -> jax.Array:
+    """Gives an array the sharding of a type that other code was traced with."""
+    sharding = aval.sharding
+    x = vary(x, varying_axes(aval))
+    if not sharding.mesh.explicit_axes:
+        return to_mesh(x, sharding.mesh) if explicit_sharding(x) else x
+    return jax.sharding.reshard(x, sharding)
 
 
 def explicit_sharding(x: jax.Array) -> jax.sharding.NamedSharding | None:

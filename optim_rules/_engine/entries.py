@@ -68,12 +68,17 @@ def ids_of(write: Write, lookup: Lookup, known: Values, division: Division | Non
 
 def rows_of(write: Write, lookup: Lookup, known: Values, by_row: Collection[Node]) -> Entries:
     """A row for each of `ids_of`. A bag's gradient need not be stored for each of its ids."""
+
+    def is_gathered(node: Node) -> bool:
+        # Entries' sources are joined, stacked and returned, so none may be a whole frozen table.
+        return is_plain_gather(node, by_row) and node.operands[0].size <= node.size
+
     row = write.access.shape[lookup.axes :]
     rank = len(write.rows.shape)
     is_vectors = lookup.place is None and len(row) == 1 and can_fuse(write.rows)
     # To read several arrays of its size would cost more than to store it.
-    if is_vectors and stored_sources(write.rows, by_row) <= 1:
-        fusion = Fusion(Place(write.rows, rank - 1), lambda x: is_plain_gather(x, by_row))
+    if is_vectors and stored_sources(write.rows, is_gathered) <= 1:
+        fusion = Fusion(Place(write.rows, rank - 1), is_gathered)
         zeros = {x: constant(x.aval, 0) for x in fusion.leaves.values()}
         saves_memory = fusion.gathers or any(
             x[0].node.size < write.rows.size for x in fusion.leaves

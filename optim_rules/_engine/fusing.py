@@ -130,20 +130,23 @@ class Fusion:
 
 
 def can_fuse(node: Node) -> bool:
-    """Whether an array is wide enough for it to pay, and lies whole on each device."""
+    """Whether an array is wide enough for it to pay, and each device has its own.
+
+    Even on one device, a lookup on an Explicit mesh changes the mesh's type on the way.
+    """
     mesh = node.aval.sharding.mesh
     is_wide = jnp.issubdtype(node.aval.dtype, jnp.floating) and node.shape[-1:] > (1,)
-    return is_wide and (mesh.size <= 1 or mesh.are_all_axes_manual)
+    return is_wide and (mesh.empty or mesh.are_all_axes_manual)
 
 
-def stored_sources(node: Node, by_row: Collection[Node]) -> int:
+def stored_sources(node: Node, is_gathered: Callable[[Node], bool]) -> int:
     """How many stored arrays of a node's own size its fusion would read."""
 
     def is_inside(x: Node) -> bool:
         return x.size == node.size and x.op in ARITHMETIC | MOVES
 
     sources = (x for x in ordered([node], is_inside) if x.size == node.size and not is_inside(x))
-    return sum(not is_plain_gather(x, by_row) for x in sources)
+    return sum(not is_gathered(x) for x in sources)
 
 
 def is_plain_gather(node: Node, by_row: Collection[Node]) -> bool:

@@ -230,8 +230,9 @@ def _is_joined(
     can_join = len(families) > 1 and first.axes == 1 and not first.is_hash_table
     if not (platform and can_join) or sum(x.num_rows for x in families) >= 2**31:
         return False
-    if first.arguments[0] in held:  # A new shape of batch must not cost the tables.
-        return held[first.arguments[0]].start is not None
+    own = [held[x.arguments[0]] for x in families if x.arguments[0] in held]
+    if len(own) == len(families) and len({x.lagging for x in own}) == 1:
+        return own[0].start is not None  # A new shape of batch must not cost the tables.
     has_kernels = platform == "cpu" and expects_kernels()
     return not has_kernels or costs.joined_is_faster([x.entries for x in families])
 

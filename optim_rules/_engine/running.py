@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from optim_rules._backends.dispatch import run_all
-from optim_rules._backends.movement import to_mesh
-from optim_rules._backends.operations import Entries, SumRows
+from optim_rules._backends.movement import typed_as
+from optim_rules._backends.operations import SumRows
 from optim_rules._catch_up.tables import Lagging
 from optim_rules._engine.accesses import Write, is_zero
 from optim_rules._engine.analysis import Analysis
@@ -26,10 +26,9 @@ from optim_rules._engine.opening import Loop
 from optim_rules._engine.planning import Plan
 from optim_rules._engine.pooling import reductions
 from optim_rules._engine.reads import look_up
-from optim_rules._engine.sums import add_up, term_entries
-from optim_rules._jax import false_after, vary, varying_axes
+from optim_rules._engine.sums import add_up, of_all_devices, term_entries
+from optim_rules._jax import false_after, on_explicit_mesh
 from optim_rules._program.graph import Node, evaluate, ordered
-from optim_rules._rows.scope import gather_entries
 
 
 class Writing(enum.Enum):
@@ -104,6 +103,12 @@ class Runner:
         self, laggings: Sequence[Lagging], arguments: Mapping[int, jax.Array]
     ) -> tuple[dict[int, jax.Array], list[Stepped]]:
         """The results that no `Lagging` holds, by position, and each group after the call."""
+        with on_explicit_mesh(x.aval for x in self._graph.inputs):
+            return self._run(laggings, arguments)
+
+    def _run(
+        self, laggings: Sequence[Lagging], arguments: Mapping[int, jax.Array]
+    ) -> tuple[dict[int, jax.Array], list[Stepped]]:
         plan = self._plan
         known = {self._graph.inputs[i]: x for i, x in arguments.items()}
         frame = Frame(plan, self._reads, self._by_row, known, arguments, dict(enumerate(laggings)))
@@ -194,11 +199,11 @@ class Runner:
             values = look_up(frame, [x for x in nodes if x in self._reads], fused)
             values |= add_up(frame, {x: self._totals[x] for x in nodes if x in self._totals})
             values |= self._scattered(frame, [x for x in nodes if x in self._scatters])
-            frame.known |= {node: _typed_as(node, x) for node, x in values.items()}
+            frame.known |= {node: typed_as(x, node.aval) for node, x in values.items()}
             for total, family in self._sums.items():
                 if total.node in nodes and total.node not in self._loops:
                     added = term_entries(frame, family, total.term)
-                    frame.added[total] = _of_all_devices(added, total.node.params["axes"])
+                    frame.added[total] = of_all_devices(added, total.node.params["axes"])
             for node in filter(self._loops.__contains__, nodes):
                 undos |= self._run_loop(frame, self._loops[node])
         return undos
@@ -288,20 +293,3 @@ def _is_known(family: Family, waves: Mapping[Node, int], wave: int) -> bool:
         else:
             behind.append(part.node)
     return all(waves.get(node, 0) < wave for node in behind)
-
-
-def _of_all_devices(added: Added, axes: Sequence[str]) -> Added:
-    ids = added.ids
-    rows = added.rows
-    for axis in axes:
-        ids, rows = (gather_entries(vary(x, frozenset([axis])), axis) for x in (ids, rows))
-    return Added(ids, Entries.stored(rows))
-
-
-def _typed_as(node: Node, x: jax.Array) -> jax.Array:
-    """Gives a site's value the sharding that the rest of the graph was traced with."""
-    sharding = node.aval.sharding
-    x = vary(x, varying_axes(node.aval))
-    if not sharding.mesh.explicit_axes:
-        return to_mesh(x, sharding.mesh) if jax.typeof(x).sharding.mesh.explicit_axes else x
-    return jax.sharding.reshard(x, sharding)

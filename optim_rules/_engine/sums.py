@@ -6,18 +6,16 @@ import jax
 import jax.numpy as jnp
 
 from optim_rules._backends.dispatch import run_all
-from optim_rules._backends.operations import (
-    Entries,
-    IdGroups,
-    StepRows,
-)
+from optim_rules._backends.operations import Entries, IdGroups, StepRows
 from optim_rules._engine.entries import Added, Part, entries_of, joined
 from optim_rules._engine.expressions import Expression
 from optim_rules._engine.families import Family, Summary
 from optim_rules._engine.frame import Frame
 from optim_rules._engine.requests import Request, members_at
+from optim_rules._jax import vary
 from optim_rules._program.graph import Node, Values
 from optim_rules._rows.ids import group
+from optim_rules._rows.scope import gather_entries
 from optim_rules._step.totals import over_owners, reduced
 
 
@@ -75,3 +73,12 @@ def term_entries(frame: Frame, family: Family, term: Expression) -> Added:
     ((groups, rows),) = on_listed_rows(frame, [(family, term)])
     rows = rows.reshape(len(rows), *rows.shape[family.axes :])
     return Added(jnp.where(groups.opens, groups.ids, -1), Entries.stored(rows))
+
+
+def of_all_devices(added: Added, axes: Sequence[str]) -> Added:
+    """The entries that a `psum` over these axes adds up."""
+    ids = added.ids
+    rows = added.rows
+    for axis in axes:
+        ids, rows = (gather_entries(vary(x, frozenset([axis])), axis) for x in (ids, rows))
+    return Added(ids, Entries.stored(rows))

@@ -6,14 +6,14 @@ from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from optim_rules._engine.planning import Group
 from optim_rules._engine.running import Writing
 from optim_rules._interrupts import uninterrupted
 from optim_rules._jit.compiled_plan import After, CompiledPlan, Owned
 from optim_rules._jit.deferred import DeferredArray, value_of
-from optim_rules._jit.signature import Signature
+from optim_rules._jit.signature import Placement, Signature
 from optim_rules._jit.versions import Patch, Version, first_version, steps_allowed
 from optim_rules._tree.paths import Tree
 
@@ -51,7 +51,8 @@ def call_by_row(
         version.counts = [results[i] for _, i in group.absence.counters]
     versions = new + old[len(new) :]
     for i, held in plan.returned.items():
-        results[i] = DeferredArray(versions[held.lagging], held, plan.signature.results[i])
+        result = DeferredArray(versions[held.lagging], held, plan.signature.results[i])
+        results[i] = _placed(result, plan.signature.out_shardings[i])
     for i in plan.held:
         if plan.signature.donated[i] and isinstance(leaves[i], DeferredArray):
             leaves[i].delete()
@@ -92,6 +93,17 @@ def _run(
         laggings[k] = laggings[k].with_tables([])
     values, groups = plan.jitted(owned, *others, laggings)
     return values, [_successor(plan, k, old[k], x, k in overwritten) for k, x in enumerate(groups)]
+
+
+def _placed(x: DeferredArray, wanted: Placement) -> jax.Array:
+    """A result, as `out_shardings` has it. Another function may have placed its buffers."""
+    if isinstance(wanted, PartitionSpec) and isinstance(x.sharding, NamedSharding):
+        wanted = x.sharding.update(spec=wanted)
+    if wanted is None or (
+        isinstance(wanted, Sharding) and wanted.is_equivalent_to(x.sharding, x.ndim)
+    ):
+        return x
+    return jax.device_put(x.value, wanted)
 
 
 def _successor(

@@ -163,11 +163,11 @@ class Version:
     def blank_patch(self, patcher: Patcher) -> Patch:
         """One that writes nothing, and lies on its device as a call's would."""
         table = self.buffers.tables[0].members[0]
+        sharding = table.sharding if table.committed else None
+        if isinstance(sharding, NamedSharding):
+            sharding = sharding.update(spec=PartitionSpec())
         with jax.transfer_guard("allow"):
-            return Patch(
-                patcher,
-                jax.device_put(patcher.blank(), table.sharding if table.committed else None),
-            )
+            return Patch(patcher, jax.device_put(patcher.blank(), sharding))
 
     def shares_with(self, other: "Version") -> bool:
         return other is not self and other._sharers is self._sharers

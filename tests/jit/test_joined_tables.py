@@ -103,3 +103,23 @@ def test_joined_tables_meet_a_batch_on_a_mesh():
         return seen, state
 
     assert_close(program(sparse.jit), program(jax.jit), 1e-8, 1e-8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("turns", [1, 2])
+def test_a_frozen_table_behind_the_gradient_is_not_copied(turns):
+    def step(state, frozen, ids):
+        def loss(tables, ids):
+            return sum(jnp.sin((table[ids] * frozen[ids + 1]).sum(-1)).sum() for table in tables)
+
+        def add(total, own):
+            return optax.tree.add(total, jax.grad(loss)(state[0], own)), None
+
+        total = optax.tree.zeros_like(state[0])
+        total = jax.lax.scan(add, total, ids)[0] if turns > 1 else add(total, ids[0])[0]
+        updates, opt_state = MOMENTUM.update(total, state[1])
+        return optax.apply_updates(state[0], updates), opt_state
+
+    state, frozen = start(MOMENTUM, tables()), jnp.ones((500_000, WIDTH))
+    memory = sparse.jit(step).lower(state, frozen, BATCHES[:turns]).compile().memory_analysis()
+    assert memory.temp_size_in_bytes + memory.output_size_in_bytes < frozen.nbytes / 4

@@ -1,5 +1,6 @@
 """`sparse.jit` on tables that lie on several devices."""
 
+import contextlib
 import os
 import re
 import socket
@@ -40,8 +41,9 @@ def mesh_of(kind):
 
 
 def loss(p, ids):
-    is_explicit = jax.typeof(p["embed"]).sharding.mesh.explicit_axes
-    rows = p["embed"].at[ids].get(out_sharding=P("x") if is_explicit else None)
+    mesh = jax.typeof(p["embed"]).sharding.mesh
+    sharding = jax.NamedSharding(mesh, P("x")) if mesh.explicit_axes else None
+    rows = p["embed"].at[ids].get(out_sharding=sharding)
     return jnp.sin(rows * p["w"]).mean()
 
 
@@ -121,6 +123,28 @@ def test_other_steps(name, kind):
     with jax.set_mesh(mesh := mesh_of(kind)):
         inputs = [jax.device_put(x, P("x")) for x in batches()]
         assert_same(step, lambda: placed(mesh, tx), inputs, tolerance=1e-6)
+
+
+@pytest.mark.quick("adam-True-explicit")
+@on_each_mesh
+@pytest.mark.parametrize("is_in_force", [True, False])
+@pytest.mark.parametrize("name", ["adam", "steps"])
+def test_a_mesh_of_one_device(name, is_in_force, kind):
+    mesh = jax.make_mesh((1,), ("x",), (kind,))
+    inputs = [jax.device_put(x, jax.NamedSharding(mesh, P("x"))) for x in batches()]
+    step, tx = STEPS[name]
+    with jax.set_mesh(mesh) if is_in_force else contextlib.nullcontext():
+        assert_same(step, lambda: placed(mesh, tx), inputs, tolerance=1e-6)
+
+
+@pytest.mark.slow
+def test_a_table_that_is_only_passed_through_gets_its_out_sharding():
+    wanted = jax.NamedSharding(mesh_of(AxisType.Auto), P("x"))
+    state, _ = run(sparse.jit(optax_step()), start(), batches())
+    read = sparse.jit(lambda table, ids: (table, table[ids]), out_shardings=wanted)
+    table, _ = read(state[0]["embed"], batches()[0])
+    assert table.sharding == wanted
+    assert_close(table, run(jax.jit(optax_step()), start(), batches())[0][0]["embed"], 1e-8, 1e-8)
 
 
 @pytest.mark.slow
