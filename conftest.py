@@ -93,6 +93,12 @@ def by_row(monkeypatch):
     monkeypatch.setattr("optim_rules._engine.costs.dense_is_faster", lambda *_: False)
 
 
+@pytest.fixture
+def short_rounds(monkeypatch):
+    """Even a small batch may take several rounds of an exchange."""
+    monkeypatch.setattr("optim_rules._backends.exchange._FEW", 1)
+
+
 @pytest.fixture(params=["auto", "xla", "accelerator"], ids=["kernels", "xla", "accelerator"])
 def backend(request, monkeypatch):
     """Runs a test on each path."""

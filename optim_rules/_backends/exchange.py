@@ -33,7 +33,7 @@ from optim_rules._jax import STATIC, pytree
 from optim_rules._program.row_function import one_row, trace_rows
 
 _SPARE = 1.25  # Room for each owner's ids, as a multiple of an even share.
-_FEW = 256
+_FEW = 256  # To send so many rows in all costs less than another round.
 
 
 @pytree
@@ -73,7 +73,7 @@ Visit = Callable[[Any, Any, Any, list[Arrival]], tuple[Any, Sequence[Source]]]
 def capacity(entries: int, rows: int, division: Division) -> int:
     """How many of a device's ids go to each owner in a round, if a table has so many rows."""
     # A replicated table's rows go to every device. Short rounds keep that near the distinct ones.
-    share = entries * _SPARE / division.owners if division.owners > 1 else max(entries / 4, _FEW)
+    share = max(entries * _SPARE if division.owners > 1 else entries / 4, _FEW) / division.owners
     return max(min(math.ceil(share), entries, rows // division.owners), 1)
 
 

@@ -32,7 +32,7 @@ from training import changing, densely
 import optim_rules as rules
 from optim_rules import sparse
 
-pytestmark = MARKS
+pytestmark = [*MARKS, pytest.mark.usefixtures("short_rounds")]
 
 
 def check(
