@@ -1,7 +1,6 @@
 """The entries that a step adds to a table: their ids, and their rows."""
 
 import functools
-import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -169,16 +168,18 @@ def concatenated(parts: Sequence[Entries | int]) -> Entries:
         return first
     sources = []
     for k in range(len(first.sources)):
-        arrays = [x.sources[k].array for x in parts if isinstance(x, Entries)]
-        indices = [
-            jnp.full(x, -1, np.int32) if isinstance(x, int) else x.sources[k].positions
-            for x in parts
-        ]
-        lengths = (0 if isinstance(x, int) else len(x.sources[k].array) for x in parts)
-        rows = itertools.starmap(
-            range, itertools.pairwise(itertools.accumulate(lengths, initial=0))
-        )
-        sources.append(Source(jnp.concatenate(arrays), joined_ids(indices, [*rows])))
+        arrays: list[jax.Array] = []
+        indices = []
+        rows = []
+        for part in parts:
+            start = sum(map(len, arrays))
+            if isinstance(part, int):
+                indices.append(jnp.full(part, -1, np.int32))
+            else:
+                indices.append(part.sources[k].positions)
+                arrays.append(part.sources[k].array)
+            rows.append(range(start, sum(map(len, arrays))))
+        sources.append(Source(jnp.concatenate(arrays), joined_ids(indices, rows)))
     return first._replace(sources=tuple(sources))
 
 

@@ -53,6 +53,11 @@ class Holding(NamedTuple):
         """Where it is in its `Lagging`."""
         return self.table, self.member, self.start
 
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether its buffer is the array itself, with no steps owed and no other rows."""
+        return self.kind.fingerprint is None and self.start is None
+
 
 class Terms(NamedTuple):
     """Limits on the plan, for a caller that is itself under `jit`, and so can make no new stamps.
@@ -186,9 +191,7 @@ def plan_of(
         elif absence is None or not (fits or family.changes):
             if family.reads and any(x.kind.axes != family.axes for x in own):
                 reason = "it is read along other axes than it was stepped"
-            elif family.is_hash_table and any(
-                x.kind.fingerprint or x.start is not None for x in own
-            ):
+            elif family.is_hash_table and not all(x.is_as_stored for x in own):
                 reason = "it is searched, but owes steps"
             elif own or terms:
                 readers.append(family)

@@ -97,13 +97,12 @@ def _run(
 
 def _placed(x: DeferredArray, wanted: Placement) -> jax.Array:
     """A result, as `out_shardings` has it. Another function may have placed its buffers."""
+    if wanted is None:
+        return x
     if isinstance(wanted, PartitionSpec) and isinstance(x.sharding, NamedSharding):
         wanted = x.sharding.update(spec=wanted)
-    if wanted is None or (
-        isinstance(wanted, Sharding) and wanted.is_equivalent_to(x.sharding, x.ndim)
-    ):
-        return x
-    return jax.device_put(x.value, wanted)
+    is_placed = isinstance(wanted, Sharding) and wanted.is_equivalent_to(x.sharding, x.ndim)
+    return x if is_placed else jax.device_put(x.value, wanted)
 
 
 def _successor(

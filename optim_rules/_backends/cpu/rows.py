@@ -90,9 +90,9 @@ def rows_ahead(width: int) -> int:
     return min(max(512 // width, 2), 32)
 
 
-def rows_a_chunk(*programs: Program) -> int:
+def rows_a_chunk(*programs: Program, if_slow: int = 4) -> int:
     is_slow = any(map(translate.has_loop, programs))
-    return 4 if is_slow else min(max(16_384 // width_of(*programs), 8), 1024)
+    return if_slow if is_slow else min(max(16_384 // width_of(*programs), 8), 1024)
 
 
 class EntryReader:

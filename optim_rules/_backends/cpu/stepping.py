@@ -24,7 +24,7 @@ class RowStepping(Kernel):
         super().__init__(code, op, results)
         programs = [op.step.program, *([op.entries.function.program] if op.entries else [])]
         self.width = width_of(*programs)
-        self.chunk = rows.rows_a_chunk(*programs)
+        self.chunk = rows.rows_a_chunk(*programs, if_slow=64)  # Each chunk starts with a search.
         self.outputs = results[: op.num_outputs]
         self.tables = results[op.num_outputs :]
 
