@@ -159,6 +159,14 @@ def test_a_scalar_of_the_optimizers_state_costs_no_table():
         assert_close(got, densely(optax.adam(0.1), first, BATCHES[:steps])[1], 1e-4)
 
 
+def test_donating_the_optimizers_state_leaves_the_run_alone():
+    trainer = sparse.Trainer(lambda params, x: (x * params["w"]).sum(), optax.sgd(1.0, 0.5), ())
+    run, _ = trainer.step(trainer.init({"w": jnp.zeros(50_000)}), 2.0)
+    add_one = jax.jit(lambda x: x + 1, donate_argnums=0)
+    assert (add_one(trainer.opt_state(run)[0].trace["w"]) == 3).all()
+    assert (trainer.opt_state(run)[0].trace["w"] == 2).all()
+
+
 @pytest.mark.slow
 def test_a_flushed_run_gets_the_ring_of_another_chain(x64):
     closed, ringed = (optax.adam(0.05, 0.9, b2, 1e-3) for b2 in (0.999, 0.5))
