@@ -42,8 +42,8 @@ class Clock(NamedTuple):
 
     def reached(self, stamps: jax.Array) -> jax.Array:
         """The times that stamps stand for. One that is ahead is from the clock's last lap."""
-        is_from_last_lap = (stamps > self.now) & (stamps > LAP)
-        return jnp.minimum(jnp.where(is_from_last_lap, stamps - LAP, stamps), self.now)
+        ahead = jnp.where(stamps > LAP, stamps - LAP, self.now)
+        return jnp.where(stamps > self.now, ahead, stamps)
 
     def ticked(self, is_made: ArrayLike, scalars: Sequence[jax.Array]) -> "Clock":
         """The clock after a step that had these `recorded` scalars. It may have been skipped."""

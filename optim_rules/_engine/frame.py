@@ -164,7 +164,7 @@ class Frame:
         groups = group_ids(vectors, [sum(x.num_rows for x in own) for own in tables.values()])
         lagging = self.laggings[self.plan.groups.index(group)].among(tables)
         for own, own_groups, rows in zip(tables.values(), groups, lagging.fetch_for_step(groups)):
-            sizes = [sum(map(len, ids[family].values())) for family in own]
+            sizes = [sum(x.shape[0] for x in ids[family].values()) for family in own]
             for family, holder in zip(own, split(own_groups.holder, sizes)):
                 self.listed[family] = Listed(ids[family], own_groups, rows, holder)
 
