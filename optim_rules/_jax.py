@@ -18,6 +18,7 @@ from jax.interpreters import mlir, xla
 PyTreeDef = Any  # JAX ships no type for it.
 Device = Any  # Likewise.
 Jitting = Any  # Likewise, for what `jax.jit` returns.
+JitOptions = dict[str, Any]  # Likewise, for its keywords.
 ClosedJaxpr = Any  # Newer versions have merged it with Jaxpr.
 # For what only older versions have.
 _lax: Any = lax
@@ -188,3 +189,8 @@ def raw_value(variable: Any) -> Any:
     """What an NNX variable holds. Flax 0.11 has it as an attribute."""
     has_getter = hasattr(type(variable), "get_raw_value")
     return variable.get_raw_value() if has_getter else variable.raw_value
+
+
+def types_of(variables: Iterable[Any]) -> list[jax.core.ShapedArray]:
+    """Those of a jaxpr's variables. The few that are not arrays, such as tokens, are passed on."""
+    return [x.aval for x in variables]

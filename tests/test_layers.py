@@ -6,7 +6,7 @@ from pathlib import Path
 
 import optim_rules as rules
 
-LAYERS = """_jax _interrupts _program _backends _rows _tree _state _rules _step
+LAYERS = """_jax _interrupts _alike _program _backends _rows _tree _state _rules _step
 primitives optimizers dialects checkpoints _catch_up _engine _grad _jit _raw_ids _trainer
 sparse __init__ demo check""".split()
 PACKAGE = Path(rules.__file__).parent

@@ -1,21 +1,20 @@
 """One JAX primitive for all the operations. Lowering picks a kernel where one can serve."""
 
-import collections
 import functools
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from optim_rules._alike import distinct, map_alike
 from optim_rules._backends import accelerator, cpu, shards, xla
-from optim_rules._backends.operations import Entries, MapRows, Operation, Source, unchanged
-from optim_rules._jax import PyTreeDef, is_empty
+from optim_rules._backends.operations import Entries, MapRows, Operand, Operation, Source, unchanged
+from optim_rules._jax import PyTreeDef, as_array, is_empty
 from optim_rules._program.graph import Node
-from optim_rules._program.row_function import RowFunction
+from optim_rules._program.row_function import Program, RowFunction
 
 SWITCH = "OPTIM_RULES_BACKEND"
 operation_p = Primitive("optim_rules")
@@ -46,24 +45,22 @@ def run(operation: Operation) -> Any:
 
 def run_all(operations: Iterable[Operation]) -> list[Any]:
     """Carries out operations. Those that differ only in their lengths become one call."""
-    backend = _backend()
-    alike: dict[Hashable, dict[int, Operation]] = collections.defaultdict(dict)
-    for k, op in enumerate(operations):
-        op = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.asarray(x), op)
-        # No kernel takes an empty array, and such an operation must not take the others with it.
-        rows = ((x.dtype, x.ndim, x.shape[1:], is_empty(x)) for x in jax.tree.leaves(op))
-        alike[jax.tree.structure(op), shards.division_of(op), *rows][k] = op
-    results: dict[int, Any] = {}
-    for ops in alike.values():
-        leaves, tree = jax.tree.flatten([*ops.values()])
-        operands = {id(x): x for x in leaves}
-        places = {key: i for i, key in enumerate(operands)}
-        structure = _Layout(tree, tuple(places[id(x)] for x in leaves))
-        choice = _Choice(backend, shards.division_of(next(iter(ops.values()))))
-        arrays = operation_p.bind(*operands.values(), structure=structure, choice=choice)
-        types = {k: op.results() for k, op in ops.items()}
-        results |= jax.tree.unflatten(jax.tree.structure(types), arrays)
-    return [results[k] for k in sorted(results)]
+    as_arrays = (jax.tree.map(as_array, op) for op in operations)
+    return map_alike(_in_one_call, as_arrays, _kind)
+
+
+def _kind(op: Operation) -> Hashable:
+    # No kernel takes an empty array, and such an operation must not take the others with it.
+    rows = ((x.dtype, x.ndim, x.shape[1:], is_empty(x)) for x in jax.tree.leaves(op))
+    return jax.tree.structure(op), shards.division_of(op), *rows
+
+
+def _in_one_call(ops: list[Operation]) -> list[Any]:
+    leaves, tree = jax.tree.flatten(ops)
+    operands, places = distinct(leaves)
+    choice = _Choice(_backend(), shards.division_of(ops[0]))
+    arrays = operation_p.bind(*operands, structure=_Layout(tree, places), choice=choice)
+    return jax.tree.unflatten(jax.tree.structure([op.results() for op in ops]), arrays)
 
 
 def operations_of(node: Node) -> list[Operation]:
@@ -77,11 +74,13 @@ def expects_kernels() -> bool:
     return _backend() == "auto" and jax.default_backend() == "cpu"
 
 
-def has_kernel(function: RowFunction) -> bool:
-    """Whether this machine would run a function as a kernel. Its scalars may be only types."""
-    rows = function.program.instructions[: function.num_rows]
-    sources = tuple(Source(row.aval) for row in rows)
-    return expects_kernels() and cpu.kernel_for([MapRows(Entries(function, sources))]) is not None
+def has_kernel(program: Program, num_scalars: int) -> bool:
+    """Whether this machine would run a row function as a kernel."""
+    types: list[Operand] = [x.aval for x in program.instructions if x.op == "input"]
+    num_rows = len(types) - num_scalars
+    function = RowFunction(program, tuple(types[num_rows:]))
+    entries = Entries(function, tuple(map(Source, types[:num_rows])))
+    return expects_kernels() and cpu.kernel_for([MapRows(entries)]) is not None
 
 
 def _backend() -> str:

@@ -5,11 +5,10 @@ any device has more for an owner, all hold back their ids from the first that di
 a row's entries reach its owner in the same round, and further rounds follow until none is left.
 """
 
-import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -50,6 +49,11 @@ class Shares:
     division: Division = dataclasses.field(metadata=STATIC)
     extent: tuple[int, ...] = dataclasses.field(metadata=STATIC)
     take: Take = dataclasses.field(default=Take.SUM, metadata=STATIC)
+
+    @property
+    def kind(self) -> Hashable:
+        """It is equal for those that can share an exchange."""
+        return self.division, self.ids.dtype, self.take
 
 
 class Arrival(NamedTuple):
@@ -100,14 +104,6 @@ def exchange(
     call.defjvp(lambda *arguments: jax.jvp(functools.partial(run, False), *arguments))
     with jax.named_scope("optim_rules_answers" if shares[0].rows is None else "optim_rules_rows"):
         return call(shared, (read, written), [*shares])
-
-
-def alike(shares: Sequence[Shares | None]) -> list[list[int]]:
-    """The positions of those that can share an exchange, in groups. The Nones are one group."""
-    found = collections.defaultdict(list)
-    for k, x in enumerate(shares):
-        found[x and (x.division, x.ids.dtype, x.take)].append(k)
-    return [*found.values()]
 
 
 class _Outbox(NamedTuple):

@@ -6,7 +6,7 @@ which it has been stepped. A `Motion` is one way across many idle steps.
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +45,13 @@ class Table(NamedTuple):
     """
 
     members: list[jax.Array]
-    stamps: Any = None
+    stamps: jax.Array | None = None
+
+    @property
+    def times(self) -> jax.Array:
+        """`stamps`, for a table that is known to have them."""
+        assert self.stamps is not None
+        return self.stamps
 
 
 class CatchUp:
@@ -135,7 +141,7 @@ class CatchUp:
         elif quotient:
             return False
         # Once the fading slots have died out, this is what is left.
-        rest = {i: {j: a for j, a in row.items() if j in rows} for i, row in rows.items()}
+        rest: Forms = {i: {j: a for j, a in row.items() if j in rows} for i, row in rows.items()}
         length = max(lengths, default=0)
         settles = is_steady(idle, _factors(rest))
         ends = length < math.inf and (settles or (len(rest) == 1 and _can_tabulate(idle, rest[0])))
@@ -198,20 +204,20 @@ class CatchUp:
     @jax.numpy_dtype_promotion("standard")
     def advance(self, clock: Clock, numbers: Numbers, row: Table) -> Vectors:
         """One row's members, brought up to date."""
-        reached = clock.reached(row.stamps)
+        reached = clock.reached(row.times)
         members = [x.astype(self.idle.dtype) if _is_float(x) else x for x in row.members]
         for i, other in self._maxima.items():
             first = jnp.maximum(members[i], members[other] * self.fades[other])
             members[i] = jnp.where(per_row(reached < clock.now, first), first, members[i])
         for motion, span, own in zip((self.head, self.tail), self._spans(clock, reached), numbers):
             members = motion.advance(span, own, members) if motion else members
-        members = [x.astype(own.aval.dtype) for x, own in zip(members, self.idle.inputs)]
+        members = [x.astype(own.dtype) for x, own in zip(members, self.idle.inputs)]
         return self.faded(clock, Table(members, row.stamps))
 
     @jax.numpy_dtype_promotion("standard")
     def faded(self, clock: Clock, row: Table) -> Vectors:
         """One row's members, of which only the slots that just fade are brought up to date."""
-        gap = (clock.now - clock.reached(row.stamps)).astype(self.idle.dtype)
+        gap = (clock.now - clock.reached(row.times)).astype(self.idle.dtype)
         new = list(row.members)
         for i, fade in self.fades.items():
             if fade != 1:
@@ -228,7 +234,7 @@ class CatchUp:
 
 def _rounds_coarsely(idle: IdleStep) -> bool:
     """Whether an idle step changes an array of 16 bits, which loses small changes altogether."""
-    return any(a is not b and a.aval.dtype.itemsize < 4 for a, b in zip(idle.inputs, idle.results))
+    return any(a is not b and a.dtype.itemsize < 4 for a, b in zip(idle.inputs, idle.results))
 
 
 def _factors(rows: Forms) -> list[Factor]:

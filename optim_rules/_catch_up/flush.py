@@ -1,6 +1,5 @@
 """Bringing every row of some tables up to date, in place."""
 
-import collections
 import functools
 import math
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optim_rules._alike import map_alike
 from optim_rules._backends.dispatch import expects_kernels, run
 from optim_rules._backends.division import Division
 from optim_rules._backends.operations import IdGroups, StepElements
@@ -39,13 +39,18 @@ def flushed(lagging: Lagging, divisions: Sequence[Division | None]) -> list[Tabl
     If they owe nothing, that costs one pass over their stamps. On a mesh, each owner works through
     its own rows, and nothing is sent.
     """
-    tables = dict(enumerate(lagging.tables))
-    parts: dict[Division | None, list[int]] = collections.defaultdict(list)
-    for k, division in enumerate(divisions if lagging.catch_up else ()):
-        parts[division if division and division.suits(tables[k], lagging.axes) else None].append(k)
-    for division, positions in parts.items():
-        tables |= zip(positions, _by_owners(lagging.among(positions), division))
-    return [*map(lagging.with_nans, tables.values())]
+
+    def usable(item: tuple[Table, Division | None]) -> Division | None:
+        table, division = item
+        return division if division and division.suits(table, lagging.axes) else None
+
+    def together(own: list[tuple[Table, Division | None]]) -> list[Table]:
+        return _by_owners(lagging.with_tables(table for table, _ in own), usable(own[0]))
+
+    tables = lagging.tables
+    if lagging.catch_up:
+        tables = map_alike(together, zip(tables, divisions), key=usable)
+    return [*map(lagging.with_nans, tables)]
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -59,21 +64,24 @@ def _by_owners(lagging: Lagging, division: Division | None) -> list[Table]:
 
 
 def _all_rows(lagging: Lagging) -> list[Table]:
-    may_replay = isinstance(lagging.catch_up.head, Replay | RecordedSeries)
-    new = {
-        k: _as_vector(lagging.among([]), table)
-        for k, table in enumerate(lagging.tables)
-        if all(x.size == table.stamps.size >= _LONG for x in table.members)
-        if expects_kernels() and on_one_device(*table.members) and not may_replay
-        if lagging.seed is None
-    }
-    rest = [k for k in range(len(lagging.tables)) if k not in new]
-    new |= zip(rest, _by_chunks(lagging.among(rest)) if rest else [])
-    return [new[k] for k in sorted(new)]
+    catch_up, _ = lagging.owed
+    may_replay = isinstance(catch_up.head, Replay | RecordedSeries)
+    has_kernel = expects_kernels() and not may_replay and lagging.seed is None
+
+    def is_long_column(table: Table) -> bool:
+        is_column = all(x.size == table.times.size >= _LONG for x in table.members)
+        return is_column and has_kernel and on_one_device(*table.members)
+
+    def together(tables: list[Table]) -> list[Table]:
+        if is_long_column(tables[0]):
+            return [_as_vector(lagging.among([]), x) for x in tables]
+        return _by_chunks(lagging.with_tables(tables))
+
+    return map_alike(together, lagging.tables, key=is_long_column)
 
 
 def _by_chunks(lagging: Lagging) -> list[Table]:
-    lengths = [x.stamps.size for x in lagging.tables]
+    lengths = [x.times.size for x in lagging.tables]
     size = sum(x.members[0].size for x in lagging.tables)
     count = math.ceil(max(sum(lengths) / _CHUNK_ROWS, size / _CHUNK_ELEMENTS))
 
@@ -83,9 +91,9 @@ def _by_chunks(lagging: Lagging) -> list[Table]:
         new = lagging.with_tables(tables).map_rows(_current_row, listed, writes=True)
         return [Table(x[:-1], x[-1]) for x in new]
 
-    now = lagging.clock.now
-    are_behind = (x.stamps.min() != now for x in lagging.tables)
-    is_owed = functools.reduce(jnp.logical_or, are_behind, now >= LAP)  # It may have lapped.
+    _, clock = lagging.owed
+    are_behind = (x.times.min() != clock.now for x in lagging.tables)
+    is_owed = functools.reduce(jnp.logical_or, are_behind, clock.now >= LAP)  # It may have lapped.
     passes = jnp.where(is_owed, np.int32(count), 0)
     return lax.fori_loop(np.int32(0), passes, chunk, lagging.tables)
 
@@ -97,18 +105,19 @@ def _as_vector(lagging: Lagging, table: Table) -> Table:
 
     A pass tabulates a window of times, and takes the rows whose stamps lie in it.
     """
-    now = lagging.clock.now
+    catch_up, clock = lagging.owed
+    now = clock.now
     arrays = tuple(x.ravel() for x in jax.tree.leaves(table))
-    window = min(1 << table.stamps.size.bit_length() - 6, _LONGEST_WINDOW)
-    oldest = _oldest(lagging.clock, arrays[-1])
+    window = min(1 << table.times.size.bit_length() - 6, _LONGEST_WINDOW)
+    oldest = _oldest(clock, arrays[-1])
     rows = [one_row(x) for x in arrays]
 
     def one_pass(k: jax.Array, arrays: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         first = oldest + k * window
         times = first + jnp.minimum(jnp.arange(window, dtype=np.int32), now - first)
-        numbers, structure = jax.tree.flatten(lagging.catch_up.tabulated(lagging.clock, times))
+        numbers, structure = jax.tree.flatten(catch_up.tabulated(clock, times))
         # A kernel loads them a vector at a time.
-        padding = [jnp.zeros(window, lagging.catch_up.idle.dtype)] * (-len(numbers) % LANES)
+        padding = [jnp.zeros(window, catch_up.idle.dtype)] * (-len(numbers) % LANES)
         matrix = jnp.stack([*numbers, *padding], axis=1) if numbers else None
         shared = lagging, first, times[-1], matrix, Static(structure)
         return tuple(run(StepElements(trace_rows(_flush_within, shared, rows), (), arrays)))
@@ -147,7 +156,8 @@ def _flush_within(shared: Tree, rows: Vectors) -> Vectors:
 
 def _current_row(lagging: Lagging, rows: Row) -> Vectors:
     """One row's members and its stamp, brought up to date."""
-    return [*lagging.current(rows), stamped(rows[-1].stamps, lagging.clock.now)]
+    _, clock = lagging.owed
+    return [*lagging.current(rows), stamped(rows[-1].times, clock.now)]
 
 
 def _share(num_rows: int, k: jax.Array, count: int) -> IdGroups:

@@ -8,7 +8,7 @@ The form is linear in the parameter and the slots, plus at most one quotient lik
 import dataclasses
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,20 +17,22 @@ from optim_rules._catch_up.idle import IdleStep
 from optim_rules._program.folding import number_of
 from optim_rules._program.graph import RESHAPES, Node, ordered
 
+Number = float | jax.Array
+
 
 @dataclasses.dataclass(frozen=True)
 class Factor:
     """A coefficient: a function of the values of some scalars, and a number if of none."""
 
     nodes: tuple[Node, ...]
-    at: Callable[[Mapping[Node, Any]], Any]
+    at: Callable[[Mapping[Node, Number]], Number]
 
     @property
     def number(self) -> float | None:
-        return None if self.nodes else self.at({})
+        return None if self.nodes else float(self.at({}))
 
 
-def _combine(function: Callable[..., Any], *factors: Factor) -> Factor:
+def _combine(function: Callable[..., Number], *factors: Factor) -> Factor:
     nodes = tuple(dict.fromkeys(node for factor in factors for node in factor.nodes))
     return Factor(nodes, lambda values: function(*(factor.at(values) for factor in factors)))
 
@@ -57,8 +59,8 @@ class Quotient(NamedTuple):
     root: Root
 
 
-# A sum of terms. Each is an input by its position, a Quotient, a Root, or None for the number 1.
-Sum = dict[Any, Factor]
+Term = int | Quotient | Root | None  # An integer is an input's position, and None the number 1.
+Sum = dict[Term, Factor]
 
 
 # The forms of some of an idle step's outputs, and the factors of the slots that only fade.
@@ -74,9 +76,13 @@ class _IsZero(NamedTuple):
     root: Root
 
 
+# The value of a node. None is one that has no closed form.
+_Symbol = Sum | _Inverse | _IsZero | None
+
+
 def closed_form(idle: IdleStep) -> list[Sum] | None:
     """Each output as a sum over inputs and one `Quotient`, or None if the step is not like that."""
-    values: dict[Node, Any] = {node: {k: ONE} for k, node in enumerate(idle.inputs)}
+    values: dict[Node, _Symbol] = {node: {k: ONE} for k, node in enumerate(idle.inputs)}
     for node in ordered(idle.outputs, lambda node: node in idle.by_row):
         if node in values:
             continue
@@ -88,16 +94,14 @@ def closed_form(idle: IdleStep) -> list[Sum] | None:
             values[node] = _apply(node, *(values[x] for x in node.operands))
         else:
             values[node] = None
-    outputs = [values[node] for node in idle.outputs]
-    if not all(isinstance(total, dict) for total in outputs):
-        return None
+    outputs = [total for node in idle.outputs if isinstance(total := values[node], dict)]
     others = {term for total in outputs for term in total if not isinstance(term, int)}
-    is_closed = len(others) < 2 and all(isinstance(term, Quotient) for term in others)
-    if not is_closed:
+    quotients = [term for term in others if isinstance(term, Quotient)]
+    if len(outputs) < len(idle.outputs) or others != set(quotients[:1]):
         return None
     # A maximum of negative numbers would not stand still, and only one under the root has none.
     maxima = {i for i, node in enumerate(idle.outputs) if node.op == "max"}
-    return outputs if maxima <= {term.root.slot for term in others} else None
+    return outputs if maxima <= {term.root.slot for term in quotients} else None
 
 
 def _scalar(node: Node) -> Sum | None:
@@ -107,13 +111,13 @@ def _scalar(node: Node) -> Sum | None:
     return {None: Factor((node,), lambda values: values[node])} if node.size == 1 else None
 
 
-def _apply(node: Node, *operands: Any) -> Any:
+def _apply(node: Node, *operands: _Symbol) -> _Symbol:
     op = node.op
     x = operands[0]
     y = operands[-1]
     if op in RESHAPES:
         return x
-    if op == "convert_element_type" and jnp.issubdtype(node.aval.dtype, jnp.floating):
+    if op == "convert_element_type" and node.is_float:
         return x if isinstance(x, dict) else None
     if op == "select_n" and len(operands) == 3:
         return _select(*operands)
@@ -123,7 +127,7 @@ def _apply(node: Node, *operands: Any) -> Any:
         return _over_root(x, y.root)
     if not (isinstance(x, dict) and isinstance(y, dict)):
         return None
-    if not jnp.issubdtype(node.operands[0].aval.dtype, jnp.floating):
+    if not node.operands[0].is_float:
         return None
     if op in ("add", "add_any", "sub", "neg"):
         sign = operator.add if op.startswith("add") else operator.sub
@@ -145,7 +149,7 @@ def _apply(node: Node, *operands: Any) -> Any:
     return None
 
 
-def _select(test: Any, usual: Any, other: Any) -> Sum | None:
+def _select(test: _Symbol, usual: _Symbol, other: _Symbol) -> Sum | None:
     if not (isinstance(usual, dict) and isinstance(other, dict)):
         return None
     if isinstance(test, _IsZero):  # A guard against 0/0, which the closed form has too.
@@ -155,13 +159,13 @@ def _select(test: Any, usual: Any, other: Any) -> Sum | None:
     if not isinstance(test, dict) or test.keys() != {None}:
         return None
 
-    def choose(a: Any, b: Any, which: Any) -> Any:
+    def choose(a: Number, b: Number, which: Number) -> Number:
         return jnp.where(which != 0, b, a) if isinstance(which, jax.Array) else b if which else a
 
     return _merge(choose, usual, other, test[None])
 
 
-def _running_maximum(idle: IdleStep, node: Node, values: Mapping[Node, Any]) -> Sum | None:
+def _running_maximum(idle: IdleStep, node: Node, values: Mapping[Node, _Symbol]) -> _Symbol:
     """AMSGrad's slot, the maximum of itself and a slot of squares, stays as that one fades.
 
     That is so from the second step of a gap on. `CatchUp` makes the first.
@@ -169,14 +173,15 @@ def _running_maximum(idle: IdleStep, node: Node, values: Mapping[Node, Any]) -> 
     old, other = node.operands
     if old not in idle.inputs[1:] or idle.outputs[idle.inputs.index(old)] is not node:
         return None
-    if other not in idle.outputs[1:] or not isinstance(values[other], dict):
+    squares = values[other]
+    if other not in idle.outputs[1:] or not isinstance(squares, dict):
         return None
     slot = idle.outputs.index(other)
-    fade = values[other][slot].number if values[other].keys() == {slot} else None
+    fade = squares[slot].number if squares.keys() == {slot} else None
     return values[old] if fade is not None and 0 <= fade <= 1 else None
 
 
-def _merge(function: Callable[..., Any], x: Sum, y: Sum, *more: Factor) -> Sum:
+def _merge(function: Callable[..., Number], x: Sum, y: Sum, *more: Factor) -> Sum:
     """Term by term. A term that only `x` has keeps its factor, by which a root is recognized."""
     merged = {t: _combine(function, x.get(t, ZERO), y.get(t, ZERO), *more) for t in x | y}
     is_sum = function in (operator.add, operator.sub)

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from optim_rules._program.folding import constant, digest, fold, number_of
 from optim_rules._program.graph import (
     ELEMENTWISE,
+    SEVERAL,
     Node,
     applied,
     dependents,
@@ -76,7 +77,7 @@ class IdleStep:
     def __init__(self, inputs: list[Node], results: list[Node], counters: Collection[Node]) -> None:
         self.inputs = inputs
         self.results = results
-        self.dtype = working_dtype(*(node.aval.dtype for node in inputs))
+        self.dtype = working_dtype(*(node.dtype for node in inputs))
         self.outputs = fold([_change(results[0], inputs[0]), *results[1:]], {})
         nodes = ordered([*self.outputs, *results])
         self.by_row = dependents(nodes, inputs) | set(filter(_is_spread, self.outputs + results))
@@ -119,7 +120,7 @@ class IdleStep:
                 options = [str(x) for _, x in settings if _shapes_result(x)]
                 facts = (
                     node.op,
-                    str(getattr(node.aval, "dtype", "")),
+                    "" if node.aval is SEVERAL else str(node.dtype),
                     node.shape,
                     options,
                     digest(node),
@@ -137,7 +138,7 @@ class IdleStep:
         """What some of the scalars were, at a time on the clock or at an array of them."""
 
         def at(time: jax.Array) -> list[jax.Array]:
-            known = {c: (time + x).astype(c.aval.dtype) for c, x in zip(self.counters, offsets)}
+            known = {c: (time + x).astype(c.dtype) for c, x in zip(self.counters, offsets)}
             return evaluate(nodes, known)
 
         for _ in time.shape:
@@ -159,8 +160,8 @@ class IdleStep:
         monotone = dict.fromkeys(self.counters)
         for node in every:
             moving = [x for x in node.operands if x in varying]
-            scales = node.op in ("mul", "div") and jnp.issubdtype(node.aval.dtype, jnp.floating)
-            narrows = node.op == "convert_element_type" and node.aval.dtype.itemsize < 4
+            scales = node.op in ("mul", "div") and node.is_float
+            narrows = node.op == "convert_element_type" and node.dtype.itemsize < 4
             keeps_order = (node.op in _MONOTONE and not narrows) or (
                 scales and node.operands[0] in moving
             )
@@ -175,8 +176,8 @@ class IdleStep:
 
 def _change(new: Node, old: Node) -> Node:
     """`new - old`. Where the step adds to the parameter, it is what is added, with no rounding."""
-    added = _added(new, old) if old.aval.dtype.itemsize >= 4 or new is old else None
-    wide = working_dtype(old.aval.dtype)
+    added = _added(new, old) if old.dtype.itemsize >= 4 or new is old else None
+    wide = working_dtype(old.dtype)
     return added or applied(lambda new, old: new.astype(wide) - old.astype(wide), new, old)
 
 

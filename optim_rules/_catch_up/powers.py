@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from optim_rules._backends.movement import per_row, read_rows
-from optim_rules._catch_up.forms import Factor, Fades, Forms
+from optim_rules._catch_up.forms import Factor, Fades, Forms, Number
 from optim_rules._catch_up.idle import Clock, IdleStep
 from optim_rules._catch_up.motion import (
     Motion,
@@ -84,7 +84,7 @@ class Power(Motion):
     def advance(self, span: Span, numbers: Sequence[jax.Array], row: Vectors) -> Vectors:
         remaining = iter(numbers or self._power(span))
         new = list(row)
-        sums: list[Any] = [0] * len(row)
+        sums: list[Number] = [0] * len(row)
         for i, j in self._entries:
             if i == j:
                 new[i] = decayed(row[i], next(remaining), next(remaining))
@@ -161,7 +161,8 @@ class Decay(Motion):
         first = start + jnp.minimum(-start % _BLOCK, stop - start)
         first = jnp.maximum(first, jnp.minimum(stop, 0))  # The table starts at 0.
         last = jnp.maximum(jnp.minimum(stop - stop % _BLOCK, _TABULATED_STEPS), first)
-        sums = (read_rows(x, last // _BLOCK) - read_rows(x, first // _BLOCK) for x in self._table)
+        table = map(jnp.asarray, self._table)
+        sums = (read_rows(x, last // _BLOCK) - read_rows(x, first // _BLOCK) for x in table)
         turns = 2 * (_BLOCK - 1) if self._levels_off else None
         vectors = start, first, last, stop, beyond, *sums
         return by_lanes(self._with_ends, turns, span.clock, *vectors, wanted=span.wanted)
@@ -191,10 +192,10 @@ class Decay(Motion):
         offsets = [0] * len(self._idle.counters)
         change = self._factor.at(values_at(self._idle, [self._factor], count, offsets))
         logs = jnp.log1p(jnp.where(change < -1, -2 - change, change))
-        return [jnp.maximum(logs, -80), (change < -1).astype(np.int32)]
+        return [jnp.maximum(logs, -80), jnp.astype(change < -1, np.int32)]
 
     @functools.cached_property
-    def _table(self) -> list[Any]:
+    def _table(self) -> list[np.ndarray]:
         """Running sums of `_terms` at each block's start. For precision, a log is two floats."""
         terms = jax.jit(lambda: self._terms(jnp.arange(_TABULATED_STEPS, dtype=np.int32)))
         # A schedule may well be undefined after the end of the run.

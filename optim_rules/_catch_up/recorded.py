@@ -5,8 +5,7 @@ depends on those numbers, so a row for which it is not good enough is replayed.
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +25,7 @@ from optim_rules._catch_up.series import (
     widest_span,
 )
 from optim_rules._program.graph import Values
+from optim_rules._tree.paths import Tree
 
 
 class RecordedSeries(Motion):
@@ -44,7 +44,7 @@ class RecordedSeries(Motion):
     def fits(idle: IdleStep, form: Sequence[Sum]) -> bool:
         if any(x.op == "max" for x in idle.outputs):
             return False
-        if not all(jnp.issubdtype(x.aval.dtype, jnp.floating) for x in idle.inputs):
+        if not all(x.is_float for x in idle.inputs):
             return False
         roots = (x for x in form[0] if isinstance(x, Quotient))
         are_slots = all(x.slot and x.root.slot and not x.root.inside.number for x in roots)
@@ -52,7 +52,8 @@ class RecordedSeries(Motion):
 
     def coefficients(self, span: Span) -> Vectors:
         """Whether the series holds; the parameter's decay; each slot's; linear terms; nodes."""
-        ring: Any = span.clock.history
+        ring = span.clock.history
+        assert ring is not None
         return by_lanes(self._multiply_up, len(ring), span.clock, span.start, wanted=span.wanted)
 
     def advance(self, span: Span, numbers: Sequence[jax.Array], row: Vectors) -> Vectors:
@@ -82,10 +83,10 @@ class RecordedSeries(Motion):
         fresh = [zero + 1 for _ in self._fades]
         quotient = self._quotient
 
-        def loop(body: Any, *carry: Any) -> Any:
+        def loop(body: Callable[..., Tree], *carry: Tree) -> Tree:
             """`body` gets a step's scalars, the share of each slot that is left, and the carry."""
 
-            def step(j: jax.Array, old: Any) -> Any:
+            def step(j: jax.Array, old: Tree) -> Tree:
                 # All lanes end now, and so can share each step's scalars.
                 time = clock.now - last + j
                 values = self._values(clock, time)
@@ -106,9 +107,9 @@ class RecordedSeries(Motion):
             epsilon = jnp.where(root.inside.at(values) == 0, root.outside.at(values) * inverse, 0)
             return factors[quotient.slot - 1] * inverse, epsilon
 
-        def widen(values: Values, factors: Vectors, low: jax.Array, high: jax.Array) -> Any:
+        def widen(values: Values, factors: Vectors, low: jax.Array, high: jax.Array) -> Vectors:
             _, epsilon = stretch(values, factors)
-            return jnp.minimum(low, epsilon), jnp.maximum(high, epsilon)
+            return [jnp.minimum(low, epsilon), jnp.maximum(high, epsilon)]
 
         holds = steps <= len(ring)
         middle = zero
@@ -122,7 +123,7 @@ class RecordedSeries(Motion):
 
         def add(
             values: Values, factors: Vectors, keep: jax.Array, linear: Vectors, moments: Vectors
-        ) -> Any:
+        ) -> tuple[jax.Array, Vectors, Vectors]:
             decay = self._update.get(0, ZERO).at(values)
             linear = [
                 x + decay * x + (self._update[k].at(values) * factors[k - 1] if k else decay)

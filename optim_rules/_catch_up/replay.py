@@ -14,7 +14,7 @@ from optim_rules._program.graph import Node, Values, evaluate, ordered
 
 
 def _as_node(x: jax.Array, node: Node) -> jax.Array:
-    return x.reshape(node.shape).astype(node.aval.dtype)
+    return x.reshape(node.shape).astype(node.dtype)
 
 
 class Replay(Motion):

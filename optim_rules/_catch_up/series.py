@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from optim_rules._backends.movement import per_row
-from optim_rules._catch_up.forms import Fades, Forms, Quotient
+from optim_rules._catch_up.forms import Fades, Forms, Number, Quotient, Term
 from optim_rules._catch_up.idle import Clock, IdleStep
 from optim_rules._catch_up.motion import (
     Motion,
@@ -28,9 +27,12 @@ from optim_rules._catch_up.motion import (
     number_at,
     values_at,
 )
+from optim_rules._jax import as_array
 from optim_rules._rules.numerics import divide
 
 _Arrays = Sequence[jax.Array]
+# Of the steps so far: their matrix, its first entry minus 1, and what is left of each fading slot.
+_Product = tuple[dict[tuple[int, int], jax.Array], jax.Array, dict[int, jax.Array]]
 _MOST_TURNS = 512
 # The counts at which a bias correction is seen to fall steadily.
 _PROBES = sorted({0, *(int(1.5**k) for k in range(50))})
@@ -56,26 +58,28 @@ class Coast:
         root = quotient.root
         above = fades.get(quotient.slot)
         below = fades.get(quotient.root.slot)
-        epsilons: Any = root.inside.number, root.outside.number
+        inside = root.inside.number
+        outside = root.outside.number
+        if above is None or not below or inside is None or outside is None:
+            return None
         # With no epsilon, only a replay gets NaN where dense training does.
-        if above is None or not below or None in epsilons or min(epsilons) < 0 or not any(epsilons):
+        if min(inside, outside) < 0 or not (inside or outside):
             return None
         if not (0 < below <= 1 and above**2 < below):
             return None
         length = terms_needed(abs(above) / math.sqrt(below), idle.dtype)
         counts = sorted({*_PROBES, length}) if root.scale.nodes else [length]
-        scales: Any = [number_at(idle, root.scale, count) for count in counts]
-        pairs = zip(scales, scales[1:] + scales[-1:])
-        if None in scales or not all(0 < b <= a < math.inf for a, b in pairs):
+        scales = [number_at(idle, root.scale, count) or math.nan for count in counts]
+        if not all(0 < b <= a < math.inf for a, b in zip(scales, scales[1:] + scales[-1:])):
             return None
         # The quotient is a sigmoid in log(stretch), analytic within pi of the real axis.
-        later: Any = [number_at(idle, root.scale, count + length) for count in counts]
+        later = [number_at(idle, root.scale, count + length) for count in counts]
         ratio = max(a / (b or a) for a, b in zip(scales, later))
         span = (math.log(ratio) - length * math.log(below)) / 2
         nodes = math.ceil(_digits(idle.dtype) / math.asinh(2 * math.pi / span)) if span > 0 else 1
         return cls(quotient, below, length, nodes)
 
-    def total(self, inputs: _Arrays, weights: _Arrays, stretches: _Arrays) -> Any:
+    def total(self, inputs: _Arrays, weights: _Arrays, stretches: _Arrays) -> Number:
         """The weighted sum of the quotient under each stretch of its epsilons."""
         root = self.quotient.root
         spread = functools.partial(per_row, like=inputs[0])
@@ -102,13 +106,13 @@ def _digits(dtype: np.dtype) -> float:
 
 def over_nodes(
     above: jax.Array, squares: jax.Array, weights: _Arrays, epsilons: _Arrays, floor: float = 0.0
-) -> Any:
+) -> jax.Array:
     """The sum of `weight * above / (sqrt(squares) + epsilon)`, with each epsilon above `floor`."""
     # Divisions are slow, so the fractions are added up over one denominator, scaled to about 1.
     middle = epsilons[len(epsilons) // 2]
     inverse = divide(1.0, jnp.sqrt(squares) + middle, floor)
-    numerator: Any = 0
-    denominator: Any = 1
+    numerator: Number = 0
+    denominator: Number = 1
     for weight, epsilon in zip(weights, epsilons):
         below = 1 + inverse * (epsilon - middle)
         numerator = numerator * below + weight * denominator
@@ -134,7 +138,7 @@ class Series(Motion):
         self._factors = [factor for row in rows.values() for factor in row.values()]
         # Which inputs reach each output. The quotient's Chebyshev moments count from -1 down.
         moments = {-1 - k for k in range(coast.num_nodes if coast else 0)}
-        reach: dict[Any, set[int]] = {i: set() if i == 0 else {i} for i in rows}
+        reach: dict[int, set[int]] = {i: set() if i == 0 else {i} for i in rows}
         for _ in rows:
             for i, row in rows.items():
                 for j in row:
@@ -147,7 +151,7 @@ class Series(Motion):
     def advance(self, span: Span, numbers: Sequence[jax.Array], row: Vectors) -> Vectors:
         matrix = dict(zip(self._entries, numbers))
         change, *stretches = numbers[len(self._entries) :]
-        sums: dict[int, Any] = dict.fromkeys(self._rows, 0)
+        sums: dict[int, Number] = dict.fromkeys(self._rows, 0)
         for (i, j), number in matrix.items():
             if j >= 0 and (i, j) != (0, 0):
                 sums[i] += per_row(number, row[i]) * per_row(row[j], row[i])
@@ -155,7 +159,7 @@ class Series(Motion):
                 weights = [matrix[i, -1 - k] for k in range(len(stretches))]
                 sums[i] += self._coast.total(row, weights, stretches)
         sums[0] += decayed(row[0], matrix[0, 0], change) if (0, 0) in matrix else row[0]
-        return [sums.get(i, x) for i, x in enumerate(row)]
+        return [as_array(sums.get(i, x)) for i, x in enumerate(row)]
 
     def _multiply_up(self, clock: Clock, times: list[jax.Array]) -> list[jax.Array]:
         start, stop = times
@@ -178,11 +182,11 @@ class Series(Motion):
             radius = (high - low) / 2
             inverse_radius = jnp.where(radius > 0, 1 / radius, 0)
 
-        def step(j: jax.Array, carry: Any) -> Any:
+        def step(j: jax.Array, carry: _Product) -> _Product:
             matrix, change, faded = carry
             at = jnp.minimum(j, last)
             values = values_at(self._idle, self._factors, start + at, clock.offsets)
-            sums: dict[Any, dict[int, Any]] = {k: {k: x} for k, x in faded.items()}
+            sums: dict[Term, dict[int, Number]] = {k: {k: x} for k, x in faded.items()}
             sums |= {i: {k: x for (row, k), x in matrix.items() if row == i} for i in self._rows}
             sums[0].setdefault(0, 1)
             if coast:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,8 @@ import numpy as np
 
 from optim_rules._backends.dispatch import gather, run_all
 from optim_rules._backends.operations import IdGroups, Source, StepRows, Take
-from optim_rules._catch_up.choice import Numbers, Table
+from optim_rules._catch_up.choice import CatchUp, Numbers, Table
+from optim_rules._catch_up.idle import Clock
 from optim_rules._catch_up.motion import Vectors
 from optim_rules._jax import STATIC, pytree
 from optim_rules._program.row_function import one_row, trace_rows
@@ -30,7 +30,7 @@ class Lagging:
 
     Attributes:
         axes: how many leading axes of a table its ids and stamps run through.
-        catch_up, clock: a `CatchUp` and a `Clock`. Both are None if absent rows never change.
+        catch_up, clock: both are None if absent rows never change.
         spoiled: for each member, NaN if dense training would have made all its rows NaN, and
             otherwise 0. None if that cannot happen.
         seed: if it is given, members are stored narrower than they are computed, and rounded at
@@ -39,10 +39,16 @@ class Lagging:
 
     tables: list[Table]
     axes: int = dataclasses.field(metadata=STATIC)
-    catch_up: Any = dataclasses.field(default=None, metadata=STATIC)
-    clock: Any = None
+    catch_up: CatchUp | None = dataclasses.field(default=None, metadata=STATIC)
+    clock: Clock | None = None
     spoiled: jax.Array | None = None
     seed: jax.Array | None = None
+
+    @property
+    def owed(self) -> tuple[CatchUp, Clock]:
+        """`catch_up` and `clock`, for tables that are known to have them."""
+        assert self.catch_up and self.clock
+        return self.catch_up, self.clock
 
     def with_tables(self, tables: Iterable[Table]) -> "Lagging":
         # It is on the path of every call, where `dataclasses.replace` is too slow.
@@ -76,7 +82,8 @@ class Lagging:
         if is_step:
             seed = self.seed * np.uint32(2) + np.uint32(1)
         else:
-            gap = (self.clock.now - self.clock.reached(old.stamps)).astype(np.uint32)
+            _, clock = self.owed
+            gap = (clock.now - clock.reached(old.times)).astype(np.uint32)
             seed = (self.seed - gap.reshape(())) * np.uint32(2)
         return [
             x if x.dtype == like.dtype else rounded_at_random(x, like.dtype, ids[0], seed)
@@ -86,12 +93,13 @@ class Lagging:
     def current(self, rows: Row) -> Vectors:
         """One row's members, brought up to date."""
         numbers, ids, row = rows
-        new = self.catch_up.advance(self.clock, numbers, row)
+        catch_up, clock = self.owed
+        new = catch_up.advance(clock, numbers, row)
         return self.as_stored(new, row, ids, is_step=False)
 
     def period(self, num_rows: int) -> int | None:
         """The number of steps in which every row of a table is listed once, if that is needed."""
-        if self.catch_up is None:
+        if not (self.catch_up and self.clock):
             return None
         ring = self.clock.history
         return self.catch_up.longest_gap(num_rows) if ring is None else len(ring)
@@ -99,7 +107,7 @@ class Lagging:
     def overdue(self, num_rows: int) -> jax.Array | None:
         """The ids that this step must list in a table, so that no gap grows too long."""
         period = self.period(num_rows)
-        if period is None:
+        if not (period and self.clock):
             return None
         size = -(-num_rows // period)
         dtype = id_dtype(num_rows)
@@ -129,7 +137,7 @@ class Lagging:
         """
         if not (self.catch_up and member in self.catch_up.stale):
             return [Source(x.members[member], own, self.axes) for x, own in zip(self.tables, ids)]
-        groups = groups or group(ids, [x.stamps.size for x in self.tables])
+        groups = groups or group(ids, [x.times.size for x in self.tables])
         fetched = self.fetch(groups, [member])
         return [Source(x[member], own.holder) for x, own in zip(fetched, groups)]
 
@@ -138,7 +146,8 @@ class Lagging:
     ) -> list[Vectors]:
         """Runs `function(self, Row)` on the listed rows, and perhaps in place."""
         stamps = (Source(x.stamps, own.ids, self.axes) for x, own in zip(self.tables, listed))
-        numbers = self.catch_up.coefficients(self.clock, gather(stamps))
+        catch_up, clock = self.owed
+        numbers = catch_up.coefficients(clock, gather(stamps))
         row = jax.tree.map(lambda x: one_row(x, self.axes), self.tables[0])
         sources = [(x, self.ids_for_rounding(own)) for x, own in zip(numbers, listed)]
         types = *map_instances(Source, lambda x: x.row, sources[0]), row

@@ -9,7 +9,6 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from optim_rules._catch_up.choice import CatchUp
@@ -69,7 +68,7 @@ def absence_of(graph: StepGraph, family: Family, hints: Hints, scalars: Scalars)
     simplified = fold(general, given)
     literal = fold(general, given | {x: _opaque(given[x]) for x in inflows})
     vanished = set(ordered(literal)) - set(ordered(simplified))
-    may_be_nan = {x for x in scalars.inputs.values() if x in vanished and _is_float(x)}
+    may_be_nan = {x for x in scalars.inputs.values() if x in vanished and x.is_float}
 
     resting = [k for k, i in enumerate(family.arguments) if i in hints.resting]
     nan_check = None
@@ -103,26 +102,20 @@ def on_any_row(family: Family, scalars: Scalars) -> tuple[list[Node], list[Node]
 
 def _check_can_catch_up(idle: IdleStep, hints: Hints) -> None:
     """Raises `NotByRow` for an idle step that the catch-up cannot repeat exactly."""
-    if not _is_float(idle.inputs[0]) or any(x.aval.dtype.kind == "c" for x in idle.inputs):
+    if not idle.inputs[0].is_float or any(x.dtype.kind == "c" for x in idle.inputs):
         raise NotByRow("it is complex, or holds no floats, and its absent rows change")
     if any(x.size != 1 for x in idle.recorded):
         raise NotByRow("it has absent rows that change by an array from outside the table")
-    changes_integers = any(
-        a is not b and not _is_float(a) for a, b in zip(idle.inputs, idle.results)
-    )
+    changes_integers = any(a is not b and not a.is_float for a, b in zip(idle.inputs, idle.results))
     # A replay reads each step's scalars back as floats, which would round a large integer.
     are_both_integers = all(
-        any(x.aval.dtype.kind in "iu" for x in nodes) for nodes in (idle.inputs, idle.recorded)
+        any(x.dtype.kind in "iu" for x in nodes) for nodes in (idle.inputs, idle.recorded)
     )
     if (idle.recorded and changes_integers) or are_both_integers:
         raise NotByRow("it has an integer slot whose absent rows depend on a number that varies")
     # From 2**30 on, a schedule has either levelled off or would notice its count stop.
     if hints.counts_may_stop and not idle.is_constant_from(idle.scalars, 2**30):
         raise NotByRow("it follows a count that is about to stop, at 2**31 - 1")
-
-
-def _is_float(node: Node) -> bool:
-    return jnp.issubdtype(node.aval.dtype, jnp.floating)
 
 
 def _opaque(zero: Node) -> Node:
@@ -185,7 +178,7 @@ def gates(new: Sequence[Node], stored: Sequence[Node], inflows: Sequence[Node]) 
         while test.op in RESHAPES | {"convert_element_type"}:
             test = test.operands[0]
         for gate in (Gate(test, True), Gate(test, False)):
-            is_flag = test.aval.dtype == np.bool_ and test.size == 1
+            is_flag = test.dtype == np.bool_ and test.size == 1
             if is_flag and fold(new, set_to(gate, is_open=False)) == stored:
                 yield gate
 
@@ -204,7 +197,7 @@ def counts_of(
     """
     returned = {x: i for i, x in enumerate(graph.outputs) if not x.shape}
     for node, old in [*scalars.inputs.items()]:
-        if old not in used or node.shape or node.aval.dtype not in (np.int32, np.int64):
+        if old not in used or node.shape or node.dtype not in (np.int32, np.int64):
             continue
         loop = family.loop
         if loop is None:
@@ -218,7 +211,7 @@ def counts_of(
         else:
             continue
         for end, i in ends:  # Any returned scalar may be this one plus 1.
-            if start in graph.inputs and end.aval.dtype == node.aval.dtype:
+            if start in graph.inputs and end.dtype == node.dtype:
                 new = scalars.parted([end], {})
                 (made,) = fold(new, set_to(gate, is_open=True))
                 stands_still = gate is None or fold(new, set_to(gate, is_open=False)) == [old]

@@ -1,6 +1,7 @@
 """Writing a step's rows to its tables, and taking that back."""
 
 import dataclasses
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optim_rules._alike import map_alike
 from optim_rules._backends.dispatch import gather, run_all
-from optim_rules._backends.exchange import Arrival, Shares, alike, exchange
+from optim_rules._backends.exchange import Arrival, Shares, exchange
 from optim_rules._backends.movement import write_rows
 from optim_rules._backends.operations import Entries, IdGroups, Source, StepRows, Take, row_types
 from optim_rules._catch_up.choice import Table
@@ -32,6 +34,9 @@ class ListedRows(NamedTuple):
         """The same, with a dependency on a result of `false_after`."""
         ids = self.groups.ids
         return self._replace(groups=self.groups._replace(ids=ids + false.astype(ids.dtype)))
+
+
+Work = ListedRows | Shares | None  # What to step in a table. None if no row of it is listed.
 
 
 @pytree
@@ -78,14 +83,14 @@ class Commit:
         lagging: the group before the step, without its tables.
         later: the time after it, if the group has a clock.
         step: from a row's inflows and current members to its new members.
-        work: for each table, what to step. None if the step lists no row of it.
+        work: for each table.
         to_spoil: like `Lagging.spoiled`, but to be written into every row, before the listed ones.
     """
 
     lagging: Lagging
     later: jax.Array | None
     step: RowFunction
-    work: list[ListedRows | Shares | None]
+    work: list[Work]
     to_spoil: jax.Array | None = None
 
     def apply(self, tables: list[Table]) -> list[Table]:
@@ -93,15 +98,7 @@ class Commit:
             spoil = dataclasses.replace(self.lagging, spoiled=self.to_spoil).with_nans
             passes = jnp.isnan(self.to_spoil).any().astype(np.int32)  # A `cond` would copy them.
             tables = lax.fori_loop(np.int32(0), passes, lambda _, x: [*map(spoil, x)], tables)
-        stepped = self._on_one_device(tables)
-        shares = [x if isinstance(x, Shares) else None for x in self.work]
-        shared = dataclasses.replace(self, work=[])
-        for positions in alike(shares):
-            own = [x for k in positions if (x := shares[k])]
-            if own:
-                written, _ = exchange(_visit, own, shared, None, [tables[k] for k in positions])
-                stepped |= zip(positions, written)
-        return [stepped.get(k, table) for k, table in enumerate(tables)]
+        return map_alike(self._on_alike, zip(self.work, tables), key=_kind)
 
     def logged(self, tables: list[Table]) -> tuple[Undo, "Commit"]:
         """The listed rows as they are stored, and this commit, which then waits for their read."""
@@ -127,20 +124,23 @@ class Commit:
         zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self)
         return map_instances(ListedRows, padding, zeros)
 
-    def _on_one_device(self, tables: list[Table]) -> dict[int, Table]:
-        """The new tables, of those that take no exchange."""
-        work = {k: x for k, x in enumerate(self.work) if isinstance(x, ListedRows)}
-        if not work:
-            return {}
+    def _on_alike(self, tables: list[tuple[Work, Table]]) -> list[Table]:
+        work, arrays = map(list, zip(*tables))
+        shared = dataclasses.replace(self, work=[])
+        if isinstance(work[0], Shares):
+            return exchange(_visit, work, shared, None, arrays)[0]
+        return shared._on_one_device(work, arrays) if work[0] else arrays
+
+    def _on_one_device(self, work: list[ListedRows], tables: list[Table]) -> list[Table]:
         axes = self.lagging.axes
-        first = work[min(work)]
+        first = work[0]
         types = (
             row_types([first.entries] if first.entries else []),
             jax.tree.map(one_row, first.fetched),
             [x.row for x in self.lagging.ids_for_rounding(first.groups)],
-            jax.tree.map(lambda x: one_row(x, axes), tables[min(work)]),
+            jax.tree.map(lambda x: one_row(x, axes), tables[0]),
         )
-        function = trace_rows(_step, dataclasses.replace(self, work=[]), types)
+        function = trace_rows(_step, self, types)
         operations = (
             StepRows(
                 function,
@@ -150,17 +150,20 @@ class Commit:
                     *map(Source, jax.tree.leaves(own.fetched)),
                     *self.lagging.ids_for_rounding(own.groups),
                 ),
-                tables=tuple(jax.tree.leaves(tables[k])),
+                tables=tuple(jax.tree.leaves(table)),
                 take=Take.SUM if own.entries else Take.FIRST,
                 axes=axes,
                 cleared=False,
             )
-            for k, own in work.items()
+            for own, table in zip(work, tables)
         )
-        results = zip(work, run_all(operations))
-        return {
-            k: jax.tree.unflatten(jax.tree.structure(tables[k]), new) for k, (_, new) in results
-        }
+        new = jax.tree.leaves(run_all(operations))
+        return jax.tree.unflatten(jax.tree.structure(tables), new)
+
+
+def _kind(table: tuple[Work, Table]) -> Hashable:
+    work, _ = table
+    return work.kind if isinstance(work, Shares) else work is None
 
 
 def _visit(
@@ -179,8 +182,10 @@ def _visit(
 def _step(commit: Commit, rows: _Row) -> list[jax.Array]:
     inflows, fetched, ids, row = rows
     lagging = commit.lagging
-    faded = lagging.catch_up.faded(lagging.clock, row) if lagging.catch_up else row.members
+    faded = row.members
+    if lagging.catch_up and lagging.clock:
+        faded = lagging.catch_up.faded(lagging.clock, row)
     old = [fetched.get(k, x) for k, x in enumerate(faded)]
     new = [x.reshape(like.shape) for x, like in zip(commit.step(*inflows, *old), old)]
     new = lagging.as_stored(new, row, ids, is_step=True)
-    return new if commit.later is None else [*new, stamped(row.stamps, commit.later)]
+    return new if commit.later is None else [*new, stamped(row.times, commit.later)]

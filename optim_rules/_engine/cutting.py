@@ -89,7 +89,9 @@ class Cut:
         """Some results of `row`, with the inflows and the members that they depend on."""
         nodes = ordered(rows, is_row)
         if not self._sums_so_far.isdisjoint(nodes):
-            raise NotByRow("it is looked up in a loop that adds to it, but makes no optimizer step")
+            raise NotByRow(
+                "it is read in a loop that changes it, other than one loop of whole steps"
+            )
         inflows = {x: self._inflows[x] for x in nodes if x in self._inflows}
         return Expression(rows, inflows, {x: k for k, x in enumerate(self.stored) if x in nodes})
 
@@ -177,7 +179,7 @@ class Cut:
 
     def _written(self, node: Node, write: Write) -> Node:
         """One row of an array after `.at[ids].add(rows)` or `.at[ids].set(rows)`."""
-        if not jnp.issubdtype(node.aval.dtype, jnp.number):
+        if not jnp.issubdtype(node.dtype, jnp.number):
             raise NotByRow(f"it has booleans written by {self._graph.blame(node)}")
         new = self._inflow(node, Inflow((write,)))
         if not self._row_operands(node) and not write.replaces:
@@ -258,7 +260,7 @@ class Cut:
     def _input(self, like: Node) -> Node:
         if like.shape[: self._axes] != self._extent:
             raise NotByRow("it has a slot without a row for each field and id")
-        return RowNode("input", jax.core.ShapedArray(self._shape(like), like.aval.dtype))
+        return RowNode("input", jax.core.ShapedArray(self._shape(like), like.dtype))
 
     def _shape(self, node: Node) -> tuple[int, ...]:
         return (1,) * self._axes + node.shape[self._axes :]

@@ -38,7 +38,7 @@ class ElementStep(NamedTuple):
                 elements[node] = resized(node, (1,) * len(node.shape), operands)
             else:
                 elements[node] = Node(
-                    "input", jax.core.ShapedArray((1,) * len(node.shape), node.aval.dtype)
+                    "input", jax.core.ShapedArray((1,) * len(node.shape), node.dtype)
                 )
         inputs = [elements[x] for x in (*self.read, *self.old)]
         step = RowFunction.of(inputs, [elements[x] for x in self.new], known)
@@ -71,10 +71,10 @@ def element_steps(
 
 
 def _fits_kernel(old: Node, new: Node) -> bool:
-    if not _is_elementwise(new) or (old.shape, old.aval.dtype) != (new.shape, new.aval.dtype):
+    if not _is_elementwise(new) or (old.shape, old.dtype) != (new.shape, new.dtype):
         return False
     # XLA rounds narrower floats less often than a kernel would.
-    return old.aval.dtype.name in ("float32", "float64") and old.aval.sharding.mesh.size <= 1
+    return old.dtype.name in ("float32", "float64") and old.aval.sharding.mesh.size <= 1
 
 
 def _is_large(node: Node) -> bool:

@@ -5,7 +5,6 @@ from optim_rules._backends.division import Division
 from optim_rules._backends.exchange import capacity
 from optim_rules._engine.families import Family
 from optim_rules._engine.planning import Group, Plan
-from optim_rules._program.row_function import RowFunction
 from optim_rules._tree.nodes import Shape
 
 
@@ -48,7 +47,7 @@ def described(
         layout = " that is kept as one table" if group.is_joined else ""
         facts.append(f"in a group of {len(group.families)}{layout}")
     program, scalars = family.step.program
-    is_kernel = has_kernel(RowFunction(program, tuple(x.aval for x in scalars)))
+    is_kernel = has_kernel(program, len(scalars))
     facts.append("generated kernel" if is_kernel and (division or not is_on_mesh) else "XLA")
     facts.append(f"{entries:,} rows listed a step")
     cost = "nothing table-sized"

@@ -9,7 +9,6 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -199,22 +198,20 @@ def _cut_family(
 
 
 def _is_like(old: Node, new: Node) -> bool:
-    return new.shape == old.shape and new.aval.dtype == old.aval.dtype
+    return new.shape == old.shape and new.dtype == old.dtype
 
 
 def _members(graph: StepGraph, component: Component, hints: Hints) -> list[Node]:
     """The component's arguments. The first is a float array that is looked up, if any is."""
     inputs = [x for x in graph.inputs if x in component.nodes]
-    if not all(isinstance(x.aval.dtype, np.dtype) for x in inputs):
+    if not all(isinstance(x.dtype, np.dtype) for x in inputs):
         raise NotByRow("it holds random keys")
     if hints.names is None:
         return inputs
     arrays = (x.operands[0] for x in component.lookups)
     read = set(ordered(arrays, component.nodes.__contains__))
     read |= {loop.starts[k] for x, (loop, k) in component.carried.items() if x in read}
-    first = max(
-        inputs, key=lambda x: (jnp.issubdtype(x.aval.dtype, jnp.floating), x in read, x.size)
-    )
+    first = max(inputs, key=lambda x: (x.is_float, x in read, x.size))
     return [first, *(x for x in inputs if x is not first)]
 
 
@@ -222,7 +219,7 @@ def _loop_of_steps(graph: StepGraph, component: Component, inputs: list[Node]) -
     """The loop that carries the members, which must then carry them all."""
     loops = {loop for loop, k in component.carried.values() if loop.starts[k] in inputs}
     for loop in loops:
-        is_outermost = loop.node in ordered([*graph.outputs, *graph.effects])
+        is_outermost = loop.node in graph.needed
         carries_all = all(loop.starts.count(x) == 1 for x in inputs)
         if len(loops) > 1 or not (is_outermost and carries_all and loop.length):
             raise NotByRow(f"it is changed by {graph.blame(loop.node)}, but not by whole steps")
@@ -262,8 +259,8 @@ def _paired(
 def _as_sum(graph: StepGraph, cut: Cut, node: Node) -> Summary:
     op = "reduce_sum" if node.op == "dot_general" else node.op
     rows = [cut.row(x) for x in node.operands]
-    is_float = jnp.issubdtype(node.aval.dtype, jnp.floating)
-    dtype = working_dtype(node.aval.dtype) if is_float else node.aval.dtype
+    is_float = node.is_float
+    dtype = working_dtype(node.dtype) if is_float else node.dtype
 
     def within_row(*factors: jax.Array) -> jax.Array:
         product = functools.reduce(lax.mul, (x.astype(dtype) for x in factors))

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from optim_rules._engine.accesses import Access, Write, as_read, as_write
 from optim_rules._engine.opening import Loop, StepGraph
 from optim_rules._engine.row_axis import keeps_rows
-from optim_rules._program.graph import ELEMENTWISE, Node, ordered
+from optim_rules._program.graph import ELEMENTWISE, SEVERAL, Node, ordered
 from optim_rules._step.totals import NEUTRAL
 
 
@@ -171,11 +171,11 @@ def used_whole(graph: StepGraph, user: Node) -> str:
 
 def is_psum(node: Node) -> bool:
     """Whether it sums over devices, as `jax.grad` does for a replicated table under `shard_map`."""
-    return node.op == "psum_invariant" and node.aval is not None
+    return node.op == "psum_invariant" and node.aval is not SEVERAL
 
 
 def _is_total(node: Node, tall: list[Node]) -> bool:
-    if node.aval is None or node.shape:
+    if node.aval is SEVERAL or node.shape:
         return False
     if node.op == "dot_general" and len(tall) == 2:
         (left, right), _ = node.params["dimension_numbers"]
@@ -185,7 +185,7 @@ def _is_total(node: Node, tall: list[Node]) -> bool:
 
 def _is_moved(node: Node) -> bool:
     """Whether it only says where its operand lies."""
-    return node.op in ("device_put", "layout_constraint") and node.aval is not None
+    return node.op in ("device_put", "layout_constraint") and node.aval is not SEVERAL
 
 
 def _flattens(node: Node) -> bool:

@@ -12,7 +12,7 @@ from optim_rules._backends.exchange import Shares
 from optim_rules._backends.operations import Entries
 from optim_rules._catch_up.tables import Lagging
 from optim_rules._engine.absence import Absence
-from optim_rules._engine.commits import Commit, ListedRows
+from optim_rules._engine.commits import Commit, ListedRows, Work
 from optim_rules._engine.entries import Added, concatenated, entries_of
 from optim_rules._engine.families import Family
 from optim_rules._engine.frame import Frame
@@ -54,9 +54,7 @@ def finished(frame: Frame, group: Group, scalars: Scalars) -> tuple[Commit, Lagg
     return Commit(lagging.among([]), later, step.function(frame.known), work, to_spoil), after
 
 
-def _work(
-    frame: Frame, families: Sequence[Family], delay: jax.Array | None
-) -> ListedRows | Shares | None:
+def _work(frame: Frame, families: Sequence[Family], delay: jax.Array | None) -> Work:
     """What to step in the table that has these families."""
     first = families[0]
     if first in frame.plan.exchanged:
@@ -99,9 +97,7 @@ def _spread_zeros(ids: jax.Array, like: Node, family: Family, division: Division
     """
     size = division.mesh.size
     ids = jnp.pad(ids, (0, -len(ids) % size), constant_values=-1).reshape(-1, size).T.ravel()
-    return Added(
-        ids, Entries.stored(jnp.zeros(ids.shape + like.shape[family.axes :], like.aval.dtype))
-    )
+    return Added(ids, Entries.stored(jnp.zeros(ids.shape + like.shape[family.axes :], like.dtype)))
 
 
 def _spoiled(absence: Absence, lagging: Lagging, known: Values) -> jax.Array:
@@ -110,7 +106,7 @@ def _spoiled(absence: Absence, lagging: Lagging, known: Values) -> jax.Array:
     The catch-up takes such a product for zero. Where it gives NaN too, the ones are to blame.
     """
     assert absence.nan_check is not None
-    ones = {x: jnp.ones(x.shape, x.aval.dtype) for x in absence.idle.inputs}
+    ones = {x: jnp.ones(x.shape, x.dtype) for x in absence.idle.inputs}
     rows = {node: lagging.spoil(k, x) for k, (node, x) in enumerate(ones.items())}
     true = evaluate(absence.nan_check, known | rows)
     idle = evaluate(absence.idle.results, known | ones)

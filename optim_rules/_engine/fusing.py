@@ -115,14 +115,14 @@ class Fusion:
             if node.op == "broadcast_in_dim" or operand.axis is not None:
                 return self._row(operand, (place, *moves))
         if is_whole and node.op == "dot_general" and not node.params["dimension_numbers"][0][0]:
-            product = applied(lambda x: x.astype(node.aval.dtype), product_of(node))
+            product = applied(lambda x: x.astype(node.dtype), product_of(node))
             return self._row(Place(product, axis), moves)
         row = node
         if node.op != "literal" or node.shape:
             path = place, *moves
             shape = 1, 1 if axis is None else node.shape[axis]
             row = self.leaves.setdefault(
-                path, Node("input", jax.core.ShapedArray(shape, node.aval.dtype))
+                path, Node("input", jax.core.ShapedArray(shape, node.dtype))
             )
             if is_whole and axis == len(node.shape) - 1 and self._is_gathered(node):
                 self.gathers.add(path)
@@ -135,7 +135,7 @@ def can_fuse(node: Node) -> bool:
     Even on one device, a lookup on an Explicit mesh changes the mesh's type on the way.
     """
     mesh = node.aval.sharding.mesh
-    is_wide = jnp.issubdtype(node.aval.dtype, jnp.floating) and node.shape[-1:] > (1,)
+    is_wide = node.is_float and node.shape[-1:] > (1,)
     return is_wide and (mesh.empty or mesh.are_all_axes_manual)
 
 
@@ -192,7 +192,7 @@ def product_of(dot: Node) -> Node:
             x = x.transpose(*batch[side], *own, *contracted[side])
             first = len(batch[side]) + (0 if side else free[0])
             x = jnp.expand_dims(x, range(first, first + free[1 - side]))
-            factors.append(x.astype(working_dtype(dot.aval.dtype)))
+            factors.append(x.astype(working_dtype(dot.dtype)))
         return lax.mul(*jnp.broadcast_arrays(*factors))
 
     return applied(product, *dot.operands)

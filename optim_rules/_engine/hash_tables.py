@@ -13,7 +13,7 @@ from optim_rules._engine.commits import Overwritten
 from optim_rules._engine.expressions import Expression, RowNode
 from optim_rules._engine.families import Family
 from optim_rules._engine.opening import StepGraph
-from optim_rules._program.graph import Node, Values, evaluate, ordered
+from optim_rules._program.graph import Node, Values, evaluate
 
 
 def hash_tables(graph: StepGraph) -> Iterator[Family]:
@@ -32,7 +32,7 @@ def hash_tables(graph: StepGraph) -> Iterator[Family]:
         if are_free and len({*results.values()}) == 2:
             taken.update(members)
             yield _family(graph, members, results, placements, _operation(placements[0]).find)
-    for node in ordered([*graph.outputs, *graph.effects]):
+    for node in graph.needed:
         for op in operations_of(node):
             if isinstance(op, FindKeys) and op.stored in graph.inputs and op.stored not in taken:
                 taken.add(op.stored)

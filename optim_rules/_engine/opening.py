@@ -11,9 +11,17 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 
-from optim_rules._jax import ClosedJaxpr, bind, has_effects, is_static, open_jaxpr, scan_parts
+from optim_rules._jax import (
+    ClosedJaxpr,
+    bind,
+    has_effects,
+    is_static,
+    open_jaxpr,
+    scan_parts,
+    types_of,
+)
 from optim_rules._program.blame import caller_of, is_library, source_of, user_line
-from optim_rules._program.graph import Condition, Graph, Node, ordered, picks, run_equation
+from optim_rules._program.graph import SEVERAL, Condition, Graph, Node, ordered, picks, run_equation
 
 _SHORT = 4  # A call with no more equations, such as `jnp.where`, is always opened.
 _SMALL = 1024
@@ -99,7 +107,7 @@ class StepGraph(Graph):
 
     def _opened(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
         operands = [self._once(x) if x.op == "literal" else x for x in operands]
-        avals = [v.aval for v in (*eqn.invars, *eqn.outvars)]
+        avals = types_of([*eqn.invars, *eqn.outvars])
         name = eqn.primitive.name
         if any(self.is_tall(x) or getattr(x, "shape", ()) in self._flat for x in avals):
             return self._with_tall(eqn, operands)
@@ -107,12 +115,12 @@ class StepGraph(Graph):
             return (super()._opened if name in _CUSTOM else self._call)(eqn, operands)
         if name == "jit" and len(open_jaxpr(eqn.params["jaxpr"])[0].eqns) <= _SHORT:
             return self._call(eqn, operands)
-        if has_effects(eqn) or not all(_is_scalar_or_ids(v.aval) for v in eqn.outvars):
+        if has_effects(eqn) or not all(map(_is_scalar_or_ids, types_of(eqn.outvars))):
             return self._whole(eqn, operands)
         return self._merged(eqn, operands)
 
     def _merged(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
-        types = tuple(v.aval for v in eqn.outvars)
+        types = tuple(types_of(eqn.outvars))
         key = eqn.primitive, tuple(eqn.params.items()), types, *operands
         if key not in self._made:
             self._made[key] = self._whole(eqn, operands)
@@ -175,11 +183,11 @@ class StepGraph(Graph):
         def run(*values: jax.Array) -> list[jax.Array]:
             return run_equation(eqn, *values[: len(operands)])
 
-        node = Node(eqn.primitive.name, None, (*operands, *earlier), eqn.params, run)
+        node = Node(eqn.primitive.name, SEVERAL, (*operands, *earlier), eqn.params, run)
         self._origins[node] = eqn, self._caller
         if has_effects(eqn):
             self.effects.append(node)
-        return picks(node, [v.aval for v in eqn.outvars])
+        return picks(node, types_of(eqn.outvars))
 
     def _loop(self, eqn: JaxprEqn, node: Node, operands: list[Node]) -> Loop:
         fixed, count = scan_parts(eqn)
@@ -205,7 +213,9 @@ class StepGraph(Graph):
     def _behind_barrier(self, operands: list[Node]) -> list[Node]:
         """Keeps XLA from merging what `remat` computes again. Tables and ids go around it."""
         held = [x for x in operands if not (self.is_tall(x.aval) or _is_scalar_or_ids(x.aval))]
-        barrier = Node("barrier", None, tuple(held), compute=lambda *x: lax.optimization_barrier(x))
+        barrier = Node(
+            "barrier", SEVERAL, tuple(held), compute=lambda *x: lax.optimization_barrier(x)
+        )
         behind = dict(zip(held, picks(barrier, [x.aval for x in held])))
         return [behind.get(x, x) for x in operands]
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from optim_rules._backends.dispatch import operations_of
 from optim_rules._backends.operations import Bags, Entries, MapRows, PoolRows
 from optim_rules._engine.fusing import ARITHMETIC, MOVES, Fusion, Place, is_plain_gather, product_of
-from optim_rules._program.graph import Node, Values, applied, evaluate
+from optim_rules._program.graph import SEVERAL, Node, Values, applied, evaluate
 from optim_rules._rules.row import working_dtype
 from optim_rules._tree.nodes import Shape
 
@@ -104,7 +104,7 @@ def _as_reduction(
 ) -> Iterator[Reduction]:
     """Each way to read a node as a reduction of an array that is as large as a lookup's rows."""
     for op in operations_of(node)[:1]:
-        if isinstance(op, PoolRows) and node.aval is not None:
+        if isinstance(op, PoolRows) and node.aval is not SEVERAL:
             fusion = Fusion(Place(op.entries.sources[0].array, 1), is_gathered)
             yield Reduction(fusion, (0,), op.maximum, op.bags)
         return
@@ -116,7 +116,7 @@ def _as_reduction(
         axes = tuple(node.params["axes"])
     else:
         return
-    if array.size != math.prod(shape) or not jnp.issubdtype(array.aval.dtype, jnp.floating):
+    if array.size != math.prod(shape) or not array.is_float:
         return
     for axis, width in enumerate(array.shape):
         # One thread pools a bag, so a long one must not be the only one.

@@ -10,8 +10,6 @@ from jax import lax
 from jax.sharding import use_abstract_mesh
 
 from optim_rules._backends.dispatch import run, run_all
-from optim_rules._backends.division import Division
-from optim_rules._backends.exchange import Arrival, Shares, exchange
 from optim_rules._backends.movement import per_row, take_rows, write_rows
 from optim_rules._backends.operations import (
     Entries,
@@ -21,14 +19,12 @@ from optim_rules._backends.operations import (
     row_types,
     unchanged,
 )
-from optim_rules._catch_up.choice import Table
-from optim_rules._catch_up.tables import Lagging
 from optim_rules._engine.accesses import Access, Write, fill_of
 from optim_rules._engine.entries import Part
 from optim_rules._engine.families import Family, Read
 from optim_rules._engine.frame import Frame, Listed
 from optim_rules._engine.pooling import Reduction
-from optim_rules._engine.requests import Request, alike, members_at
+from optim_rules._engine.requests import Request, members_at, members_from_owners
 from optim_rules._engine.sums import on_listed_rows
 from optim_rules._program.graph import Node, Values
 from optim_rules._program.row_function import trace_rows
@@ -50,7 +46,7 @@ def look_up(frame: Frame, lookups: Sequence[Node], reductions: Mapping[Node, Red
     rows |= {x: _with_entries(frame, x) for x in joining}
     if joining or not all(_is_among_listed(frame, x) for x in wanted):
         frame.results += rows.values()
-    results = {x: own.finished(rows[x]).astype(x.aval.dtype) for x, own in reductions.items()}
+    results = {x: own.finished(rows[x]).astype(x.dtype) for x, own in reductions.items()}
     results |= {x: _arranged(frame, x, rows[x]) for x in plain + joining}
     return results | _from_owners(frame, spread)
 
@@ -135,39 +131,18 @@ def _from_owners(frame: Frame, lookups: Sequence[Node]) -> Values:
         (member,) = read.rows.members.values()
         requests.append(Request(family, member, ids))
     results = {}
-    for positions, lagging, member in alike(frame, requests):
-        own = [requests[i] for i in positions]
-        division = frame.plan.exchanged[own[0].family]
+    for node, request, rows in zip(lookups, requests, members_from_owners(frame, requests)):
+        family, read = frame.reads[node]
+        division = frame.plan.exchanged[family]
+        frame.answers.setdefault(family, []).append(rows)
         with use_abstract_mesh(division.mesh):
-            answers = _ask(lagging, member, own, division)
-        for i, (family, _, ids), rows in zip(positions, own, answers):
-            read = frame.reads[lookups[i]][1]
-            frame.answers.setdefault(family, []).append(rows)
-            with use_abstract_mesh(division.mesh):
-                entries = Entries(read.rows.function(frame.known), (Source(rows),))
-                entries = _as_looked_up(frame, read.node, entries, ids)
-                rows = division.mapped(entries.function, [x.array for x in entries.sources])
-            with use_abstract_mesh(division.auto):
-                rows = division.unspread(rows, frame.lookup(family, read.access).ids.shape)
-                results[read.node] = _arranged(frame, read.node, rows)
+            entries = Entries(read.rows.function(frame.known), (Source(rows),))
+            entries = _as_looked_up(frame, node, entries, request.ids)
+            rows = division.mapped(entries.function, [x.array for x in entries.sources])
+        with use_abstract_mesh(division.auto):
+            rows = division.unspread(rows, frame.lookup(family, read.access).ids.shape)
+            results[node] = _arranged(frame, node, rows)
     return results
-
-
-def _ask(
-    lagging: Lagging, member: int, requests: Sequence[Request], division: Division
-) -> list[jax.Array]:
-    """The current rows for spread ids, by one exchange."""
-
-    def visit(
-        lagging: Lagging, own: list[Table], _: None, arrivals: list[Arrival]
-    ) -> tuple[None, list[Source]]:
-        ids = [x.ids for x in arrivals]
-        return None, lagging.with_tables(own).read(member, ids, [x.groups for x in arrivals])
-
-    shares = [Shares(x.ids, None, division, x.family.extent) for x in requests]
-    array = lagging.tables[0].members[member]
-    row = jax.ShapeDtypeStruct(array.shape[lagging.axes :], array.dtype)
-    return exchange(visit, shares, lagging.among([]), lagging.tables, answer=row)[1]
 
 
 def _arranged(frame: Frame, node: Node, rows: jax.Array) -> jax.Array:

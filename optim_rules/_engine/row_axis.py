@@ -37,4 +37,4 @@ def resized(node: Node, shape: Shape, operands: Sequence[Node]) -> Node:
     elif node.op == "reshape":
         params = dict(new_sizes=shape, dimensions=params["dimensions"])
         compute = functools.partial(lax.reshape, **params)
-    return Node(node.op, ShapedArray(shape, node.aval.dtype), tuple(operands), params, compute)
+    return Node(node.op, ShapedArray(shape, node.dtype), tuple(operands), params, compute)

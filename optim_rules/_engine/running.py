@@ -163,7 +163,7 @@ class Runner:
         if not steps:
             return
         new = [x for step in steps for x in step.new]
-        others = [x for x in outputs if x not in new and x.op != "input" and _is_float(x)]
+        others = [x for x in outputs if x not in new and x.op != "input" and x.is_float]
         earlier = evaluate([*others, *(x for step in steps for x in step.read)], frame.known)
         earlier += [x.entries.sources[0].array for x in frame.added.values()]
         after = false_after(map(jnp.asarray, earlier))
@@ -276,11 +276,7 @@ class _Turn(NamedTuple):
 
 
 def _is_gradient(write: Node) -> bool:
-    return write.op == "scatter-add" and is_zero(write.operands[0]) and _is_float(write)
-
-
-def _is_float(node: Node) -> bool:
-    return jnp.issubdtype(node.aval.dtype, jnp.floating)
+    return write.op == "scatter-add" and is_zero(write.operands[0]) and write.is_float
 
 
 def _is_known(family: Family, waves: Mapping[Node, int], wave: int) -> bool:

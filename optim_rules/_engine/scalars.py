@@ -50,7 +50,7 @@ class Scalars:
             return True
         for x in ordered([node], lambda x: x not in self._scheduled and _may_schedule(x)):
             if x not in self._scheduled:
-                is_count = x.op == "input" and not x.shape and x.aval.dtype in (np.int32, np.int64)
+                is_count = x.op == "input" and not x.shape and x.dtype in (np.int32, np.int64)
                 follows = _may_schedule(x) and all(self._scheduled[y] for y in x.operands)
                 self._scheduled[x] = is_count or follows
         return self._scheduled[node] and node.op != "input"
@@ -61,12 +61,12 @@ def _may_schedule(node: Node) -> bool:
     if not node.operands and node.op != "iota":
         return _is_plain(node)
     is_pure = "call" not in node.op and not any("call" in x for x in names_inside(node.params))
-    return is_pure and (node.aval is None or is_small(node.aval))
+    return is_pure and is_small(node.aval)
 
 
 def _is_plain(node: Node) -> bool:
     if node.op in ("literal", "captured"):
         is_traced = isinstance(node.params["value"], jax.core.Tracer)
-        return isinstance(node.aval.dtype, np.dtype) and not is_traced
-    is_scalar = node.aval is not None and all(x.size == 1 for x in (node, *node.operands))
+        return isinstance(node.dtype, np.dtype) and not is_traced
+    is_scalar = all(x.size == 1 for x in (node, *node.operands))
     return is_scalar and node.op in ELEMENTWISE | RESHAPES

@@ -61,7 +61,7 @@ def add_up(frame: Frame, totals: Mapping[Node, tuple[Family, Summary]]) -> Value
             assert shares is not None
             spread[node] = op, term.function(frame.known), shares
     results |= zip(spread, over_owners([*spread.values()]))
-    return {node: x.astype(node.aval.dtype) for node, x in results.items()}
+    return {node: x.astype(node.dtype) for node, x in results.items()}
 
 
 def term_entries(frame: Frame, family: Family, term: Expression) -> Added:

@@ -194,7 +194,7 @@ class _LazyStep:
                 reduced(op, x.groups, *own) for (op, x), (own, _) in zip(local.values(), terms)
             ]
             totals += over_owners([*spread.values()])
-            known |= {node: x.astype(node.aval.dtype) for node, x in zip([*local, *spread], totals)}
+            known |= {node: x.astype(node.dtype) for node, x in zip([*local, *spread], totals)}
 
 
 @jax.numpy_dtype_promotion("standard")

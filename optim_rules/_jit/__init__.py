@@ -8,19 +8,19 @@ from typing import Any
 import jax
 
 from optim_rules._engine.planning import plan_of
-from optim_rules._jax import is_debugging, is_tracing
+from optim_rules._jax import JitOptions, is_debugging, is_tracing
 from optim_rules._jit.calls import call_by_row, continued, keep_apart
 from optim_rules._jit.deferred import DeferredArray, value_of
 from optim_rules._jit.packing import Arguments, result_of, without_static
 from optim_rules._jit.repeating import Repeat
-from optim_rules._jit.traces import NeedsMore, Options, stand_ins, traces_of
+from optim_rules._jit.traces import NeedsMore, stand_ins, traces_of
 from optim_rules._tree.paths import Tree
 
 
 class Jitted:
     """What `sparse.jit` returns."""
 
-    def __init__(self, function: Callable[..., Tree], options: Options) -> None:
+    def __init__(self, function: Callable[..., Tree], options: JitOptions) -> None:
         if not callable(function):
             raise TypeError(f"Expected a callable value, got {function!r}.")
         functools.update_wrapper(self, function, updated=())

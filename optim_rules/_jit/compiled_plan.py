@@ -1,7 +1,7 @@
 """A plan compiled to one function of arrays."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -12,6 +12,7 @@ from optim_rules._engine.analysis import Analysis
 from optim_rules._engine.opening import may_raise
 from optim_rules._engine.planning import Group, Holding, Plan
 from optim_rules._engine.running import Runner, Writing
+from optim_rules._jax import JitOptions
 from optim_rules._jit.signature import Signature
 from optim_rules._jit.versions import Patcher, Version, lagging_types
 from optim_rules._tree.paths import Static, Tree
@@ -141,7 +142,7 @@ class CompiledPlan:
         after = [After(x, Static(y and Patcher(y)), Patcher.arrays_of(y)) for x, y in stepped]
         return [results[i] for i in self.computed], after
 
-    def _options(self) -> dict[str, Any]:
+    def _options(self) -> JitOptions:
         signature = self.signature
         options = dict(self.signature.compiling)
         if any(x is not None for x in signature.in_shardings):

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from optim_rules._jax import STATIC, pytree
+from optim_rules._jax import STATIC, JitOptions, pytree
 from optim_rules._tree.paths import Tree
 
 _ARRAYS = jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct
@@ -37,7 +37,7 @@ class _Object:
     graph: Hashable = dataclasses.field(metadata=STATIC)
 
 
-def static_places(function: Callable[..., Tree], options: Mapping[str, Any]) -> set[int | str]:
+def static_places(function: Callable[..., Tree], options: JitOptions) -> set[int | str]:
     """The positions and the names of the static arguments. Either implies the other, as in JAX."""
     numbers = options.get("static_argnums")
     names = options.get("static_argnames")

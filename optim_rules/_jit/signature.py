@@ -11,7 +11,7 @@ from jax.tree_util import KeyPath
 
 from optim_rules._engine.families import Names
 from optim_rules._engine.opening import names_inside
-from optim_rules._jax import ClosedJaxpr, PyTreeDef
+from optim_rules._jax import ClosedJaxpr, JitOptions, PyTreeDef
 from optim_rules._jit.deferred import stand_in_for
 from optim_rules._jit.packing import Arguments, is_packed
 from optim_rules._tree.paths import Tree
@@ -52,7 +52,7 @@ class Signature:
         cls,
         traced: jax.stages.Traced,
         arguments: Arguments,
-        options: Mapping[str, Any],
+        options: JitOptions,
         parameters: Sequence[str],
     ) -> "Signature":
         args, kwargs = tree = jax.tree.unflatten(arguments.structure, range(len(arguments.leaves)))

@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 
 import jax
 
-from optim_rules._jax import Jitting, open_jaxpr
+from optim_rules._jax import JitOptions, Jitting, open_jaxpr
 from optim_rules._jit.deferred import DeferredArray, stand_in_for
 from optim_rules._jit.packing import (
     Arguments,
@@ -24,7 +24,6 @@ from optim_rules._program.blame import warn_at_users_call
 from optim_rules._tree.paths import Static, Tree
 
 _Reference = Callable[[], Any]  # To a function. It is weak, if the function allows that.
-Options = dict[str, Any]  # Those of `jax.jit`.
 
 
 class NeedsMore(Exception):
@@ -48,7 +47,7 @@ class Traces:
         repeat: the last call, if the next can take a short way.
     """
 
-    def __init__(self, function: _Reference, options: Options) -> None:
+    def __init__(self, function: _Reference, options: JitOptions) -> None:
         self.options = options
         self.parameters = parameter_names(function())
         self.static = static_places(function(), options)
@@ -69,7 +68,7 @@ class Traces:
             self._warned.add(message)
             warn_at_users_call(message)
 
-    def options_for(self, has_objects: bool) -> Options:
+    def options_for(self, has_objects: bool) -> JitOptions:
         if has_objects and "out_shardings" in self.options:
             return self.options | {"out_shardings": (None, self.options["out_shardings"])}
         return self.options
@@ -133,7 +132,7 @@ def _named_as(function: _Reference, body: Callable[..., Tree]) -> Callable[..., 
 _traces: weakref.WeakKeyDictionary[object, dict[Hashable, Traces]] = weakref.WeakKeyDictionary()
 
 
-def traces_of(function: Callable[..., Tree], options: Options) -> Traces:
+def traces_of(function: Callable[..., Tree], options: JitOptions) -> Traces:
     """The cache of a function. One that is wrapped anew at each call is traced once, as by JAX."""
     leaves, structure = jax.tree.flatten(options)
     key = structure, *(frozenset(x) if isinstance(x, set) else x for x in leaves)

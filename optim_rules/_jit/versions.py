@@ -22,6 +22,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from optim_rules._alike import distinct
 from optim_rules._backends.division import Division
 from optim_rules._catch_up.choice import Table
 from optim_rules._catch_up.flush import flushed
@@ -44,8 +45,7 @@ class Patcher:
 
     def __init__(self, patch: Commit | Undo) -> None:
         leaves, self._structure = jax.tree.flatten(patch)
-        places = {key: i for i, key in enumerate({id(x): x for x in leaves})}
-        self._places = [places[id(x)] for x in leaves]
+        _, self._places = distinct(leaves)
         self.in_place = jax.jit(self._apply, donate_argnums=0)
         self._types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), patch)
 
@@ -58,7 +58,7 @@ class Patcher:
 
     @staticmethod
     def arrays_of(patch: Commit | Undo | None) -> list[jax.Array]:
-        return [*{id(x): x for x in jax.tree.leaves(patch)}.values()]
+        return distinct(jax.tree.leaves(patch))[0]
 
     @jax.numpy_dtype_promotion("standard")
     def _apply(self, tables: list[Table], arrays: list[jax.Array]) -> list[Table]:
@@ -134,7 +134,8 @@ class Version:
         """Whether these are the counts that it left with. Only other objects need to be read."""
         if all(x is y for x, y in zip(counts, self.counts)):
             return True
-        now, offsets, given = jax.device_get((*self.buffers.clock[:2], counts))
+        _, clock = self.buffers.owed
+        now, offsets, given = jax.device_get((clock.now, clock.offsets, counts))
         return all(int(now) + int(x) == int(y) for x, y in zip(offsets, given))
 
     def settled(self, left_to: Patcher | None = None) -> Lagging:

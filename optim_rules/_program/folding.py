@@ -7,7 +7,6 @@ cases in which dense training would get NaN there.
 import functools
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ import numpy as np
 from optim_rules._program.graph import REDUCTIONS, RESHAPES, UNCHANGED, Node, ordered
 
 _SAME_NAME = "abs add cos exp expm1 log log1p real sign sqrt square".split()
-_NUMPY: dict[str, Callable[..., Any]] = {
+_NUMPY: dict[str, Callable[..., np.ndarray]] = {
     **{op: getattr(np, op) for op in _SAME_NAME},
     **dict(sub=np.subtract, mul=np.multiply, neg=np.negative, div=np.divide, pow=np.power),
     "rsqrt": lambda x: 1 / np.sqrt(x),
@@ -28,7 +27,7 @@ _NUMPY: dict[str, Callable[..., Any]] = {
 }
 
 
-def constant(aval: Any, number: Any) -> Node:
+def constant(aval: jax.core.ShapedArray, number: complex | np.ndarray) -> Node:
     """An array that holds one number throughout."""
     number = np.asarray(number)
     number = (number if aval.dtype.kind == "c" else number.real).astype(aval.dtype).reshape(())
@@ -36,7 +35,7 @@ def constant(aval: Any, number: Any) -> Node:
     return Node("constant", aval, params={"value": number}, compute=fill)
 
 
-def number_of(node: Node) -> Any:
+def number_of(node: Node) -> np.ndarray | None:
     """A constant's number, and otherwise None."""
     return node.params["value"] if node.op == "constant" else None
 
@@ -59,11 +58,11 @@ def _simplified(node: Node, operands: tuple[Node, ...]) -> Node | None:
     numbers = [number_of(x) for x in operands]
     if op in ("literal", "captured"):
         value = node.params["value"]
-        is_known = not isinstance(value, jax.core.Tracer) and isinstance(node.aval.dtype, np.dtype)
+        is_known = not isinstance(value, jax.core.Tracer) and isinstance(node.dtype, np.dtype)
         return constant(node.aval, value) if is_known and node.size == 1 else None
     if op in UNCHANGED or op == "custom":
         return operands[-1]
-    if op == "convert_element_type" and operands[0].aval.dtype == node.aval.dtype:
+    if op == "convert_element_type" and operands[0].dtype == node.dtype:
         return operands[0]
     if op == "integer_pow" and node.params["y"] == 1:
         return operands[0]
@@ -72,13 +71,14 @@ def _simplified(node: Node, operands: tuple[Node, ...]) -> Node | None:
             return operands[1 + int(numbers[0])]
         is_one_number = numbers[1] is not None and all(x == numbers[1] for x in numbers[2:])
         return operands[1] if is_one_number or len(set(operands[1:])) == 1 else None
-    if operands and all(x is not None for x in numbers):
+    known = [x for x in numbers if x is not None]
+    if operands and len(known) == len(operands):
         if op == "integer_pow":
-            return constant(node.aval, (numbers[0] + 0.0) ** node.params["y"])
+            return constant(node.aval, (known[0] + 0.0) ** node.params["y"])
         if op in _NUMPY:
-            return constant(node.aval, _NUMPY[op](*numbers))
-        if op in REDUCTIONS and (numbers[0] == 0 or op not in ("reduce_sum", "reduce_prod")):
-            return constant(node.aval, numbers[0])
+            return constant(node.aval, _NUMPY[op](*known))
+        if op in REDUCTIONS and (known[0] == 0 or op not in ("reduce_sum", "reduce_prod")):
+            return constant(node.aval, known[0])
     if op in _WITH_NAN and any(x != x for x in numbers):
         return constant(node.aval, _WITH_NAN[op])
     if (op == "mul" and 0 in numbers) or (op == "div" and numbers[0] == 0):
@@ -105,7 +105,7 @@ def counts_up(old: Node, new: Node) -> bool:
         test, ceiling, new = new.operands
         limits = [number_of(x) for x in (ceiling, *test.operands[1:])]
         is_below = test.op == "lt" and test.operands[0] is old
-        if not is_below or limits != [jnp.iinfo(old.aval.dtype).max] * 2:
+        if not is_below or limits != [jnp.iinfo(old.dtype).max] * 2:
             return False
     return new.op == "add" and [number_of(x) for x in new.operands if x is not old] == [1]
 
@@ -115,4 +115,4 @@ def digest(node: Node) -> bytes | None:
     value = node.params.get("value")
     if value is None:
         return None
-    return hashlib.sha256(np.asarray(value).astype(node.aval.dtype).tobytes()).digest()
+    return hashlib.sha256(np.asarray(value).astype(node.dtype).tobytes()).digest()

@@ -5,14 +5,24 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from optim_rules._jax import ClosedJaxpr, bind, has_effects, open_jaxpr, vary, varying_axes
+from optim_rules._jax import (
+    ClosedJaxpr,
+    bind,
+    has_effects,
+    open_jaxpr,
+    types_of,
+    vary,
+    varying_axes,
+)
 
 # These change a value's name, place or type annotations, and none of its numbers.
 UNCHANGED = frozenset("copy name pvary reshard sharding_constraint stop_gradient".split())
@@ -26,6 +36,13 @@ ELEMENTWISE = UNCHANGED | frozenset(
     shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor""".split()
 )
 
+# The type of a node that stands for all of an operation's results, from which others pick.
+SEVERAL = ShapedArray((), jax.dtypes.float0)
+
+
+def _not_given() -> NoReturn:
+    raise LookupError("An input of the graph has been given no value.")
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
@@ -35,19 +52,27 @@ class Node:
         op: a primitive's name, or "input", "literal", "captured" (an array that the function
             closed over), "pick" (one result of several), or "custom". That is a call with a
             custom derivative, whose last operand is the same value computed inline.
-        aval: its type. None if it stands for several results.
+        aval: its type, or `SEVERAL`.
         compute: from the operands' values to this one.
     """
 
     op: str
-    aval: Any
+    aval: ShapedArray
     operands: tuple["Node", ...] = ()
     params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    compute: Any = None
+    compute: Callable[..., Any] = _not_given
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return getattr(self.aval, "shape", ())
+        return getattr(self.aval, "shape", ())  # A token has none.
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.aval.dtype
+
+    @property
+    def is_float(self) -> bool:
+        return jnp.issubdtype(self.aval.dtype, jnp.floating)
 
     @property
     def size(self) -> int:
@@ -81,13 +106,20 @@ class Graph:
         self.effects: list[Node] = []
         self.outputs = self._inline(closed, self.inputs)
 
+    @property
+    def needed(self) -> list[Node]:
+        """The nodes behind its outputs and effects, operands first."""
+        return ordered([*self.outputs, *self.effects])
+
     def _inline(self, closed: ClosedJaxpr, operands: Sequence[Node]) -> list[Node]:
         jaxpr, consts = open_jaxpr(closed)
         env = dict(zip(jaxpr.invars, operands))
         env |= {v: _constant("captured", v.aval, x) for v, x in zip(jaxpr.constvars, consts)}
 
         def read(v: Var | Literal) -> Node:
-            return _constant("literal", v.aval, v.val) if isinstance(v, Literal) else env[v]
+            if isinstance(v, Literal):
+                return _constant("literal", types_of([v])[0], v.val)
+            return env[v]
 
         for eqn in jaxpr.eqns:
             env.update(zip(eqn.outvars, self._opened(eqn, [*map(read, eqn.invars)])))
@@ -96,7 +128,7 @@ class Graph:
     def _opened(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
         name = eqn.primitive.name
         params = eqn.params
-        avals = [v.aval for v in eqn.outvars]
+        avals = types_of(eqn.outvars)
         if name in ("jit", "remat2", "checkpoint"):
             return self._inline(params["jaxpr"], operands)
         if name == "cond" and not has_effects(eqn) and not params.get("branches_platforms"):
@@ -117,17 +149,17 @@ class Graph:
     def _whole(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
         name = eqn.primitive.name
         params = eqn.params
-        avals = [v.aval for v in eqn.outvars]
+        avals = types_of(eqn.outvars)
         run = functools.partial(run_equation, eqn)
         if len(avals) == 1 and not has_effects(eqn):
             return [Node(name, avals[0], tuple(operands), params, lambda *x: run(*x)[0])]
-        whole = Node(name, None, tuple(operands), params, run)
+        whole = Node(name, SEVERAL, tuple(operands), params, run)
         if has_effects(eqn):
             self.effects.append(whole)
         return picks(whole, avals)
 
 
-def picks(whole: Node, avals: Sequence[object]) -> list[Node]:
+def picks(whole: Node, avals: Sequence[ShapedArray]) -> list[Node]:
     """A node for each of several results."""
     return [
         Node("pick", aval, (whole,), {"index": k}, operator.itemgetter(k))
@@ -186,11 +218,11 @@ def _selected(index: jax.Array, *cases: jax.Array) -> jax.Array:
         return lax.select_n(jax.sharding.reshard(index, jax.P()), *cases)
 
 
-def _constant(op: str, aval: object, value: object) -> Node:
+def _constant(op: str, aval: ShapedArray, value: object) -> Node:
     return Node(op, aval, params={"value": value}, compute=lambda: value)
 
 
-def run_equation(eqn: JaxprEqn, *operands: Any) -> list[Any]:
+def run_equation(eqn: JaxprEqn, *operands: jax.Array) -> list[jax.Array]:
     """Also inside a `shard_map`, if the equation was traced outside it."""
     here = jax.sharding.get_abstract_mesh()
     if here.manual_axes and eqn.primitive.name in ELEMENTWISE:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,20 +14,22 @@ from optim_rules._jax import STATIC, ClosedJaxpr, PyTreeDef, pytree, vary, varyi
 from optim_rules._program import graph
 from optim_rules._program.graph import ELEMENTWISE, Graph, Node, Values
 
+Rows = TypeVar("Rows")
+
 
 @dataclasses.dataclass(frozen=True)
 class Instruction:
     """A `Node` whose operands are positions in its program. Equal ones compute the same."""
 
     op: str
-    aval: Any
+    aval: jax.core.ShapedArray
     operands: tuple[int, ...] = ()
     params: tuple[tuple[str, Any], ...] = ()
-    compute: Any = dataclasses.field(default=None, compare=False, repr=False)
+    compute: Callable[..., Any] = dataclasses.field(default=Node.compute, compare=False, repr=False)
 
     @property
     def size(self) -> int:
-        return math.prod(getattr(self.aval, "shape", (0,)))  # Several results have no type.
+        return 0 if self.aval is graph.SEVERAL else math.prod(self.aval.shape)
 
 
 class Program(NamedTuple):
@@ -121,7 +123,7 @@ class RowType:
     varying: frozenset[Hashable] = frozenset()
 
 
-def samples(rows: Any) -> Any:
+def samples(rows: Rows) -> Rows:
     """What to trace on, for a tree of `RowType`s. Each varies wherever any does."""
     axes = frozenset().union(*(row.varying for row in jax.tree.leaves(rows)))
     if axes:
@@ -129,7 +131,7 @@ def samples(rows: Any) -> Any:
     return jax.tree.map(lambda row: jax.ShapeDtypeStruct(row.shape, row.dtype), rows)
 
 
-def one_row(x: Any, axes: int = 1) -> RowType:
+def one_row(x: jax.Array | jax.core.ShapedArray, axes: int = 1) -> RowType:
     """The type of a row of `x`, whose first `axes` axes number its rows."""
     return RowType((1, *x.shape[axes:]), np.dtype(x.dtype), varying_axes(x))
 

@@ -22,7 +22,15 @@ from optim_rules._backends.dispatch import run
 from optim_rules._backends.division import Division
 from optim_rules._backends.exchange import Arrival, Shares, exchange
 from optim_rules._backends.movement import keep_rows, replicate
-from optim_rules._backends.operations import AddRows, Entries, IdGroups, StepRows, Take, unchanged
+from optim_rules._backends.operations import (
+    AddRows,
+    Entries,
+    IdGroups,
+    Source,
+    StepRows,
+    Take,
+    unchanged,
+)
 from optim_rules._program.row_function import RowType, one_row, trace_rows
 from optim_rules._rows import scope
 from optim_rules._rows.ids import checked_ids, flatten_entries, group, split_fields
@@ -240,11 +248,11 @@ def with_values(rows: RowSparse, values: jax.Array) -> RowSparse:
     return RowSparse(rows._listing, values)
 
 
-def _check_treats_rows_alone(values: Any) -> None:
+def _check_treats_rows_alone(values: object) -> None:
     """Refuses the stock transformations that would take the listed rows for the whole table."""
     dtype = getattr(values, "dtype", None)
     is_key = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
-    if is_key or (dtype == np.uint32 and np.shape(values) == (2,)):
+    if is_key or (dtype == np.uint32 and getattr(values, "shape", None) == (2,)):
         raise TypeError(
             "A RowSparse was given a random key, as by optax.add_noise. Noise on only the listed "
             "rows would show which were read. Call its todense() first, or use sparse.Trainer."
@@ -267,7 +275,9 @@ def _sum(listing: Listing, recipe: Recipe) -> RowSparse:
     return RowSparse(dataclasses.replace(listing, ids=ids, summed=True), sums, recipe)
 
 
-def _add_arrival(take: Take, _: None, __: None, table: jax.Array, arrivals: list[Arrival]) -> Any:
+def _add_arrival(
+    take: Take, _: None, __: None, table: jax.Array, arrivals: list[Arrival]
+) -> tuple[jax.Array, list[Source]]:
     return table + from_arrival(arrivals[0], take), []
 
 

@@ -1,15 +1,16 @@
 """A lazy step: a row function, run on the rows that sparse gradients list."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optim_rules._alike import map_alike
 from optim_rules._backends.dispatch import run_all
-from optim_rules._backends.exchange import Arrival, Shares, alike, exchange
+from optim_rules._backends.exchange import Arrival, Shares, exchange
 from optim_rules._backends.movement import keep_rows, replicate
 from optim_rules._backends.operations import Entries, Source, StepRows, Take
 from optim_rules._program.row_function import RowFunction, one_row, trace_rows
@@ -24,6 +25,9 @@ class Applied:
     """Stands in a tree of updates for one that has been added already."""
 
     param: jax.Array
+
+
+Stepped = tuple[RowSparse | Applied, list[jax.Array]]  # An update, and the new slots.
 
 
 class TableWork(NamedTuple):
@@ -70,9 +74,7 @@ def may_overflow(gradient: RowSparse) -> bool:
     return not listing_of(gradient).summed and gradient.dtype == np.float16
 
 
-def step_tables(
-    step: RowFunction, tables: Sequence[TableWork], fused: bool
-) -> list[tuple[RowSparse | Applied, list[jax.Array]]]:
+def step_tables(step: RowFunction, tables: Sequence[TableWork], fused: bool) -> list[Stepped]:
     """Each table's update and new slots. Tables on a mesh are stepped at their owners.
 
     Args:
@@ -81,13 +83,13 @@ def step_tables(
         fused: add each update to its parameter in the same pass.
     """
     fused &= tables[0].recipe.take is not Take.EACH  # Those updates are summed, and rounded once.
-    shares = [x.shares for x in tables]
-    results: dict[int, tuple[RowSparse | Applied, list[jax.Array]]] = {}
-    for positions in alike(shares):
-        run = _at_owners if shares[positions[0]] else _step_rows
-        for k, (first, *slots) in zip(positions, run(step, [tables[k] for k in positions], fused)):
-            results[k] = Applied(first) if fused else _as_update(tables[k], first), slots
-    return [results[k] for k in sorted(results)]
+
+    def together(own: list[TableWork]) -> Iterator[Stepped]:
+        run = _at_owners if own[0].shares else _step_rows
+        for table, (first, *slots) in zip(own, run(step, own, fused)):
+            yield Applied(first) if fused else _as_update(table, first), slots
+
+    return map_alike(together, tables, key=lambda x: x.shares and x.shares.kind)
 
 
 def _step_rows(

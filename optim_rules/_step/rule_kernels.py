@@ -19,7 +19,14 @@ from optim_rules._rows.row_sparse import RowSparse, listing_of, relisted
 from optim_rules._rules.primitive import ROW_MASK
 from optim_rules._rules.row import working_dtype
 from optim_rules._rules.rule import Duplicates, Primitives, Rule, Slots
-from optim_rules._step.listed_rows import Applied, TableWork, applying, may_overflow, step_tables
+from optim_rules._step.listed_rows import (
+    Applied,
+    Stepped,
+    TableWork,
+    applying,
+    may_overflow,
+    step_tables,
+)
 
 
 class Leaf(NamedTuple):
@@ -79,9 +86,7 @@ def step_by_kernels(
     return results
 
 
-def _step(
-    function: RowFunction, form: _Form, leaves: Sequence[Leaf], fused: bool
-) -> Sequence[tuple[RowSparse | Applied, list[jax.Array]]]:
+def _step(function: RowFunction, form: _Form, leaves: Sequence[Leaf], fused: bool) -> list[Stepped]:
     slots = [[leaf.slots[name] for name, _ in form.slots] for leaf in leaves]
     if form.axes:
         options = form.duplicates, form.gradient.dtype

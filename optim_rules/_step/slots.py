@@ -214,7 +214,7 @@ def _step_counters(
 
 def _only_rises(old: Node, new: Node) -> bool:
     """Whether a count goes up by one, or stands still as while gradients accumulate."""
-    if new.shape or not jnp.issubdtype(new.aval.dtype, jnp.integer):
+    if new.shape or not jnp.issubdtype(new.dtype, jnp.integer):
         return False
     if new is old or counts_up(old, new):
         return True

@@ -1,12 +1,12 @@
 """Reductions over whole sparse gradients, such as their norm."""
 
-import collections
 from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from optim_rules._alike import map_alike
 from optim_rules._backends.dispatch import run_all
 from optim_rules._backends.exchange import Arrival, Shares, exchange
 from optim_rules._backends.movement import replicate
@@ -27,17 +27,17 @@ def reduced(op: str, groups: IdGroups, terms: jax.Array) -> jax.Array:
 
 def over_owners(totals: Sequence[SpreadTotal]) -> list[jax.Array]:
     """A row's term needs all its entries, so each kind of total takes an exchange of its own."""
-    alike: dict[Hashable, list[int]] = collections.defaultdict(list)
-    for k, (op, term, x) in enumerate(totals):
-        alike[op, term.program, *map(id, term.scalars), x.division, x.ids.dtype, x.take].append(k)
-    found: dict[int, jax.Array] = {}
-    for positions in alike.values():
-        op, term, _ = totals[positions[0]]
-        found |= zip(positions, _in_one_exchange(op, term, [totals[k][2] for k in positions]))
-    return [found[k] for k in sorted(found)]
+    return map_alike(_in_one_exchange, totals, _kind)
 
 
-def _in_one_exchange(op: str, term: RowFunction, shares: Sequence[Shares]) -> list[jax.Array]:
+def _kind(total: SpreadTotal) -> Hashable:
+    op, term, shares = total
+    return op, term.program, *map(id, term.scalars), shares.kind
+
+
+def _in_one_exchange(totals: Sequence[SpreadTotal]) -> list[jax.Array]:
+    op, term, _ = totals[0]
+    shares = [x for _, _, x in totals]
     division = shares[0].division
     reduce = getattr(lax, op)
 

@@ -33,7 +33,7 @@ def check_integers(batch: Tree, trace: Callable[[], ClosedJaxpr]) -> None:
     if not wrapped:
         return
     graph = Graph(trace())
-    used = set(ordered([*graph.outputs, *graph.effects]))
+    used = set(graph.needed)
     for i in wrapped:
         if graph.inputs[i - len(leaves)] in used:
             name = jax.tree_util.keystr(jax.tree.leaves_with_path(batch)[i][0])

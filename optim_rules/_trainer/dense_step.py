@@ -168,8 +168,8 @@ def stepped(
         tables = books[k].tables
         for place, family in enumerate(ledger.groups[k].families):
             if lagging.clock and family.arguments[0] in dense:
-                members, stamps = tables[place]
-                tables[place] = Table(members, stamped(stamps, lagging.clock.now))
+                table = tables[place]
+                tables[place] = Table(table.members, stamped(table.times, lagging.clock.now))
         books[k] = lagging.with_tables(tables)
     return ledger.repack(run, books), outcome
 

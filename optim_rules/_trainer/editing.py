@@ -62,7 +62,8 @@ def set_rows(
     held = ledger.tables.get(path)
     if held and held.kind.fingerprint:
         old = by_path(state.stamps)[path]
-        now = jnp.full(ids.shape + old.shape[1:], ledger.unpack(run)[held.lagging].clock.now)
+        _, clock = ledger.unpack(run)[held.lagging].owed
+        now = jnp.full(ids.shape + old.shape[1:], clock.now)
         state = state._replace(
             stamps=replace_by_path(state.stamps, {path: write_rows(old, ids, now)})
         )

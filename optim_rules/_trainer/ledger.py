@@ -247,16 +247,17 @@ def _settled(lagging: Lagging, divisions: Sequence[Division | None]) -> Lagging:
     """
     # NaN is written after the loop, which may not run.
     cleared = dataclasses.replace(lagging, spoiled=None)
-    if lagging.clock:
+    clock = lagging.clock
+    if clock:
 
         def settle(_: jax.Array, tables: list[Table]) -> list[Table]:
             new = flushed(cleared.with_tables(tables), divisions)
-            return [Table(x.members, x.stamps - lagging.clock.now) for x in new]
+            return [Table(x.members, x.times - clock.now) for x in new]
 
         # It makes one pass, or none if the clock is at 0. A `cond` would copy the tables.
-        tables = lax.fori_loop(np.int32(0), jnp.sign(lagging.clock.now), settle, lagging.tables)
-        clock = lagging.clock._replace(now=jnp.zeros_like(lagging.clock.now))
-        cleared = dataclasses.replace(cleared, tables=tables, clock=clock)
+        tables = lax.fori_loop(np.int32(0), jnp.sign(clock.now), settle, lagging.tables)
+        at_zero = clock._replace(now=jnp.zeros_like(clock.now))
+        cleared = dataclasses.replace(cleared, tables=tables, clock=at_zero)
     spoiled = jax.tree.map(jnp.zeros_like, lagging.spoiled)
     return dataclasses.replace(
         cleared, tables=[*map(lagging.with_nans, cleared.tables)], spoiled=spoiled

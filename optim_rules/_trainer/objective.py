@@ -154,7 +154,7 @@ def _check_statistics_stand_still(traced: Traced, weights: Tree, batch_leaves: i
         return
     graph = Graph(traced.jaxpr)
     batch = graph.inputs[len(graph.inputs) - batch_leaves :]
-    nodes = ordered([*graph.outputs, *graph.effects])
+    nodes = graph.needed
     behind_loss = set(ordered(graph.outputs[:1]))
     after_batch = dependents(nodes, batch)
     for path, leaf in zip(by_path(weights), graph.inputs):

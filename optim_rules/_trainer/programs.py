@@ -18,7 +18,7 @@ from optim_rules._engine.planning import Plan, Terms, plan_of
 from optim_rules._engine.running import Runner
 from optim_rules._engine.traced import Traced
 from optim_rules._grad.lazy import takes_entries
-from optim_rules._program.graph import Graph, ordered
+from optim_rules._program.graph import Graph
 from optim_rules._state import Run, RunState
 from optim_rules._trainer import batches, editing
 from optim_rules._trainer.chains import Chains
@@ -231,7 +231,7 @@ def _check_taken(chain: Chain, weights: Tree, extra: dict[str, object]) -> None:
 
     state = jax.eval_shape(chain.tx.init, weights)
     graph = Graph(jax.make_jaxpr(update)(extra, weights, state))
-    used = set(ordered([*graph.outputs, *graph.effects]))
+    used = set(graph.needed)
     inputs = iter(graph.inputs)
     for name in sorted(extra):
         nodes = [next(inputs) for _ in jax.tree.leaves(extra[name])]

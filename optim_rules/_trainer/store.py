@@ -4,7 +4,7 @@ import collections
 import contextlib
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,10 @@ from optim_rules._interrupts import uninterrupted
 from optim_rules._trainer.contents import shardings
 from optim_rules._tree.checks import differences
 from optim_rules._tree.paths import LeafPath, Leaves, Tree, by_path, replace_by_path
+
+if TYPE_CHECKING:
+    from etils.epath import Path
+    from orbax.checkpoint import StandardCheckpointer
 
 VERSION = 3
 Folder = str | os.PathLike[str]
@@ -27,14 +31,14 @@ class Saved:
         types: the shape and dtype of each array.
     """
 
-    def __init__(self, checkpointer: Any, path: Any) -> None:
+    def __init__(self, checkpointer: "StandardCheckpointer", path: "Path") -> None:
         self._checkpointer = checkpointer
         self._path = path
         metadata = checkpointer.metadata(path).item_metadata
         if metadata is None:
             raise ValueError(f"The checkpoint at {path} is damaged: Orbax cannot read its arrays.")
         self._tree = metadata.tree
-        self.types: dict[LeafPath, Any] = by_path(self._tree | {"version": None})
+        self.types: Leaves = by_path(self._tree | {"version": None})
 
     def read(self, parts: Mapping[str, Tree]) -> Leaves:
         """The leaves of some parts, whose types say what is expected and where it goes."""
@@ -141,7 +145,7 @@ class Store:
                 if is_same and self._folders.next_place(self._path) == place:
                     raise
 
-    def _newest(self, checkpointer: Any, paths: list[Any]) -> Saved:
+    def _newest(self, checkpointer: "StandardCheckpointer", paths: list["Path"]) -> Saved:
         if not paths and self._folders.foreign(self._path):
             raise ValueError(
                 f"{self._path} holds no checkpoint from trainer.save. If Orbax wrote a run's own "

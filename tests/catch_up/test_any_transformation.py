@@ -34,6 +34,7 @@ CLOSED = {
     "yogi": lambda: optax.yogi(0.01),
     "radam": lambda: optax.radam(0.01),
     "nadam": lambda: optax.nadam(0.01, eps_root=1e-6),
+    "only an eps in the root": lambda: rules.adam(0.01, eps=0.0, eps_root=1e-6),
     "ours and theirs": lambda: optax.chain(clip, rules.scale_by_adam(), optax.scale(-0.01)),
     "two momenta": lambda: optax.chain(optax.sgd(0.1, 0.9), optax.ema(0.5, debias=False)),
     "momentum on adam": lambda: optax.chain(optax.adamw(0.01), optax.trace(0.5)),
@@ -57,6 +58,7 @@ REPLAYED = {
     "injected, with eps in the root": lambda: optax.inject_hyperparams(optax.nadam)(
         0.01, eps_root=lambda c: 1e-4 * (c % 50 > 25)
     ),
+    "ours, injected": lambda: optax.inject_hyperparams(rules.adam)(changing(0.01), eps=1e-3),
     "injected momentum": lambda: optax.inject_hyperparams(optax.sgd)(changing(0.1), 0.9),
     "plateau": lambda: optax.chain(clip, rules.sgd(0.1, 0.9), plateau(0.8, patience=2)),
     "amsgrad": lambda: optax.amsgrad(0.01),

@@ -62,7 +62,8 @@ def _in_one_array(results: list[Any]) -> list[Any]:
     sizes = [len(jax.tree.leaves(x)[0]) for x in results]
     joined = lax.optimization_barrier(jax.tree.map(lambda *x: jnp.concatenate(x), *results))
     # XLA does not merge the users of distinct slices, unless it cannot see where they start.
-    starts = lax.optimization_barrier(jnp.array([0, *itertools.accumulate(sizes)], np.int32))
+    # It would spend a launch on computing numbers that rise evenly, so a 0 follows them.
+    starts = lax.optimization_barrier(jnp.array([0, *itertools.accumulate(sizes), 0], np.int32))
     part = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
     return [
         jax.tree.map(lambda x, k=k: part(x, starts[k], sizes[k]), joined) for k in range(len(sizes))

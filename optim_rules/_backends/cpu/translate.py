@@ -13,7 +13,7 @@ from llvmlite import binding
 from optim_rules._backends.cpu.arithmetic import F64, Arithmetic, Untranslatable, vector
 from optim_rules._backends.cpu.code import I32, I64, Code, Word
 from optim_rules._backends.cpu.elementary import FUNCTIONS
-from optim_rules._program.graph import REDUCTIONS, RESHAPES, UNCHANGED
+from optim_rules._program.graph import REDUCTIONS, RESHAPES, SEVERAL, UNCHANGED
 from optim_rules._program.row_function import Instruction, Program, program_of
 
 BLOCK = 64
@@ -165,7 +165,7 @@ class Evaluation:
             return self._value(instruction.operands[0], block)[params["index"]]
         if op == "dynamic_slice":
             return self._element(instruction, block)
-        if instruction.aval is None:
+        if instruction.aval is SEVERAL:
             raise Untranslatable(op)
         result = Arithmetic(self._code, instruction.aval.dtype)
         if op == "literal":
