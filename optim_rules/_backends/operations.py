@@ -75,6 +75,22 @@ class Entries(NamedTuple):
         sources = (source for part in parts for source in part.sources)
         return cls.of(_composed, *sources, shared=(outer, [part.function for part in parts]))
 
+    @property
+    def by_entry(self) -> Operand:
+        """An array that is as long as there are entries."""
+        first = self.sources[0]
+        return first.array if first.index is None else first.index
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the rows are those of one source, with no arithmetic."""
+        return len(self.function.program.instructions) == 1
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether they are the array of that source, as it is."""
+        return self.is_plain and self.sources[0].index is None
+
     def reindexed(self, rearrange: Callable[[jax.Array], jax.Array]) -> "Entries":
         """Other entries of the same sources. `rearrange` gets each source's index."""
         sources = (dataclasses.replace(x, index=rearrange(x.positions)) for x in self.sources)
@@ -262,29 +278,27 @@ class MapRows:
     wanted: Operand = None
 
     def results(self) -> list[ShapedArray]:
-        source = self.entries.sources[0]
-        size = (source.array if source.index is None else source.index).shape[0]
-        return _stacked(size, self.entries.function.results)
+        return _stacked(self.entries.by_entry.shape[0], self.entries.function.results)
 
 
 @pytree
 class Bags:
-    """Consecutive entries that are pooled.
+    """Runs of consecutive entries, of any lengths.
 
     Attributes:
         bounds: bag k is the entries from `bounds[k]` up to `bounds[k + 1]`.
         owners: each entry's bag.
-        size: that of every bag, if they are equal.
     """
 
     bounds: Operand
     owners: Operand
-    size: int | None = dataclasses.field(default=None, metadata=STATIC)
 
-    @classmethod
-    def even(cls, count: int, size: int) -> "Bags":
-        owners = jax.lax.broadcasted_iota(np.int32, (count, size), 0).ravel()
-        return cls(jnp.arange(count + 1, dtype=np.int32) * size, owners, size)
+
+@pytree
+class EvenBags:
+    """Runs of so many consecutive entries each."""
+
+    size: int = dataclasses.field(metadata=STATIC)
 
 
 @pytree
@@ -292,11 +306,15 @@ class PoolRows:
     """Returns the sum, or the maximum, of the entries' rows in each bag."""
 
     entries: Entries
-    bags: Bags
+    bags: Bags | EvenBags
     maximum: bool = dataclasses.field(default=False, metadata=STATIC)
 
     def results(self) -> ShapedArray:
-        return _stacked(self.bags.bounds.shape[0] - 1, self.entries.function.results)[0]
+        if isinstance(self.bags, Bags):
+            count = self.bags.bounds.shape[0] - 1
+        else:
+            count = self.entries.by_entry.shape[0] // self.bags.size
+        return _stacked(count, self.entries.function.results)[0]
 
 
 _OnRows = GroupIds | NumberIds | StepRows | SumRows | StepElements | MapRows | PoolRows

@@ -40,9 +40,8 @@ class Added(NamedTuple):
     @property
     def rows(self) -> jax.Array:
         """A stored row for each id."""
-        first = self.entries.sources[0]
-        is_stored = _is_plain(self.entries) and first.index is None
-        return first.array if is_stored else run(MapRows(self.entries))[0]
+        entries = self.entries
+        return entries.sources[0].array if entries.is_stored else run(MapRows(entries))[0]
 
 
 def lookup_of(access: Access, axes: int, known: Values, division: Division | None = None) -> Lookup:
@@ -115,9 +114,8 @@ def unstacked(added: Added, division: Division | None) -> Added:
         turns, length = source.array.shape[:2]
         index = source.index
         if index is not None:
-            index = _moved(
-                index, length, jnp.arange(turns, dtype=index.dtype)[:, None] * length
-            ).ravel()
+            starts = jnp.arange(turns, dtype=index.dtype)[:, None] * length
+            index = jnp.where((index >= 0) & (index < length), index + starts, -1).ravel()
         return Source(lax.collapse(source.array, 0, 2), index)
 
     sources = tuple(map(merged, added.entries.sources))
@@ -183,18 +181,9 @@ def concatenated(parts: Sequence[Entries | int]) -> Entries:
     return first._replace(sources=tuple(sources))
 
 
-def _moved(index: jax.Array, length: int, start: jax.Array) -> jax.Array:
-    """An index into an array of this length, for when that is part of a longer one."""
-    return jnp.where((index >= 0) & (index < length), index + start, -1)
-
-
-def _is_plain(entries: Entries) -> bool:
-    return len(entries.function.program.instructions) == 1
-
-
 def _plain(entries: Entries) -> Entries:
     """The same rows, from one source and with no arithmetic."""
-    return entries if _is_plain(entries) else Entries.stored(*run(MapRows(entries)))
+    return entries if entries.is_plain else Entries.stored(*run(MapRows(entries)))
 
 
 def _a_row_an_id(updates: jax.Array, lookup: Lookup, row: tuple[int, ...]) -> jax.Array:

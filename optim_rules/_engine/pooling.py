@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from optim_rules._backends.dispatch import operations_of
-from optim_rules._backends.operations import Bags, Entries, MapRows, PoolRows
+from optim_rules._backends.operations import Bags, Entries, EvenBags, MapRows, PoolRows
 from optim_rules._engine.fusing import ARITHMETIC, MOVES, Fusion, Place, is_plain_gather, product_of
-from optim_rules._program.graph import SEVERAL, Node, Values, applied, evaluate
+from optim_rules._program.graph import Node, Values, applied, evaluate
 from optim_rules._rules.row import working_dtype
 from optim_rules._tree.nodes import Shape
 
@@ -47,10 +47,12 @@ class Reduction(NamedTuple):
         if root.axis in self.axes:
             total = applied(lambda x: x.sum(1), row)
             return MapRows(self.fusion.entries(total, order, known, gathered))
-        count = math.prod(self.sizes)
-        bags = jax.tree.map(lambda x: evaluate([x], known)[0], self.bags)
-        bags = bags or Bags.even(count, math.prod(root.entries) // count)
-        return PoolRows(self.fusion.entries(row, order, known, gathered), bags, self.maximum)
+        entries = self.fusion.entries(row, order, known, gathered)
+        if self.bags:
+            bags = jax.tree.map(lambda x: evaluate([x], known)[0], self.bags)
+            return PoolRows(entries, bags, self.maximum)
+        size = math.prod(root.entries) // math.prod(self.sizes)
+        return MapRows(entries) if size == 1 else PoolRows(entries, EvenBags(size), self.maximum)
 
     def finished(self, rows: jax.Array) -> jax.Array:
         """Its value, from the result of its operation."""
@@ -103,11 +105,11 @@ def _as_reduction(
     node: Node, shape: Shape, is_gathered: Callable[[Node], bool]
 ) -> Iterator[Reduction]:
     """Each way to read a node as a reduction of an array that is as large as a lookup's rows."""
-    for op in operations_of(node)[:1]:
-        if isinstance(op, PoolRows) and node.aval is not SEVERAL:
-            fusion = Fusion(Place(op.entries.sources[0].array, 1), is_gathered)
-            yield Reduction(fusion, (0,), op.maximum, op.bags)
-        return
+    match operations_of(node):
+        # The ragged bags of `embedding_bag`. Those that an inner step has fused are not stored.
+        case [PoolRows(entries, Bags() as bags, maximum)] if entries.is_stored:
+            fusion = Fusion(Place(entries.sources[0].array, 1), is_gathered)
+            yield Reduction(fusion, (0,), maximum, bags)
     if node.op == "dot_general":
         array = product_of(node)
         axes = tuple(range(len(node.shape), len(array.shape)))

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 
 from optim_rules._backends.dispatch import operations_of
 from optim_rules._backends.movement import explicit_sharding
-from optim_rules._backends.operations import PoolRows
+from optim_rules._backends.operations import Bags, PoolRows
 from optim_rules._engine.traced import Traced
 from optim_rules._jax import ClosedJaxpr, raw_value
 from optim_rules._program.graph import Graph, ordered
@@ -123,10 +123,9 @@ def _cut(x: jax.Array, count: int, shape: Shape) -> jax.Array:
 def offsets_in(traced: Traced, size: int) -> list[int]:
     """Which of its last `size` inputs, the batch's leaves, say where ragged bags start."""
     graph = Graph(traced.jaxpr)
-    bounds = []
-    for node in ordered(graph.outputs):
-        bounds += [op.bags.bounds for op in operations_of(node) if isinstance(op, PoolRows)]
-    behind = set(ordered(bounds))
+    operations = (op for node in ordered(graph.outputs) for op in operations_of(node))
+    bags = (op.bags for op in operations if isinstance(op, PoolRows))
+    behind = set(ordered(x.bounds for x in bags if isinstance(x, Bags)))
     return [i for i, x in enumerate(graph.inputs[len(graph.inputs) - size :]) if x in behind]
 
 

@@ -68,3 +68,20 @@ def test_it_moves_nothing_under_a_transfer_guard():
 
 def test_a_set_of_static_names_and_an_argument_named_self():
     assert sparse.jit(lambda self, k: self * k, static_argnames={"k"})(self=1.0, k=2) == 2
+
+
+@pytest.mark.parametrize("offsets", [None, np.array([0, 3])], ids=["even", "ragged"])
+def test_a_lookup_that_a_sparse_gradient_inside_the_step_has_pooled_already(offsets):
+    def pooled(rows):
+        if offsets is None:
+            return rows.reshape(2, 4, WIDTH).sum(1)
+        return sparse.embedding_bag(rows, IDS, offsets=offsets)
+
+    def step(table, ids):
+        def loss(small):
+            return jnp.sin(pooled(jnp.take(table, ids, axis=0) * small["t"][ids])).sum()
+
+        small = {"t": jnp.arange(40.0 * WIDTH).reshape(40, WIDTH)}
+        return 0.9 * descend(table, ids), sparse.value_and_grad(loss, "t")(small)[0]
+
+    assert_same(step, lambda: jnp.ones((ROWS, WIDTH)))

@@ -39,7 +39,8 @@ def run_all(ops: Sequence[Operation]) -> list[Any]:
         return [*map(sorting.number_apart, ops)]
     if isinstance(first, operations.StepRows):
         return stacked.step_rows(ops)
-    if isinstance(first, operations.PoolRows) and first.bags.size is None and not first.maximum:
+    is_ragged = isinstance(first, operations.PoolRows) and isinstance(first.bags, operations.Bags)
+    if is_ragged and not first.maximum:
         return [*map(_sum_ragged_bags, ops)]
     if isinstance(first, operations.MapRows) and first.turns is not None:
         return [*map(_map_with_fixed_loops, ops)]

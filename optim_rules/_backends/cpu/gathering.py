@@ -12,6 +12,9 @@ from optim_rules._backends.cpu.ffi import Buffer
 from optim_rules._backends.cpu.kernel import Kernel
 from optim_rules._backends.cpu.rows import EntryReader, row_of, rows_a_chunk, store_rows
 from optim_rules._backends.cpu.translate import Block, each_block
+from optim_rules._backends.operations import EvenBags
+
+_USUAL_BAG = 8
 
 
 class RowMapping(Kernel):
@@ -42,7 +45,8 @@ class Pooling(Kernel):
 
     def __init__(self, code: Code, op: Any, results: Sequence[Buffer]) -> None:
         super().__init__(code, op, results)
-        self.chunk = -(-rows_a_chunk(op.entries.function.program) // (op.bags.size or 8))
+        size = op.bags.size if isinstance(op.bags, EvenBags) else _USUAL_BAG
+        self.chunk = -(-rows_a_chunk(op.entries.function.program) // size)
 
     def start(self) -> Word:
         return self.results[0].length()
@@ -51,13 +55,17 @@ class Pooling(Kernel):
         code = self.code
         bags = self.op.bags
         (pooled,) = self.results
-        size = bags.owners.length()
+        size = self.op.entries.by_entry.length()
         kind = Arithmetic(code, pooled.dtype)
         entries = EntryReader(code, self.op.entries, size)
         op, neutral = ("max", -np.inf) if self.op.maximum else ("add", 0)
 
+        def start_of(bag: Word) -> Word:
+            first = bag * bags.size if isinstance(bags, EvenBags) else bags.bounds[bag].at_least(0)
+            return first.at_most(size)
+
         def pool(bag: Word, block: Block) -> None:
-            span = [bags.bounds[k].at_least(0).at_most(size) for k in (bag, bag + 1)]
+            span = start_of(bag), start_of(bag + 1)
             empty = kind.constant(neutral, block.lanes)
             row_of(pooled, bag).store(block, entries.combine(0, kind, op, span, empty, block))
 

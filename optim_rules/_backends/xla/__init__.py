@@ -135,10 +135,10 @@ def _map_rows(op: operations.MapRows) -> list[jax.Array]:
 def _pool_rows(op: operations.PoolRows) -> jax.Array:
     (rows,) = op.entries.computed()
     bags = op.bags
-    count = op.bags.bounds.shape[0] - 1
+    count = op.results().shape[0]
 
     def pooled(maximum: bool, x: jax.Array) -> jax.Array:
-        if bags.size is None:
+        if isinstance(bags, operations.Bags):
             reduce = jax.ops.segment_max if maximum else jax.ops.segment_sum
             return reduce(x, bags.owners, count, indices_are_sorted=True)
         x = x.reshape(count, bags.size, *x.shape[1:])
