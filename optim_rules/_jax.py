@@ -28,6 +28,7 @@ _extended: Any = jax.extend.core
 
 T = TypeVar("T")
 STATIC = {"static": True}
+FAILS_ON_EXPLICIT_RESIDUALS = jax.__version_info__ < (0, 8)  # See `_grad/control_flow.py`.
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))

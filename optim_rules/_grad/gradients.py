@@ -11,6 +11,7 @@ import numpy as np
 
 from optim_rules._engine.traced import kept
 from optim_rules._grad.by_row import with_sparse_gradients
+from optim_rules._grad.control_flow import differentiable
 from optim_rules._jax import PyTreeDef
 from optim_rules._rows.row_sparse import RowSparse
 from optim_rules._tree.nodes import has_type, is_array, map_instances, unboxed
@@ -62,7 +63,8 @@ def value_and_grad(
             return as_loss(loss), kept(aux)
 
         def gradient(arrays: Leaves) -> tuple[Tree, Leaves]:
-            result, grads = jax.value_and_grad(loss_of, has_aux=True)({**leaves, **arrays})
+            both = jax.value_and_grad(differentiable(loss_of), has_aux=True)
+            result, grads = both({**leaves, **arrays})
             return (result, {k: x for k, x in grads.items() if k not in arrays}), grads
 
         # Any use of a table with one row is a lookup of that row.

@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from optim_rules._engine.traced import Traced, kept
+from optim_rules._grad.control_flow import differentiable
 from optim_rules._grad.gradients import as_loss
 from optim_rules._grad.transport import summed_in_turn
 from optim_rules._program.graph import Graph, dependents, ordered
@@ -96,7 +97,7 @@ class Objective:
 
         def part(state: tuple[Tree, Leaves], batch: Tree) -> tuple[Tree, Tree, Tree]:
             rest, written = state
-            grads, outcome = jax.grad(loss, has_aux=True)(
+            grads, outcome = jax.grad(differentiable(loss), has_aux=True)(
                 replace_by_path(weights, written), rest, batch
             )
             state = outcome.rest, outcome.written

@@ -165,13 +165,22 @@ READS = {
     ("case", "kind"), [(x, "explicit") for x in READS] + [(x, "auto") for x in ("max", "scan")]
 )
 def test_each_way_to_read(case, kind):
-    if kind == "explicit" and case in ("scan", "cond") and jax.__version_info__ < (0, 8):
-        pytest.skip("This JAX cannot take the dense gradient.")
-
     def loss(params, ids):
         return jnp.sin(READS[case](params["t"], ids, params["w"]) * params["w"]).mean()
 
     check(kind, optax.sgd(2.0, 0.5), loss, has_kernel=case != "cast")  # No kernel is complex.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["scan", "cond"])
+def test_a_sparse_gradient_through_control_flow_on_an_explicit_mesh(case):
+    def loss(params, ids):
+        return jnp.sin(jax.jit(READS[case])(params["t"], ids, params["w"]) * params["w"]).mean()
+
+    expected = jax.grad(loss)(PARAMS | {"t": jnp.array(PARAMS["t"])}, SKEWED[0])["t"]
+    with jax.set_mesh(mesh := make_mesh("explicit")):
+        dense = jax.jit(lambda *x: sparse.grad(loss, "t")(*x)["t"].todense())
+        assert_close(dense(placed(mesh, PARAMS, X), jax.device_put(SKEWED[0], X)), expected, 1e-5)
 
 
 @pytest.mark.slow
