@@ -109,10 +109,15 @@ def _on_accelerator(ops: Sequence[Operation]) -> list[Any]:
     return jax.tree.leaves(accelerator.run_all(ops))
 
 
+@jax.numpy_dtype_promotion("standard")
 def _plain(*operands: Any, structure: _Layout, choice: _Choice) -> list[Any]:
-    """The operations in a form that JAX can transform. Either form runs on any platform."""
+    """The operations in a form that JAX can transform. Either form runs on any platform.
+
+    It takes no cached trace, since equal programs may have other custom derivatives.
+    """
+    ops = structure.unflatten(operands)
     is_cpu = jax.default_backend() == "cpu" and choice.backend != "accelerator"
-    return (_all_through_xla if is_cpu else _on_accelerator)(structure.unflatten(operands))
+    return jax.tree.leaves([*map(xla.run, ops)] if is_cpu else accelerator.run_all(ops))
 
 
 @operation_p.def_abstract_eval

@@ -13,6 +13,7 @@ from optim_rules._backends.operations import Entries
 from optim_rules._catch_up.tables import Lagging
 from optim_rules._engine.absence import Absence
 from optim_rules._engine.commits import Commit, ListedRows, Work
+from optim_rules._engine.derivatives import refusing_derivatives
 from optim_rules._engine.entries import Added, concatenated, entries_of
 from optim_rules._engine.families import Family
 from optim_rules._engine.frame import Frame
@@ -48,10 +49,12 @@ def finished(frame: Frame, group: Group, scalars: Scalars) -> tuple[Commit, Lagg
 
     step = group.families[0].step
     assert step is not None
+    function = step.function(frame.known)
+    function = refusing_derivatives(function) if absence.catch_up else function
     delay = false_after(frame.results) if frame.results else None
     work = [_work(frame, families, delay) for families in group.tables]
     later = after.clock.now if after.clock else None
-    return Commit(lagging.among([]), later, step.function(frame.known), work, to_spoil), after
+    return Commit(lagging.among([]), later, function, work, to_spoil), after
 
 
 def _work(frame: Frame, families: Sequence[Family], delay: jax.Array | None) -> Work:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 
+from optim_rules._engine.derivatives import with_derivative
 from optim_rules._jax import (
     ClosedJaxpr,
     bind,
@@ -21,7 +21,7 @@ from optim_rules._jax import (
     types_of,
 )
 from optim_rules._program.blame import caller_of, is_library, source_of, user_line
-from optim_rules._program.graph import SEVERAL, Condition, Graph, Node, ordered, picks, run_equation
+from optim_rules._program.graph import SEVERAL, Condition, Graph, Node, picks, run_equation
 
 _SHORT = 4  # A call with no more equations, such as `jnp.where`, is always opened.
 _SMALL = 1024
@@ -134,7 +134,7 @@ class StepGraph(Graph):
             results = self._call(eqn, operands)
             if name not in _CUSTOM or is_library(source_of(eqn.params["call_jaxpr"])):
                 return results  # A library's custom derivative only guards a corner.
-            return [_without_derivative(x, operands) for x in results]
+            return [with_derivative(eqn, operands, x) for x in results]
         if name == "optimization_barrier":
             return self._behind_barrier(operands)
         if name == "cond" and _can_run_untaken(eqn):
@@ -221,31 +221,6 @@ class StepGraph(Graph):
 
     def _once(self, literal: Node) -> Node:
         return self._made.setdefault((literal.aval, literal.settings), [literal])[0]
-
-
-def _without_derivative(result: Node, operands: Sequence[Node]) -> Node:
-    """Marks a result of a function with a custom derivative, so that differentiating it raises.
-
-    Such a derivative has its shapes built in, and cannot be cut down to some rows.
-
-    The node also takes what the result was made from, since rounding may have cut off the tangent.
-    """
-    inside = ordered([result], lambda x: x not in operands)
-    sources = [x for x in inside if x.shape == result.shape and (x in operands or x.op == "gather")]
-    return Node("custom", result.aval, (*sources, result), compute=_last_value)
-
-
-@jax.custom_jvp
-def _last_value(*arrays: jax.Array) -> jax.Array:
-    return arrays[-1]
-
-
-@_last_value.defjvp
-def _refuse_derivative(*_: object) -> NoReturn:
-    raise TypeError(
-        "A step by row cannot be differentiated through a function that has a custom "
-        "derivative. Use dense gradients there."
-    )
 
 
 def is_small(aval: object) -> bool:

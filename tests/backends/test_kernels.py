@@ -106,14 +106,27 @@ def test_stock_optax_gets_a_kernel(name):
         assert_paths_agree(run, draw(0, (7,)), 1e-4, 1e-5)
 
 
-def test_a_custom_derivative_in_a_stock_transformation_is_never_dropped():
-    rounded = jax.custom_jvp(lambda g: jnp.round(g))
-    rounded.defjvp(lambda g, t: (jnp.round(*g), 3 * t[0]))
-    run = two_steps(sparse.lazy(by_element(lambda g, p: rounded(g))))
+def slope_through(function):
+    run = two_steps(sparse.lazy(by_element(lambda g, p: function(g))))
     total = lambda values: run(jnp.zeros(3), jnp.array([[1]]), values)[0][0].sum()  # noqa: E731
-    assert total(jnp.full((1, 1), 1.25)) == 1
-    with pytest.raises(TypeError, match="custom derivative"):
-        jax.grad(total)(jnp.ones((1, 1)))
+    return jax.grad(total)(jnp.ones((1, 1))).tolist()
+
+
+def test_a_custom_derivative_in_a_stock_transformation_is_kept():
+    for slope in (3, 5):  # The two have the same values, and must not share a trace.
+        rounded = jax.custom_jvp(lambda g: jnp.round(g))
+        rounded.defjvp(lambda g, t, slope=slope: (jnp.round(*g), slope * t[0]))
+        assert slope_through(rounded) == [[slope]]
+
+
+def test_a_custom_derivative_that_cannot_be_cut_to_a_row_raises():
+    mixing = jax.custom_jvp(lambda g: jnp.round(g))
+    mixing.defjvp(lambda g, t: (jnp.round(*g), t[0] - t[0].mean()))
+    clipping = jax.custom_vjp(lambda g: jnp.round(g))
+    clipping.defvjp(lambda g: (jnp.round(g), None), lambda _, t: (t.clip(-0.5, 0.5),))
+    for function in (mixing, clipping):
+        with pytest.raises(TypeError, match="custom derivative"):
+            slope_through(function)
 
 
 def test_an_operation_that_the_translator_lacks_takes_the_xla_path():
