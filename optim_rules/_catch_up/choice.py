@@ -233,8 +233,11 @@ class CatchUp:
 
 
 def _rounds_coarsely(idle: IdleStep) -> bool:
-    """Whether an idle step changes an array of 16 bits, which loses small changes altogether."""
-    return any(a is not b and a.dtype.itemsize < 4 for a, b in zip(idle.inputs, idle.results))
+    """Whether an idle step changes integers, or has 16-bit values, which lose small changes."""
+    changed = [old for old, new in zip(idle.inputs, idle.results) if old is not new]
+    computed = [x for x in ordered(idle.results) if x in idle.by_row and x not in idle.inputs]
+    is_narrow = any(x.is_float and x.dtype.itemsize < 4 for x in changed + computed)
+    return is_narrow or not all(x.is_float for x in changed)
 
 
 def _factors(rows: Forms) -> list[Factor]:

@@ -116,7 +116,7 @@ def _apply(node: Node, *operands: _Symbol) -> _Symbol:
     x = operands[0]
     y = operands[-1]
     if op in RESHAPES:
-        return x
+        return x if _keeps_axes(node) or (isinstance(x, dict) and _is_scalar(x)) else None
     if op == "convert_element_type" and node.is_float:
         return x if isinstance(x, dict) else None
     if op == "select_n" and len(operands) == 3:
@@ -149,6 +149,16 @@ def _apply(node: Node, *operands: _Symbol) -> _Symbol:
     return None
 
 
+def _keeps_axes(move: Node) -> bool:
+    """Whether it only appends axes, which is how a catch-up lines a slot up with a wider array."""
+    (operand,) = move.operands
+    if move.op == "broadcast_in_dim":
+        targets = enumerate(move.params["broadcast_dimensions"])
+        return all(axis == target or operand.shape[axis] == 1 for axis, target in targets)
+    is_prefix = move.shape[: len(operand.shape)] == operand.shape
+    return operand.size == 1 or is_prefix
+
+
 def _select(test: _Symbol, usual: _Symbol, other: _Symbol) -> Sum | None:
     if not (isinstance(usual, dict) and isinstance(other, dict)):
         return None
@@ -172,6 +182,9 @@ def _running_maximum(idle: IdleStep, node: Node, values: Mapping[Node, _Symbol])
     """
     old, other = node.operands
     if old not in idle.inputs[1:] or idle.outputs[idle.inputs.index(old)] is not node:
+        return None
+    # Whatever else used the old maximum would see a change at the second step.
+    if old in idle.outputs or sum(old in x.operands for x in ordered(idle.outputs)) > 1:
         return None
     squares = values[other]
     if other not in idle.outputs[1:] or not isinstance(squares, dict):

@@ -1,9 +1,10 @@
 """A table's idle step: what the transformation does to a row whose gradient is zero."""
 
 import dataclasses
+import enum
 import functools
 import hashlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from optim_rules._program.folding import constant, digest, fold, number_of
+from optim_rules._program.folding import constant, counts_up, digest, fold, number_of
 from optim_rules._program.graph import (
     ELEMENTWISE,
+    RESHAPES,
     SEVERAL,
     Node,
     applied,
@@ -26,6 +28,9 @@ from optim_rules._rules.row import working_dtype
 Offsets = Sequence[ArrayLike]
 LAP = 2**30  # A clock that overflows goes back so far. A ring keeps its places over it.
 _MONOTONE = frozenset("add clamp convert_element_type ge gt le lt max min neg sign sub".split())
+_SMOOTH = RESHAPES | frozenset(
+    "add convert_element_type div exp expm1 log log1p mul neg pow rsqrt sqrt sub".split()
+)
 
 
 class Clock(NamedTuple):
@@ -117,7 +122,7 @@ class IdleStep:
             if node not in names:
                 # A captured array's one setting is its address. Its numbers are in the digest.
                 settings = () if node.op == "captured" else node.settings
-                options = [str(x) for _, x in settings if _shapes_result(x)]
+                options = [str(x) for name, x in settings if _shapes_result(name, x)]
                 facts = (
                     node.op,
                     "" if node.aval is SEVERAL else str(node.dtype),
@@ -157,21 +162,45 @@ class IdleStep:
         """
         every = ordered(nodes)
         varying = dependents(every, self.counters)
-        monotone = dict.fromkeys(self.counters)
+        starts, ends = (self.numbers_at(every, x) for x in (count, np.iinfo(np.int32).max))
+        known = [(x, a, b) for x, a, b in zip(every, starts, ends) if not (a is None or b is None)]
+        changes = {x: abs(complex(b) - complex(a)) for x, a, b in known}
+        monotone = set(self.counters)
         for node in every:
             moving = [x for x in node.operands if x in varying]
-            scales = node.op in ("mul", "div") and node.is_float
-            narrows = node.op == "convert_element_type" and node.dtype.itemsize < 4
-            keeps_order = (node.op in _MONOTONE and not narrows) or (
-                scales and node.operands[0] in moving
-            )
-            if keeps_order and len(moving) == 1 and moving[0] in monotone:
-                monotone[node] = None
-        ends = (self.numbers_at([*monotone], x) for x in (count, np.iinfo(np.int32).max))
-        same = {
-            x: constant(x.aval, a) for x, a, b in zip(monotone, *ends) if a is not None and a == b
-        }
+            if (
+                len(moving) == 1
+                and moving[0] in monotone
+                and _keeps_order(node, moving[0], changes)
+            ):
+                monotone.add(node)
+        same = {x: constant(x.aval, a) for x, a, b in known if x in monotone and a == b}
         return set(self.counters).isdisjoint(ordered(fold(nodes, same)))
+
+    def is_smooth(self, nodes: Sequence[Node]) -> bool:
+        """Whether each only rises or only falls, with no jump or kink, like a bias correction."""
+        varying = dependents(ordered(nodes), self.counters)
+
+        def is_count(node: Node) -> bool:
+            is_integer = node.dtype in (np.int32, np.int64) and node in varying
+            return is_integer and any(node is x or counts_up(x, node) for x in self.counters)
+
+        return all(
+            x.op in _SMOOTH and sum(y in varying for y in x.operands) == 1
+            for x in ordered(nodes, lambda x: not is_count(x))
+            if x in varying and not is_count(x)
+        )
+
+
+def _keeps_order(node: Node, operand: Node, changes: Mapping[Node, float]) -> bool:
+    """Whether a node only rises or only falls with its one operand that varies."""
+    if node.op in ("mul", "div"):
+        return node.is_float and node.operands[0] is operand
+    if node.op in ("add", "convert_element_type", "neg", "sub") and not node.is_float:
+        # Integers that wrap around move by less than their operand.
+        return not operand.is_float and changes.get(node, -1) == changes.get(operand)
+    narrows = node.op == "convert_element_type" and node.dtype.itemsize < 4
+    return node.op in _MONOTONE and not narrows
 
 
 def _change(new: Node, old: Node) -> Node:
@@ -191,9 +220,10 @@ def _added(new: Node, old: Node) -> Node | None:
     return None
 
 
-def _shapes_result(option: object) -> bool:
-    """Whether it is an exponent, some axes or a loop's body. JAX's releases differ in others."""
-    return type(option) is int or isinstance(option, tuple) or hasattr(option, "eqns")
+def _shapes_result(name: str, option: object) -> bool:
+    """Whether it is plain data or a loop's body, and not a sharding or a Python function."""
+    is_plain = isinstance(option, int | float | complex | np.generic | tuple | enum.Enum)
+    return name != "weak_type" and (is_plain or hasattr(option, "eqns"))
 
 
 def _is_spread(node: Node) -> bool:

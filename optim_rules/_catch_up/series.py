@@ -65,7 +65,8 @@ class Coast:
         # With no epsilon, only a replay gets NaN where dense training does.
         if min(inside, outside) < 0 or not (inside or outside):
             return None
-        if not (0 < below <= 1 and above**2 < below):
+        # The scale is only probed below, which tells nothing of one that may jump.
+        if not (0 < below <= 1 and above**2 < below and idle.is_smooth(root.scale.nodes)):
             return None
         length = terms_needed(abs(above) / math.sqrt(below), idle.dtype)
         counts = sorted({*_PROBES, length}) if root.scale.nodes else [length]

@@ -70,15 +70,18 @@ def absence_of(graph: StepGraph, family: Family, hints: Hints, scalars: Scalars)
     vanished = set(ordered(literal)) - set(ordered(simplified))
     may_be_nan = {x for x in scalars.inputs.values() if x in vanished and x.is_float}
 
+    may_spoil = bool(may_be_nan) or _may_lose_nan(general, [*stored, *inflows], given)
+    # `nan_check` cannot serve there, since rows that are set would have to be numbers again.
+    sets_in_loop = family.sets_rows and family.loop
     resting = [k for k, i in enumerate(family.arguments) if i in hints.resting]
     nan_check = None
     if resting:  # Lazy mode: these members keep their values, and the others see that.
         new = fold(general, given | {general[k]: stored[k] for k in resting})
-    elif _hides_nan(family, stored, general, given, may_be_nan):
+    elif _hides_nan(stored, general, given, may_be_nan) or (may_spoil and sets_in_loop):
         new = literal
     else:
         new = simplified
-        nan_check = literal if may_be_nan else None
+        nan_check = literal if may_spoil else None
     idle = IdleStep(stored, new, counts)
     if not idle.is_still:
         _check_can_catch_up(idle, hints)
@@ -108,14 +111,17 @@ def _check_can_catch_up(idle: IdleStep, hints: Hints) -> None:
         raise NotByRow("it has absent rows that change by an array from outside the table")
     changes_integers = any(a is not b and not a.is_float for a, b in zip(idle.inputs, idle.results))
     # A replay reads each step's scalars back as floats, which would round a large integer.
-    are_both_integers = all(
-        any(x.dtype.kind in "iu" for x in nodes) for nodes in (idle.inputs, idle.recorded)
-    )
+    rows = dependents(ordered(idle.results), idle.inputs)
+    are_both_integers = all(any(map(_is_integer, nodes)) for nodes in (rows, idle.recorded))
     if (idle.recorded and changes_integers) or are_both_integers:
-        raise NotByRow("it has an integer slot whose absent rows depend on a number that varies")
+        raise NotByRow("it has integers in its absent rows that depend on a number that varies")
     # From 2**30 on, a schedule has either levelled off or would notice its count stop.
     if hints.counts_may_stop and not idle.is_constant_from(idle.scalars, 2**30):
         raise NotByRow("it follows a count that is about to stop, at 2**31 - 1")
+
+
+def _is_integer(node: Node) -> bool:
+    return node.dtype.kind in "iu"
 
 
 def _opaque(zero: Node) -> Node:
@@ -123,8 +129,26 @@ def _opaque(zero: Node) -> Node:
     return dataclasses.replace(zero, op="zeros", params={})
 
 
+def _may_lose_nan(general: list[Node], rows: list[Node], given: Mapping[Node, Node]) -> bool:
+    """Whether a zero is divided by a scalar that varies, or scaled by one that may be infinite."""
+    nodes = ordered(general)
+    by_row = dependents(nodes, rows)
+    products = [x for x in nodes if x in by_row and x.op in ("mul", "div")]
+    zeros = [x for x, folded in zip(products, fold(products, given)) if number_of(folded) == 0]
+    scalars = ordered(y for x in zeros for y in x.operands if y not in by_row)
+    divisors = [x.operands[1] for x in zeros + scalars if x.op == "div"]
+    return any(map(_has_pole, scalars)) or any(
+        x.op != "constant" and x not in by_row for x in divisors
+    )
+
+
+def _has_pole(node: Node) -> bool:
+    if node.op == "pow":
+        return bool((number_of(node.operands[1]) or 0) < 0)
+    return node.op in ("log", "log1p", "rsqrt", "sqrt") or node.params.get("y", 0) < 0
+
+
 def _hides_nan(
-    family: Family,
     stored: list[Node],
     general: list[Node],
     given: Mapping[Node, Node],
@@ -132,8 +156,7 @@ def _hides_nan(
 ) -> bool:
     """Whether taking 0 * x and 0 / x for 0 hides a NaN that only a step-by-step replay would show.
 
-    A scalar that makes whole members NaN needs no replay: `Absence.nan_check` catches that. It
-    cannot inside a loop that also sets rows, since those would have to be numbers again.
+    A scalar that makes whole members NaN needs no replay: `Absence.nan_check` catches that.
     """
     new = fold(general, given)
     if _divides_zero_by_zero(general, stored, given) and not _divides_zero_by_zero(new, stored, {}):
@@ -143,7 +166,7 @@ def _hides_nan(
         # The members that do not become NaN outright must be as they were without it.
         others = [x if _is_nan(y) else y for x, y in zip(new, with_nan)]
         is_same = IdleStep(stored, others, ()).fingerprint == IdleStep(stored, new, ()).fingerprint
-        if (family.sets_rows and family.loop) or scalar.size > 1 or not is_same:
+        if scalar.size > 1 or not is_same:
             return True
     return False
 

@@ -100,9 +100,11 @@ def fill_of(lookup: Node) -> ArrayLike | None:
 
 def as_write(node: Node) -> Write | None:
     """The write of a node that changes some rows of its first operand, or for `pad` of zeros."""
-    if node.op in ("scatter-add", "scatter"):
+    # `.at[ids].apply(f)` is a scatter too, with `f` for its `update_jaxpr`.
+    is_set = node.op == "scatter" and node.params["update_jaxpr"] is None
+    if is_set or node.op == "scatter-add":
         _, indices, rows = node.operands
-        write = Write(_scatter(node, indices, rows), rows, node.op == "scatter")
+        write = Write(_scatter(node, indices, rows), rows, is_set)
     elif node.op == "dynamic_update_slice":
         array, rows, *starts = node.operands
         write = Write(_dynamic_slice(rows.shape, node.shape, starts), rows, not is_zero(array))

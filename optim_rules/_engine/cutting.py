@@ -129,11 +129,8 @@ class Cut:
             return rows[0]
         if not (is_flat and by_row) and not self._treats_rows_alike(node, by_row):
             raise NotByRow(self._why_rows_differ(node))
-        if (
-            node.op == "add"
-            and len(by_row) == 1
-            and any(is_zero(x) for x in node.operands if x not in by_row)
-        ):
+        adds_zero = node.op == "add" and any(is_zero(x) for x in node.operands if x not in by_row)
+        if adds_zero and [x.shape for x in by_row] == [node.shape]:
             return self._rows[by_row[0]]  # Python's `sum` starts from 0.
         if node.op in ("add", "add_any") and rows[0].shape == rows[1].shape:
             return self._sum(*rows)
@@ -223,8 +220,10 @@ class Cut:
         term = row and self.expression(row)
         if not term or not term.inflows or number_of(*self.when_absent(term)) != 0:
             raise NotByRow(f"it has all its rows changed by {self._graph.blame(node)}")
-        self.accumulations.append(Accumulation(collector, term))
-        return self._inflow(node, Inflow((self.accumulations[-1],)))
+        total = Accumulation(collector, term)
+        self.accumulations.append(total)
+        inflow = self._inflow(node, Inflow((total,)))
+        return row_of(_nan_if, inflow, total.when_absent) if total.may_be_nan else inflow
 
     def _without(self, total: Node, term: Node) -> Node | None:
         """The rest of a sum, or None if it is no sum with that term."""
@@ -268,3 +267,7 @@ class Cut:
 
 def _set(mask: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
     return jnp.where(per_row(mask, old) > 0, new, old)
+
+
+def _nan_if(row: jax.Array, zero_or_nan: jax.Array) -> jax.Array:
+    return row * (1 + zero_or_nan.astype(row.dtype))

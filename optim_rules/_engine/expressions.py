@@ -1,10 +1,14 @@
 """Arithmetic on one row of a family's arrays."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from optim_rules._engine.accesses import Write
 from optim_rules._program.graph import (
@@ -36,6 +40,25 @@ class Accumulation:
 
     node: Node
     term: "Expression"
+
+    @functools.cached_property
+    def may_be_nan(self) -> bool:
+        """Whether a turn scales its rows by a value, which could make the absent ones NaN too."""
+        _, scalars = self.term.program
+        varies = any(x.op == "input" for x in ordered(scalars))
+        return self.node.op == "scan" and varies and self.term.outputs[0].is_float
+
+    @functools.cached_property
+    def when_absent(self) -> Node:
+        """What the loop adds to an absent row: 0 or NaN. The run puts it among the results."""
+        scalar = jax.core.ShapedArray((), np.dtype("float32"))
+        return Node("absent", scalar, (self.node,), compute=operator.itemgetter(self))
+
+    def in_one_turn(self, known: Values) -> jax.Array:
+        """A turn's part of `when_absent`."""
+        term = self.term
+        rows = (jnp.full(x.shape, x in term.members, x.dtype) for x in term.inputs)
+        return term.function(known)(*rows)[0].sum().astype(np.float32)
 
 
 class Inflow(NamedTuple):

@@ -17,6 +17,7 @@ from optim_rules._engine.accesses import Write, is_zero
 from optim_rules._engine.analysis import Analysis
 from optim_rules._engine.commits import Commit, Undo
 from optim_rules._engine.entries import Added, unstacked
+from optim_rules._engine.expressions import Accumulation
 from optim_rules._engine.families import Family
 from optim_rules._engine.finishing import finished
 from optim_rules._engine.frame import Frame
@@ -218,6 +219,7 @@ class Runner:
     def _run_loop(self, frame: Frame, loop: Loop) -> dict[int, Undo]:
         groups = [k for k, x in enumerate(self._plan.groups) if x.families[0].loop is loop]
         sums = {x: family for x, family in self._sums.items() if x.node is loop.node}
+        scaled = [x for x in sums if x.may_be_nan]
         plain = [k for k, x in enumerate(loop.carried) if x not in self._by_row]
         picked = {
             x.params["index"] for x in self._analysis.users[loop.node] if x and x.op == "pick"
@@ -236,11 +238,12 @@ class Runner:
             self._run_sites(inner, loop, [*loop.ends, *outputs, *loop.effects])
             evaluate(loop.effects, inner.known)
             added = [term_entries(inner, family, x.term) for x, family in sums.items()]
+            absent = [x.in_one_turn(inner.known) for x in scaled]
             steps = {k: self._step(inner, k) for k in groups}
             ends = evaluate([loop.ends[k] for k in plain], inner.known)
             undos = {k: x.patch for k, x in steps.items()}
             has_read = [false_after(inner.results)] if inner.results else []
-            results = _Turn(evaluate(outputs, inner.known), added, undos, has_read)
+            results = _Turn(evaluate(outputs, inner.known), added, absent, undos, has_read)
             return (ends, {k: x.lagging for k, x in steps.items()}), results
 
         start = (
@@ -252,7 +255,8 @@ class Runner:
             turn, start, evaluate(loop.scanned, frame.known), **options
         )
 
-        results = dict(zip(plain, ends))
+        results: dict[int | Accumulation, jax.Array] = dict(zip(plain, ends))
+        results |= {x: y.sum() for x, y in zip(scaled, turns.absent)}
         results |= {len(loop.ends) + k: y for k, y in zip(stacked, turns.outputs)}
         frame.known[loop.node] = results  # type: ignore[assignment]
         frame.laggings |= laggings
@@ -271,6 +275,7 @@ class _Turn(NamedTuple):
 
     outputs: list[jax.Array]
     added: list[Added]
+    absent: list[jax.Array]
     undos: Mapping[int, Commit | Undo | None]
     has_read: list[jax.Array]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from optim_rules._engine.expressions import is_row
 from optim_rules._engine.opening import is_small, names_inside
-from optim_rules._program.folding import fold
+from optim_rules._program.folding import fold, is_known
 from optim_rules._program.graph import (
     ELEMENTWISE,
     RESHAPES,
@@ -60,13 +60,18 @@ def _may_schedule(node: Node) -> bool:
     """Whether it is a constant, or a small operation that gives the same whenever it is run."""
     if not node.operands and node.op != "iota":
         return _is_plain(node)
-    is_pure = "call" not in node.op and not any("call" in x for x in names_inside(node.params))
-    return is_pure and is_small(node.aval)
+    names = [node.op, *names_inside(node.params)]
+    is_pure = not any("call" in x or "rng" in x for x in names)
+    return is_pure and is_small(node.aval) and not _draws_by_batch(node)
+
+
+def _draws_by_batch(node: Node) -> bool:
+    """Whether it is a random key that draws otherwise under `vmap`, as all but Threefry's do."""
+    return jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key) and node.dtype.name != "key<fry>"
 
 
 def _is_plain(node: Node) -> bool:
     if node.op in ("literal", "captured"):
-        is_traced = isinstance(node.params["value"], jax.core.Tracer)
-        return isinstance(node.dtype, np.dtype) and not is_traced
+        return is_known(node)
     is_scalar = all(x.size == 1 for x in (node, *node.operands))
     return is_scalar and node.op in ELEMENTWISE | RESHAPES

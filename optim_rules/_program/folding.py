@@ -40,6 +40,12 @@ def number_of(node: Node) -> np.ndarray | None:
     return node.params["value"] if node.op == "constant" else None
 
 
+def is_known(node: Node) -> bool:
+    """Whether a literal or a captured value is numbers for good: no tracer, key or reference."""
+    is_array = isinstance(node.aval, jax.core.ShapedArray) and isinstance(node.dtype, np.dtype)
+    return is_array and not isinstance(node.params["value"], jax.core.Tracer)
+
+
 def fold(outputs: Sequence[Node], given: Mapping[Node, Node]) -> list[Node]:
     new = dict(given)
     for node in ordered(outputs, lambda node: node not in given):
@@ -57,9 +63,8 @@ def _simplified(node: Node, operands: tuple[Node, ...]) -> Node | None:
     op = node.op
     numbers = [number_of(x) for x in operands]
     if op in ("literal", "captured"):
-        value = node.params["value"]
-        is_known = not isinstance(value, jax.core.Tracer) and isinstance(node.dtype, np.dtype)
-        return constant(node.aval, value) if is_known and node.size == 1 else None
+        is_number = is_known(node) and node.size == 1
+        return constant(node.aval, node.params["value"]) if is_number else None
     if op in UNCHANGED or op == "custom":
         return operands[-1]
     if op == "convert_element_type" and operands[0].dtype == node.dtype:
