@@ -67,6 +67,16 @@ class Lagging:
     def with_nans(self, table: Table) -> Table:
         return table._replace(members=[self.spoil(k, x) for k, x in enumerate(table.members)])
 
+    def with_nans_written(self) -> "Lagging":
+        """With any NaN in the tables themselves, so that a row that is set is a number again."""
+        if self.spoiled is None:
+            return self
+        passes = jnp.isnan(self.spoiled).any().astype(np.int32)  # A `cond` would copy the tables.
+        tables = jax.lax.fori_loop(
+            np.int32(0), passes, lambda _, x: [*map(self.with_nans, x)], self.tables
+        )
+        return dataclasses.replace(self, tables=tables, spoiled=jnp.zeros_like(self.spoiled))
+
     def ids_for_rounding(self, listed: IdGroups) -> list[Source]:
         """What a row function must be given for `as_stored`."""
         return [] if self.seed is None else [Source(listed.ids)]

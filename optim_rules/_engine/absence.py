@@ -62,9 +62,10 @@ def absence_of(graph: StepGraph, family: Family, hints: Hints, scalars: Scalars)
     """
     stored, inflows, general = on_any_row(family, scalars)
     # A skipped step does not move the clock. Any further gate is a scalar like the others.
-    gate = next(gates(general, stored, inflows), None)
-    given = {x: constant(x.aval, 0) for x in inflows} | set_to(gate, is_open=True)
-    counts = dict(counts_of(graph, family, scalars, gate, set(ordered(general))))
+    gate = next(gates_of(general, stored, inflows), None)
+    opened = [gate] if gate else []
+    given = {x: constant(x.aval, 0) for x in inflows} | set_to(opened, is_open=True)
+    counts = dict(counts_of(graph, family, scalars, opened, set(ordered(general))))
     simplified = fold(general, given)
     literal = fold(general, given | {x: _opaque(given[x]) for x in inflows})
     vanished = set(ordered(literal)) - set(ordered(simplified))
@@ -192,7 +193,9 @@ def _divides_zero_by_zero(
     return any(map(_is_nan, ordered(fold(new, {**given, **zeros}))))
 
 
-def gates(new: Sequence[Node], stored: Sequence[Node], inflows: Sequence[Node]) -> Iterator[Gate]:
+def gates_of(
+    new: Sequence[Node], stored: Sequence[Node], inflows: Sequence[Node]
+) -> Iterator[Gate]:
     """The flags that can leave every member as it was."""
     nodes = ordered(new)
     by_row = dependents(nodes, [*stored, *inflows])
@@ -202,16 +205,16 @@ def gates(new: Sequence[Node], stored: Sequence[Node], inflows: Sequence[Node]) 
             test = test.operands[0]
         for gate in (Gate(test, True), Gate(test, False)):
             is_flag = test.dtype == np.bool_ and test.size == 1
-            if is_flag and fold(new, set_to(gate, is_open=False)) == stored:
+            if is_flag and fold(new, set_to([gate], is_open=False)) == stored:
                 yield gate
 
 
-def set_to(gate: Gate | None, *, is_open: bool) -> dict[Node, Node]:
-    return {gate.switch: constant(gate.switch.aval, gate.on == is_open)} if gate else {}
+def set_to(gates: Sequence[Gate], *, is_open: bool) -> dict[Node, Node]:
+    return {x.switch: constant(x.switch.aval, x.on == is_open) for x in gates}
 
 
 def counts_of(
-    graph: StepGraph, family: Family, scalars: Scalars, gate: Gate | None, used: set[Node]
+    graph: StepGraph, family: Family, scalars: Scalars, gates: Sequence[Gate], used: set[Node]
 ) -> Iterator[tuple[Node, tuple[int, int]]]:
     """Finds the step counts among the `used` scalars: those that a step returns plus 1.
 
@@ -236,8 +239,8 @@ def counts_of(
         for end, i in ends:  # Any returned scalar may be this one plus 1.
             if start in graph.inputs and end.dtype == node.dtype:
                 new = scalars.parted([end], {})
-                (made,) = fold(new, set_to(gate, is_open=True))
-                stands_still = gate is None or fold(new, set_to(gate, is_open=False)) == [old]
+                (made,) = fold(new, set_to(gates, is_open=True))
+                stands_still = not gates or fold(new, set_to(gates, is_open=False)) == [old]
                 if stands_still and counts_up(old, made):
                     yield old, (graph.inputs.index(start), i)
                     break

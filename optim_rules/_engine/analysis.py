@@ -46,7 +46,7 @@ class Analysis:
         self.graph = StepGraph(closed, lengths)
         self.scalars = Scalars()
         self.families: dict[Family, Absence | None] = {}
-        search = Search(self.graph)
+        search = Search(self.graph, hints.slots)
         self.users: Mapping[Node, Sequence[Node | None]] = search.users
         positions = {self.graph.inputs[i]: i for i in hints.candidates}
         absences: dict[Hashable, Absence] = {}

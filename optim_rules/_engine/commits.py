@@ -95,9 +95,8 @@ class Commit:
 
     def apply(self, tables: list[Table]) -> list[Table]:
         if self.to_spoil is not None:
-            spoil = dataclasses.replace(self.lagging, spoiled=self.to_spoil).with_nans
-            passes = jnp.isnan(self.to_spoil).any().astype(np.int32)  # A `cond` would copy them.
-            tables = lax.fori_loop(np.int32(0), passes, lambda _, x: [*map(spoil, x)], tables)
+            spoiled = dataclasses.replace(self.lagging, tables=tables, spoiled=self.to_spoil)
+            tables = spoiled.with_nans_written().tables
         return map_alike(self._on_alike, zip(self.work, tables), key=_kind)
 
     def logged(self, tables: list[Table]) -> tuple[Undo, "Commit"]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from optim_rules._engine.accesses import Write
 from optim_rules._program.graph import (
+    RESHAPES,
     Node,
     Values,
     applied,
@@ -19,6 +20,10 @@ from optim_rules._program.graph import (
     ordered,
 )
 from optim_rules._program.row_function import Program, RowFunction, extract
+
+_LINEAR = RESHAPES | frozenset(
+    "add complex conj convert_element_type imag neg real reduce_sum sub".split()
+)
 
 
 class RowNode(Node):
@@ -95,6 +100,22 @@ class Expression:
     @property
     def is_input(self) -> bool:
         return self.inputs == [*self.outputs]
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it can be done on each entry before they are summed, if it keeps a zero."""
+        nodes = ordered(self.outputs, is_row)
+        flowing = dependents(nodes, self.inflows)
+
+        def keeps_sums(node: Node) -> bool:
+            flows = [x in flowing for x in node.operands]
+            if node.op in ("mul", "div"):
+                return flows == [True, False] or (node.op == "mul" and flows == [False, True])
+            if node.op == "select_n":
+                return not flows[0]
+            return node.op in _LINEAR and jnp.issubdtype(node.dtype, jnp.inexact)
+
+        return all(map(keeps_sums, flowing - self.inflows.keys()))
 
     @property
     def program(self) -> tuple[Program, list[Node]]:

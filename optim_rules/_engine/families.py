@@ -39,6 +39,8 @@ class Hints(NamedTuple):
         resting: those whose absent rows stand still, as in lazy mode.
         only_reads: no result is an argument's new value.
         counts_may_stop: a count is negative, or near its ceiling.
+        slots: for some slots, their table. No arithmetic links them with one that is frozen.
+        refused: the candidates that the caller has ruled out, each with the reason.
     """
 
     candidates: Mapping[int, int | None]
@@ -46,6 +48,8 @@ class Hints(NamedTuple):
     resting: Collection[int] = ()
     counts_may_stop: bool = False
     only_reads: bool = False
+    slots: Mapping[int, int] = {}
+    refused: Mapping[int, str] = {}
 
 
 class Read(NamedTuple):
@@ -122,6 +126,9 @@ def family_of(graph: StepGraph, component: Component, hints: Hints, scalars: Sca
     """
     if component.misuse:
         raise NotByRow(component.misuse)
+    for position, reason in hints.refused.items():
+        if graph.inputs[position] in component.nodes:
+            raise NotByRow(reason)
     inputs = _members(graph, component, hints)
     accesses = [*component.lookups.values(), *(x.access for x in component.writes.values())]
     axes = hints.candidates.get(graph.inputs.index(inputs[0]))

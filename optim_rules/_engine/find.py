@@ -6,7 +6,7 @@ slots in operations that keep rows apart. All that such operations link is one `
 
 import collections
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from optim_rules._engine.accesses import Access, Write, as_read, as_write
 from optim_rules._engine.opening import Loop, StepGraph
@@ -41,11 +41,15 @@ class Component:
 class Search:
     """Finds the components of a graph.
 
+    Args:
+        graph: the step.
+        slots: arguments that belong with others, by their positions.
+
     Attributes:
         users: for each node that the results need, those that use it.
     """
 
-    def __init__(self, graph: StepGraph) -> None:
+    def __init__(self, graph: StepGraph, slots: Mapping[int, int]) -> None:
         self._graph = graph
         self._all = Component()
         self._links: dict[Node, Node] = {}
@@ -56,6 +60,9 @@ class Search:
         for node in graph.inputs:
             if graph.is_tall(node.aval):
                 self._link(node)
+        for slot, table in slots.items():
+            if graph.inputs[table] in self._links:
+                self._link(graph.inputs[slot], graph.inputs[table])
         self._visit([*graph.outputs, *graph.effects], 1)
 
     def components(self) -> list[Component]:

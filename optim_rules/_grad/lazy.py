@@ -11,7 +11,7 @@ from optim_rules._backends.dispatch import run_all
 from optim_rules._backends.operations import StepRows
 from optim_rules._engine.analysis import Analysis
 from optim_rules._engine.families import Family, Hints
-from optim_rules._engine.probing import one_listed_row
+from optim_rules._engine.probing import one_listed_row, tied
 from optim_rules._engine.traced import Traced
 from optim_rules._jax import as_array
 from optim_rules._program.folding import constant
@@ -95,9 +95,8 @@ class _LazyStep:
 
         def step(own: list[jax.Array], state: Tree) -> Tree:
             """The new tables, the new state, the other updates, and the dtypes of the tables'."""
-            dense = (
-                one_listed_row(x, g.dtype, listing_of(g).axes) for x, g in zip(own, tables.values())
-            )
+            pairs = zip(own, tables.values())
+            dense = [one_listed_row(x, g.dtype, listing_of(g).axes) for x, g in pairs]
             grads = replace_by_path(gradients, dict(zip(tables, dense)))
             seen = replace_by_path(params, dict(zip(tables, own)))
             updates, new = tx.update(grads, state, seen, **extra)
@@ -106,7 +105,7 @@ class _LazyStep:
             )
             changes = [by_path(updates)[path] for path in tables]
             others = replace_by_path(updates, dict.fromkeys(tables))
-            return [*map(_added, own, changes)], new, others, [x.dtype for x in changes]
+            return [*map(_added, own, changes, dense)], new, others, [x.dtype for x in changes]
 
         self._arguments: list[Tree] = [given.get(path) for path in tables] + jax.tree.leaves(state)
         own = [
@@ -198,14 +197,15 @@ class _LazyStep:
 
 
 @jax.numpy_dtype_promotion("standard")
-def _added(param: jax.Array, update: jax.Array) -> jax.Array:
-    return (param + update).astype(param.dtype)
+def _added(param: jax.Array, update: jax.Array, gradient: jax.Array) -> jax.Array:
+    return tied((param + update).astype(param.dtype), gradient)
 
 
 def _row_function(family: Family, taken: np.dtype, given: np.dtype, known: Values) -> RowFunction:
     """From a row's gradient and members to its update and new slots, with the first two dtypes."""
     assert family.step is not None
-    new, *slots = family.step.outputs
+    choice, *slots = family.step.outputs
+    _, new, _ = choice.operands
     param = next(iter(family.step.members))
     while new.op == "convert_element_type":  # What is left is the sum in `_added`.
         new = new.operands[0]

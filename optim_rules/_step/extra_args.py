@@ -35,7 +35,7 @@ def first_update(
     state = jax.eval_shape(tx.init, params)
     try:
         jaxpr, later = jax.make_jaxpr(update, return_shape=True)(state, params)
-    except (AssertionError, IndexError, TypeError, ValueError):
+    except (AssertionError, LookupError, TypeError, ValueError):
         return None
     return state, later, jaxpr
 

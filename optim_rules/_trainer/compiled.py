@@ -61,7 +61,11 @@ class Layouts:
         leaves, structure = jax.tree.flatten(run.stored)
         if leaves and isinstance(leaves[0], jax.core.Tracer):
             return self._for_divisions(self._under_jit(by_path(run.stored)))
-        key = structure, *(getattr(x, "sharding", None) for x in leaves)
+        key = (
+            self._programs.finder.revision,
+            structure,
+            *(getattr(x, "sharding", None) for x in leaves),
+        )
         found = self._by_shardings.get(key)
         if found is None:
             found = self._by_shardings[key] = self._for_divisions(divisions_of(by_path(run.stored)))
@@ -94,7 +98,7 @@ class Layouts:
         return {**hidden, **divisions_of(leaves)}
 
     def _for_divisions(self, divisions: Divisions) -> Compiled:
-        key = frozenset(divisions.items())
+        key = self._programs.finder.revision, frozenset(divisions.items())
         if key not in self._by_divisions:
             programs = dataclasses.replace(self._programs, divisions=divisions)
             self._by_divisions[key] = Compiled(programs, self._donor)

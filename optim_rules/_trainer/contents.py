@@ -12,7 +12,15 @@ from optim_rules._state import AveragedState, RoundedState, Stateful
 from optim_rules._trainer.optimizer import own_state, seed_of, with_own_state
 from optim_rules._trainer.run import nnx_structure, rest_of_model
 from optim_rules._tree.nodes import map_instances, unboxed
-from optim_rules._tree.paths import LeafPath, Leaves, Tree, by_path, filled_from, replace_by_path
+from optim_rules._tree.paths import (
+    LeafPath,
+    Leaves,
+    Tree,
+    by_path,
+    filled_from,
+    owner_of,
+    replace_by_path,
+)
 
 
 def contents(weights: Tree, rest: Tree, state: Tree) -> dict[str, Tree]:
@@ -66,10 +74,10 @@ def shardings(leaves: Leaves) -> dict[LeafPath, Sharding]:
     whole = NamedSharding(next(iter(placed.values())).sharding.mesh, PartitionSpec())
 
     def place(path: LeafPath, leaf: jax.Array) -> Sharding:
-        ends = (LeafPath(path[k:]) for k in range(len(path) + 1))
-        param = next((placed[end] for end in ends if end in placed), None)
-        if param is None:
+        owner = owner_of(path, placed)
+        if owner is None:
             return leaf.sharding if _is_on_mesh(leaf) else whole
+        param = placed[owner]
         shared = sum(itertools.takewhile(bool, map(operator.eq, leaf.shape, param.shape)))
         return param.sharding.update(spec=PartitionSpec(*param.sharding.spec[:shared]))
 

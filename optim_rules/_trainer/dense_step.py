@@ -13,17 +13,18 @@ from optim_rules._catch_up.tables import Lagging, stamped
 from optim_rules._engine.analysis import Analysis
 from optim_rules._engine.families import Family, Hints
 from optim_rules._engine.planning import Group, Plan
+from optim_rules._engine.probing import tied
 from optim_rules._engine.running import Runner, Writing
 from optim_rules._engine.traced import Traced
-from optim_rules._grad.by_row import with_sparse_gradients
+from optim_rules._grad.by_row import dense_gradients, with_sparse_gradients
 from optim_rules._grad.lazy import lazy
 from optim_rules._rows.hashing import mixed
 from optim_rules._rows.rounding import rounded_at_random
 from optim_rules._state import Run
 from optim_rules._step.apply import apply_gradients
-from optim_rules._trainer.ledger import Divisions, Ledger, leaves_of, with_leaves
+from optim_rules._trainer.ledger import Divisions, Ledger, leaves_of, with_trees
 from optim_rules._trainer.objective import Objective, Outcome
-from optim_rules._trainer.optimizer import Chain, dense_state, seed_of
+from optim_rules._trainer.optimizer import Chain, dense_state, seed_of, slots_of
 from optim_rules._tree.paths import LeafPath, Leaves, Paths, Tree, by_path, replace_by_path
 
 
@@ -62,33 +63,37 @@ class DenseStep:
             outcome, grads = self._gradient(replace_by_path(weights, dict(zip(read, arrays))))
             weights = replace_by_path(weights, outcome.written)
             extra = {"value": outcome.loss, **self._extra}
-            return (
-                *self._chain.step(grads, state, weights, extra),
-                arrays,
-                outcome._replace(written={}),
-            )
+            weights, state = self._chain.step(grads, state, weights, extra)
+            new = by_path(weights)
+            gradients = by_path(grads)
+            weights = replace_by_path(weights, {k: tied(new[k], gradients[k]) for k in read})
+            return weights, state, arrays, outcome._replace(written={})
 
         traced = Traced(step, weights, state, [leaves[path] for path in read])
         positions = {path: i for i, path in enumerate(leaves)}
         twins = {i: positions[path] for i, path in enumerate(read, len(leaves_of(self._run)))}
         candidates = {positions[path]: x for path, x in axes.items()} | dict.fromkeys(twins)
         resting = [*self._chain.resting(weights, state), *twins]
-        return Analysed(
-            traced, Analysis(traced.jaxpr, Hints(candidates, None, resting, counts_may_stop)), twins
-        )
+        slots = slots_of(axes, weights, state)
+        hints = Hints(candidates, None, resting, counts_may_stop, slots=slots)
+        analysis = Analysis(traced.jaxpr, hints)
+
+        # Lazy steps would drop the gradient of an absent row, which only such a table can have.
+        doubtful = [path for i, path in zip(twins, read) if analysis.family_at(i) is None]
+        arrays = {
+            path: leaves[path] for path in doubtful if positions[path] not in analysis.refused
+        }
+        dense = dense_gradients(self._of_tables, arrays) if arrays else {}
+        if dense:
+            refused = {positions[path]: reason for path, reason in dense.items()}
+            analysis = Analysis(traced.jaxpr, hints._replace(refused=refused))
+        return Analysed(traced, analysis, twins)
 
     def entry_by_entry(self, tables: Paths) -> tuple[Run, Outcome]:
         """The lazy step of a rule that takes a row's entries in turn, which no dense step can."""
         weights = self._run.stored
-
-        def gradient(arrays: Leaves) -> tuple[Tree, Leaves]:
-            outcome, grads = self._gradient(replace_by_path(weights, arrays))
-            return (outcome, replace_by_path(grads, dict.fromkeys(arrays))), by_path(grads)
-
-        leaves = by_path(weights)
-        (outcome, grads), rows = with_sparse_gradients(
-            gradient, {k: leaves[k] for k in tables}, False
-        )
+        arrays = {path: x for path, x in by_path(weights).items() if path in tables}
+        (outcome, grads), rows = with_sparse_gradients(self._of_tables, arrays, summed=False)
         extra = {"value": outcome.loss, **self._extra}
         weights, state = apply_gradients(
             lazy(self._chain.tx),
@@ -98,6 +103,11 @@ class DenseStep:
             **extra,
         )
         return Run(weights, outcome.rest, state), outcome
+
+    def _of_tables(self, tables: Leaves) -> tuple[tuple[Outcome, Tree], Leaves]:
+        """The outcome with the other leaves' gradients, and those of the tables."""
+        outcome, grads = self._gradient(replace_by_path(self._weights, tables))
+        return (outcome, replace_by_path(grads, dict.fromkeys(tables))), by_path(grads)
 
     def _gradient(self, weights: Tree) -> tuple[Outcome, Tree]:
         return self._objective.gradient(self.loss, weights, self._run.rest, self._batch)
@@ -154,7 +164,7 @@ def stepped(
     weights, state, _, outcome = step.traced.result(results)
     if seed is not None:
         weights = _as_stored(weights, run.stored, seed)
-    run = with_leaves(run._replace(rest=outcome.rest), jax.tree.leaves((weights, state)))
+    run = with_trees(run._replace(rest=outcome.rest), weights, state)
 
     books = ledger.unpack(run)
     ticked = {}

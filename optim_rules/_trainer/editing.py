@@ -54,6 +54,7 @@ def chunks(table: jax.Array, ids: ArrayLike, rows: ArrayLike) -> list[tuple[jax.
 def set_rows(
     chain: Chain, ledger: Ledger, path: LeafPath, run: Run, ids: jax.Array, rows: jax.Array
 ) -> Run:
+    run = ledger.repack(run, [x.with_nans_written() for x in ledger.unpack(run)])
     old = dense_state(run.state)
     table, state = with_rows(chain.init, run.stored, old, path, ids, rows, _written)
     weights = replace_by_path(run.stored, {path: table})

@@ -20,11 +20,13 @@ from optim_rules._tree.selection import Tables, select
 class Finder:
     """Finds a model's tables, and keeps the ledgers that follow from them.
 
-    `tables` is the Trainer's argument, and None if they are to be found.
+    `tables` is the Trainer's argument, and None if they are to be found. `revision` rises whenever
+    a batch shows a new one, which steps that have been compiled already do not know.
     """
 
     def __init__(self, tables: Tables | None) -> None:
         self.tables = tables
+        self.revision = 0
         self._ledgers: dict[Hashable, Ledger] = {}
         self._warned: set[LeafPath] = set()
         # By the paths of a model's leaves, the tables that have been found so far. A lazy run does
@@ -75,7 +77,8 @@ class Finder:
 
     def note(self, weights: Tree, tables: Paths) -> set[LeafPath]:
         """Returns all that have been found for this model."""
-        known = self._found.setdefault(tuple(by_path(weights)), set())
+        known = self._found.setdefault(tuple(by_path(weights)), {*tables})
+        self.revision += not known.issuperset(tables)
         known.update(tables)
         return known
 

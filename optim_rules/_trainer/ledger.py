@@ -28,7 +28,7 @@ from optim_rules._engine.traced import Traced
 from optim_rules._jax import on_no_mesh
 from optim_rules._state import Run, RunState, filled
 from optim_rules._step.extra_args import placeholders
-from optim_rules._trainer.optimizer import Chain, dense_state, seed_of
+from optim_rules._trainer.optimizer import Chain, dense_state, seed_of, slots_of
 from optim_rules._tree.nodes import unboxed
 from optim_rules._tree.paths import LeafPath, Tree, by_path, only, replace_by_path
 
@@ -42,14 +42,14 @@ def leaves_of(run: Run) -> list[jax.Array]:
 
 
 def with_leaves(run: Run, leaves: Sequence[jax.Array]) -> Run:
-    weights, state = jax.tree.unflatten(
-        jax.tree.structure((run.stored, dense_state(run.state))), leaves
-    )
-    return Run(
-        weights,
-        run.rest,
-        run.state._replace(inner=state) if isinstance(run.state, RunState) else state,
-    )
+    structure = jax.tree.structure((run.stored, dense_state(run.state)))
+    return with_trees(run, *jax.tree.unflatten(structure, leaves))
+
+
+def with_trees(run: Run, weights: Tree, state: Tree) -> Run:
+    """The run, with these weights and this state of dense training."""
+    has_stamps = isinstance(run.state, RunState)
+    return Run(weights, run.rest, run.state._replace(inner=state) if has_stamps else state)
 
 
 def probe(
@@ -73,7 +73,8 @@ def probe(
     with on_no_mesh():
         traced = Traced(step, *types)
     candidates = {i: axes[path] for i, path in enumerate(by_path(weights)) if path in axes}
-    return traced, Hints(candidates, resting=chain.resting(weights, state))
+    slots = slots_of(axes, weights, state)
+    return traced, Hints(candidates, resting=chain.resting(weights, state), slots=slots)
 
 
 class Ledger:
@@ -101,7 +102,7 @@ class Ledger:
             return
         try:
             traced, hints = probe(chain, weights, state, axes)
-        except (AssertionError, IndexError, TypeError, ValueError) as error:
+        except (AssertionError, LookupError, TypeError, ValueError) as error:
             # A stage that wants a tree or an array fails on a scalar in one of these ways.
             names = [name for name in placeholders(chain.tx) if name != "value"]
             reason = f"its extra arguments {names} are not all scalars" if names else repr(error)
@@ -232,8 +233,8 @@ class Ledger:
                 laggings[k] = _settled(laggings[k], placed)
             elif chosen:
                 new = dict(zip(chosen, flushed(laggings[k].among(chosen), placed)))
-                tables = dict(enumerate(laggings[k].tables)) | new
-                laggings[k] = laggings[k].with_tables(tables.values())
+                merged = dict(enumerate(laggings[k].tables)) | new
+                laggings[k] = laggings[k].with_tables(merged.values())
         return self.repack(run, laggings)
 
     def _first(self, group: Group) -> LeafPath:

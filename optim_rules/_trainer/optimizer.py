@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import optax
 
 from optim_rules._grad.lazy import HELD_BACK
+from optim_rules._jax import as_array
 from optim_rules._rules.row import working_dtype
 from optim_rules._state import AveragedState, RoundedState, RunState
 from optim_rules._step.apply import apply_updates
 from optim_rules._trainer.run import statistics
 from optim_rules._tree.nodes import instances
-from optim_rules._tree.paths import Paths, Tree, by_path, replace_by_path
+from optim_rules._tree.paths import Paths, Tree, by_path, owner_of, replace_by_path
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 _WRAPPERS = RunState, AveragedState, RoundedState
@@ -40,7 +41,7 @@ class Chain:
         return jax.tree.map(_widened, weights) if self.rounds_stochastically else weights
 
     def init(self, weights: Tree) -> Tree:
-        state = self.tx.init(weights)
+        state = jax.tree.map(as_array, self.tx.init(weights))
         return (
             state if self._decay is None else AveragedState(state, jax.tree.map(_widened, weights))
         )
@@ -69,6 +70,19 @@ class Chain:
         """The positions of the leaves whose absent rows stand still, among the two trees'."""
         own = state if self._decay is None else state.inner
         return range(0 if self.is_exact else len(jax.tree.leaves((weights, own))))
+
+
+def slots_of(tables: Paths, weights: Tree, state: Tree) -> dict[int, int]:
+    """The table of each slot that is named as one, by their positions among both trees' leaves."""
+    arrays = by_path(weights)
+    positions = {path: i for i, path in enumerate(arrays)}
+    found = {}
+    for i, (path, x) in enumerate(by_path(state).items(), len(arrays)):
+        owner = owner_of(path, arrays)
+        is_float = jnp.issubdtype(x.dtype, jnp.floating)
+        if owner is not None and owner in tables and is_float and x.shape == arrays[owner].shape:
+            found[i] = positions[owner]
+    return found
 
 
 def dense_state(state: Tree) -> Tree:

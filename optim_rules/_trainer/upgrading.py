@@ -1,6 +1,6 @@
 """Opening what formats 1 to 3 saved while rows still owed steps."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from optim_rules._catch_up.flush import flushed
 from optim_rules._catch_up.idle import Clock, IdleStep
 from optim_rules._catch_up.replay import Replay
 from optim_rules._catch_up.tables import Lagging
-from optim_rules._engine.absence import Gate, counts_of, gates, on_any_row, set_to
+from optim_rules._engine.absence import Gate, counts_of, gates_of, on_any_row, set_to
 from optim_rules._engine.families import Family, Hints, family_of
 from optim_rules._engine.find import Search
 from optim_rules._engine.opening import StepGraph
@@ -151,23 +151,22 @@ def _as_dense(chain: Chain, weights: Tree, saved: Leaves) -> tuple[Tree, Tree, P
     leaves, structure = jax.tree.flatten((weights, state))
     scalars = Scalars()
     families = {}
-    for component in Search(graph).components():
+    for component in Search(graph, hints.slots).components():
         for i in (i for i in hints.candidates if graph.inputs[i] in component.nodes):
             try:
                 families[paths[i]] = family_of(graph, component, hints, scalars)
             except NotByRow as reason:
                 raise ValueError(f"{_MISFIT}: for {paths[i]!r}, {reason}.") from None
     for path, family in families.items():
-        # A skipped step stopped a clock only if the choice was the last stage, for all its tables.
-        found = {
-            _last_gate(x, scalars) for k, x in families.items() if owed[k].now is owed[path].now
-        }
-        idle, counts = _idle_step(
-            graph, family, hints, scalars, found.pop() if len(found) == 1 else None
-        )
+        stamps, now, ring = owed[path]
+        on_its_clock = [x for k, x in families.items() if owed[k].now is now]
+        idle, counts = _idle_step(graph, family, hints, scalars, _last_gate(on_its_clock, scalars))
+        if idle.run_time and ring is None:  # Choices around `sparse.exact` stopped its clock too.
+            stored, inflows, general = on_any_row(family, scalars)
+            every = [*gates_of(general, stored, inflows)]
+            idle, counts = _idle_step(graph, family, hints, scalars, every)
         if idle.is_still:
             continue
-        stamps, now, ring = owed[path]
         if (
             isinstance(state, AveragedState)
             and ring is not None
@@ -217,20 +216,31 @@ def _is_among(name: tuple[str, ...], paths: Paths) -> bool:
     return name in paths or (*name, "value") in paths
 
 
-def _last_gate(family: Family, scalars: Scalars) -> Gate | None:
-    stored, inflows, general = on_any_row(family, scalars)
-    is_last = any(x.op == "select_n" for x in general[0].operands)
-    return next(gates(general, stored, inflows), None) if is_last else None
+def _last_gate(families: Sequence[Family], scalars: Scalars) -> list[Gate]:
+    """The choice that stopped these tables' clock, if any. It was the last stage for them all."""
+    found: set[Gate | None] = set()
+    behind_choices = []
+    for family in families:
+        assert family.step is not None
+        stored, inflows, general = on_any_row(family, scalars)
+        if general != stored:
+            found.add(next(gates_of(general, stored, inflows), None))
+        # Simplified, a frozen table's update no longer shows a choice.
+        new = family.step.outputs[0] if general[0] is stored[0] else general[0]
+        tests = [x.operands[0] for x in new.operands if x.op == "select_n"]
+        behind_choices.append(ordered(tests if new is general[0] else scalars.parted(tests, {})))
+    gates = [gate for gate in found if gate and len(found) == 1]
+    return [gate for gate in gates if all(gate.switch in nodes for nodes in behind_choices)]
 
 
 def _idle_step(
-    graph: StepGraph, family: Family, hints: Hints, scalars: Scalars, gate: Gate | None
+    graph: StepGraph, family: Family, hints: Hints, scalars: Scalars, gates: Sequence[Gate]
 ) -> tuple[IdleStep, list[int]]:
     """The idle step for which a saved ring was kept, and the positions of its counters."""
     stored, inflows, general = on_any_row(family, scalars)
-    given = {x: constant(x.aval, 0) for x in inflows} | set_to(gate, is_open=True)
+    given = {x: constant(x.aval, 0) for x in inflows} | set_to(gates, is_open=True)
     given |= {general[k]: stored[k] for k, i in enumerate(family.arguments) if i in hints.resting}
-    counts = dict(counts_of(graph, family, scalars, gate, set(ordered(general))))
+    counts = dict(counts_of(graph, family, scalars, gates, set(ordered(general))))
     idle = IdleStep(stored, fold(general, given), counts)
     return idle, [counts[x][0] for x in idle.counters]
 

@@ -63,6 +63,12 @@ def by_path(tree: Tree) -> dict[LeafPath, Any]:
     return {path: leaf for path, leaf in zip(paths, leaves) if leaf is not None}
 
 
+def owner_of(path: LeafPath, params: Paths) -> LeafPath | None:
+    """The parameter that a slot belongs to: the longest of those in which its path ends."""
+    ends = (LeafPath(path[k:]) for k in range(len(path) + 1))
+    return next((end for end in ends if end in params), None)
+
+
 def only(tree: Tree, leaves: Mapping[LeafPath, object]) -> Tree:
     """A tree like this one, with the given leaves and None for the others."""
     paths, _, structure = flatten(tree)

@@ -219,6 +219,7 @@ def test_costs_one_integer_a_row_and_no_scratch(case, cpu_backend):
         sum(x.size for x in jax.tree.leaves(s))
         for s in (run.state, jax.eval_shape(tx.init, params))
     )
-    assert ours - dense == 2 + (0 if case == "adagrad" else rows)
+    flags = sum(x.size for x in jax.tree.leaves(run.state.clock["spoiled"]))
+    assert flags < 5 and ours - dense - flags == 2 + (0 if case == "adagrad" else rows)
     assert_costs_rows(lambda run, _, ids: trainer.step(run, ids), run, (), ids, rows=rows)
     assert jax.export.export(jax.jit(trainer.step), platforms=["tpu", "cuda"])(run, ids).out_avals

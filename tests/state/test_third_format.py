@@ -1,6 +1,7 @@
 """Runs and states of format 3, whose long tables owe steps, are upgraded whole."""
 
 import flax.serialization
+import frozen_runs
 import jax
 import long_runs
 import numpy as np
@@ -111,3 +112,15 @@ def test_the_parameters_may_be_only_their_types():
     run = trainer.upgrade(saved("momentum", "pickle"), jax.eval_shape(weights))
     dense = densely(RUNS["momentum"][0], weights(), BATCHES[:SAVED], loss)[0]
     assert_close(trainer.params(run), dense, 1e-4, 1e-5)
+
+
+@pytest.mark.quick("frozen after adam")
+@pytest.mark.parametrize("name", frozen_runs.RUNS)
+def test_a_run_with_a_frozen_table(name):
+    tx, batches = frozen_runs.RUNS[name]
+    data = (long_runs.FOLDER.parent / "third-frozen.msgpack").read_bytes()
+    trainer = sparse.Trainer(frozen_runs.loss, tx, ["a", "b"])
+    run = trainer.upgrade(flax.serialization.msgpack_restore(data)[name], frozen_runs.weights())
+    stacked = jax.tree.map(lambda *x: np.stack(x), *batches)
+    dense = densely(tx, frozen_runs.weights(), stacked, frozen_runs.loss)[:2]
+    assert_close((trainer.params(run), trainer.opt_state(run)), dense, 1e-4, 1e-6)

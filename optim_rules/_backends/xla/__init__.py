@@ -119,7 +119,7 @@ def rows_before_each_entry(
 @run.register
 def _step_elements(op: operations.StepElements) -> list[jax.Array]:
     def step(*elements: jax.Array) -> list[jax.Array]:
-        return [x[0] for x in op.step(*elements)]
+        return [x.reshape(()) for x in op.step(*elements)]
 
     for _ in op.arrays[0].shape:  # Not by flattening, which would move a sharded array.
         step = jax.vmap(step)

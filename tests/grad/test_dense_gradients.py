@@ -1,0 +1,51 @@
+"""Arithmetic on a table before its lookup gives `jax.grad`'s gradient, or raises."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import assert_close, normal
+
+from optim_rules import sparse
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+IDS = jnp.array([1, 1, 1, 4])
+
+
+def with_backward(backward):
+    function = jax.custom_vjp(lambda x: x)
+    function.defvjp(lambda x: (x, x), lambda x, g: (backward(x, g),))
+    return function
+
+
+def gradients(loss, tables):
+    params = {name: normal(k, 9, 3).astype("float32") for k, name in enumerate("tu")}
+    return sparse.grad(loss, tables)(params)["t"].todense(), jax.grad(loss)(params)["t"]
+
+
+SPARSE = {
+    "a function": lambda p: jnp.tanh(p["t"])[IDS].sum(),
+    "a scale, once": lambda p: jnp.sin((2 * p["t"])[IDS]).sum() + p["t"][IDS + 1].sum(),
+    "counts": lambda p: (
+        p["t"][IDS].sum() + jnp.sum(jnp.zeros(9).at[IDS].add(1)[:, None] * p["t"] ** 2)
+    ),
+}
+DENSE = {
+    "not looked up": lambda p: p["t"][IDS].sum() + 0.1 * p["t"].sum(),
+    "may have a gradient": lambda p: jnp.sqrt(abs(p["t"]))[IDS].sum(),
+    "in rows that": lambda p: with_backward(lambda x, g: g + 0.1 * x)(p["t"])[IDS].sum(),
+    "not linear": lambda p: with_backward(lambda _, g: g.clip(max=0.5))(p["t"])[IDS].sum(),
+    "a derivative": lambda p: p["t"].at[1].set(0.0)[IDS].sum(),
+    "another table": lambda p: jnp.sin((p["t"] + p["u"])[IDS]).sum(),
+}
+
+
+@pytest.mark.quick("counts")
+@pytest.mark.parametrize("case", SPARSE)
+def test_one_that_is_sparse(case):
+    assert_close(*gradients(SPARSE[case], "t"), 1e-5)
+
+
+@pytest.mark.parametrize("reason", DENSE)
+def test_one_that_is_no_sum_of_entries_raises(reason):
+    with pytest.raises(ValueError, match=reason):
+        gradients(DENSE[reason], ["t", "u"])
