@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from optim_rules._backends.dispatch import run
-from optim_rules._backends.movement import per_row
+from optim_rules._backends.movement import keep_rows, per_row
 from optim_rules._backends.operations import NumberIds, Source
 from optim_rules._catch_up.forms import Factor, Forms, Quotient, Sum, closed_form
 from optim_rules._catch_up.idle import Clock, IdleStep
-from optim_rules._catch_up.motion import LANES, Motion, Span, Vectors
+from optim_rules._catch_up.motion import LANES, Motion, Span, Vectors, shrunk
 from optim_rules._catch_up.powers import Decay, Power, is_steady
 from optim_rules._catch_up.recorded import RecordedSeries
 from optim_rules._catch_up.replay import LastStep, Replay
@@ -220,9 +220,10 @@ class CatchUp:
         gap = (clock.now - clock.reached(row.times)).astype(self.idle.dtype)
         new = list(row.members)
         for i, fade in self.fades.items():
-            if fade != 1:
-                left = jnp.exp(gap * math.log(fade)) if fade else gap == 0
-                new[i] = (new[i] * per_row(left, new[i])).astype(new[i].dtype)
+            if fade == 0:
+                new[i] = keep_rows(gap == 0, new[i])
+            elif fade != 1:
+                new[i] = shrunk(new[i], jnp.exp(gap * math.log(fade))).astype(new[i].dtype)
         return new
 
     def _spans(self, clock: Clock, start: jax.Array) -> tuple[Span, Span]:

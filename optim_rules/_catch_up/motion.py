@@ -51,7 +51,14 @@ class Motion:
 def decayed(x: jax.Array, keep: jax.Array, change: jax.Array) -> jax.Array:
     """`x * keep`, where `change` is `keep - 1`. Each is the more precise while it is small."""
     keep = per_row(keep, x)
-    return jnp.where((keep > 0.5) & jnp.isfinite(x), x + per_row(change, x) * x, keep * x)
+    near_one = (keep > 0.5) & jnp.isfinite(x)
+    return jnp.where(near_one, x + per_row(change, x) * x, shrunk(x, keep))
+
+
+def shrunk(x: jax.Array, left: jax.Array) -> jax.Array:
+    """`x * left`, where that is a product of many factors. If it has underflowed, inf stays inf."""
+    left = per_row(left, x)
+    return jnp.where(jnp.isfinite(x), left, jnp.where(left == 0, 1, left)) * x
 
 
 def by_lanes(

@@ -15,7 +15,7 @@ from jax import lax
 from optim_rules._backends.movement import per_row
 from optim_rules._catch_up.forms import ZERO, Quotient, Sum
 from optim_rules._catch_up.idle import Clock, IdleStep
-from optim_rules._catch_up.motion import Motion, Span, Vectors, by_lanes, decayed
+from optim_rules._catch_up.motion import Motion, Span, Vectors, by_lanes, decayed, shrunk
 from optim_rules._catch_up.replay import Replay
 from optim_rules._catch_up.series import (
     chebyshev,
@@ -61,7 +61,7 @@ class RecordedSeries(Motion):
         holds = numbers[0] != 0
         rest = iter(numbers[1:])
         moved = decayed(param, next(rest), next(rest))
-        slots = [per_row(next(rest), x) * x for x in row[1:]]
+        slots = [shrunk(x, next(rest)) for x in row[1:]]
         moved += sum(per_row(next(rest), param) * per_row(row[k], param) for k in self._linear[1:])
         if self._quotient:
             above = per_row(row[self._quotient.slot], param)

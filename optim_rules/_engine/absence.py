@@ -6,7 +6,7 @@ momentum, `m = 0.9 * m; p = p - rate * m`.
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +14,11 @@ import numpy as np
 from optim_rules._catch_up.choice import CatchUp
 from optim_rules._catch_up.idle import IdleStep
 from optim_rules._engine.families import Family, Hints
+from optim_rules._engine.nans import idle_with_nans
 from optim_rules._engine.opening import StepGraph
 from optim_rules._engine.row_axis import NotByRow
 from optim_rules._engine.scalars import Scalars
-from optim_rules._program.folding import constant, counts_up, fold, number_of
+from optim_rules._program.folding import constant, counts_up, fold
 from optim_rules._program.graph import RESHAPES, Node, dependents, ordered
 
 
@@ -66,28 +67,20 @@ def absence_of(graph: StepGraph, family: Family, hints: Hints, scalars: Scalars)
     opened = [gate] if gate else []
     given = {x: constant(x.aval, 0) for x in inflows} | set_to(opened, is_open=True)
     counts = dict(counts_of(graph, family, scalars, opened, set(ordered(general))))
-    simplified = fold(general, given)
-    literal = fold(general, given | {x: _opaque(given[x]) for x in inflows})
-    vanished = set(ordered(literal)) - set(ordered(simplified))
-    may_be_nan = {x for x in scalars.inputs.values() if x in vanished and x.is_float}
-
-    may_spoil = bool(may_be_nan) or _may_lose_nan(general, [*stored, *inflows], given)
-    # `nan_check` cannot serve there, since rows that are set would have to be numbers again.
-    sets_in_loop = family.sets_rows and family.loop
     resting = [k for k, i in enumerate(family.arguments) if i in hints.resting]
-    nan_check = None
     if resting:  # Lazy mode: these members keep their values, and the others see that.
         new = fold(general, given | {general[k]: stored[k] for k in resting})
-    elif _hides_nan(stored, general, given, may_be_nan) or (may_spoil and sets_in_loop):
-        new = literal
+        nan_check = None
     else:
-        new = simplified
-        nan_check = literal if may_spoil else None
+        # Rows that a loop sets would have to be numbers again, so no flag can stand for NaN there.
+        may_flag = not (family.sets_rows and family.loop)
+        new, nan_check = idle_with_nans(general, stored, inflows, given, may_flag=may_flag)
+
     idle = IdleStep(stored, new, counts)
     if not idle.is_still:
         _check_can_catch_up(idle, hints)
     catch_up = None if idle.is_still else CatchUp(idle)
-    is_lazy = bool(resting) and simplified != stored
+    is_lazy = bool(resting) and fold(general, given) != stored
     return Absence(idle, catch_up, is_lazy, gate, [counts[x] for x in idle.counters], nan_check)
 
 
@@ -106,14 +99,14 @@ def on_any_row(family: Family, scalars: Scalars) -> tuple[list[Node], list[Node]
 
 def _check_can_catch_up(idle: IdleStep, hints: Hints) -> None:
     """Raises `NotByRow` for an idle step that the catch-up cannot repeat exactly."""
-    if not idle.inputs[0].is_float or any(x.dtype.kind == "c" for x in idle.inputs):
+    is_complex = any(x.dtype in (np.complex64, np.complex128) for x in idle.by_row)
+    if is_complex or not idle.inputs[0].is_float:
         raise NotByRow("it is complex, or holds no floats, and its absent rows change")
     if any(x.size != 1 for x in idle.recorded):
         raise NotByRow("it has absent rows that change by an array from outside the table")
     changes_integers = any(a is not b and not a.is_float for a, b in zip(idle.inputs, idle.results))
     # A replay reads each step's scalars back as floats, which would round a large integer.
-    rows = dependents(ordered(idle.results), idle.inputs)
-    are_both_integers = all(any(map(_is_integer, nodes)) for nodes in (rows, idle.recorded))
+    are_both_integers = all(any(map(_is_integer, x)) for x in (idle.by_row, idle.recorded))
     if (idle.recorded and changes_integers) or are_both_integers:
         raise NotByRow("it has integers in its absent rows that depend on a number that varies")
     # From 2**30 on, a schedule has either levelled off or would notice its count stop.
@@ -125,87 +118,20 @@ def _is_integer(node: Node) -> bool:
     return node.dtype.kind in "iu"
 
 
-def _opaque(zero: Node) -> Node:
-    """The same array, which folding does not know to be zero."""
-    return dataclasses.replace(zero, op="zeros", params={})
-
-
-def _may_lose_nan(general: list[Node], rows: list[Node], given: Mapping[Node, Node]) -> bool:
-    """Whether a zero is divided by a scalar that varies, or scaled by one that may be infinite."""
-    nodes = ordered(general)
-    by_row = dependents(nodes, rows)
-    products = [x for x in nodes if x in by_row and x.op in ("mul", "div")]
-    zeros = [x for x, folded in zip(products, fold(products, given)) if number_of(folded) == 0]
-    scalars = ordered(y for x in zeros for y in x.operands if y not in by_row)
-    divisors = [x.operands[1] for x in zeros + scalars if x.op == "div"]
-    return any(map(_has_pole, scalars)) or any(
-        x.op != "constant" and x not in by_row for x in divisors
-    )
-
-
-def _has_pole(node: Node) -> bool:
-    if node.op == "pow":
-        return bool((number_of(node.operands[1]) or 0) < 0)
-    return node.op in ("log", "log1p", "rsqrt", "sqrt") or node.params.get("y", 0) < 0
-
-
-def _hides_nan(
-    stored: list[Node],
-    general: list[Node],
-    given: Mapping[Node, Node],
-    may_be_nan: set[Node],
-) -> bool:
-    """Whether taking 0 * x and 0 / x for 0 hides a NaN that only a step-by-step replay would show.
-
-    A scalar that makes whole members NaN needs no replay: `Absence.nan_check` catches that.
-    """
-    new = fold(general, given)
-    if _divides_zero_by_zero(general, stored, given) and not _divides_zero_by_zero(new, stored, {}):
-        return True
-    for scalar in may_be_nan:
-        with_nan = fold(general, {**given, scalar: constant(scalar.aval, np.nan)})
-        # The members that do not become NaN outright must be as they were without it.
-        others = [x if _is_nan(y) else y for x, y in zip(new, with_nan)]
-        is_same = IdleStep(stored, others, ()).fingerprint == IdleStep(stored, new, ()).fingerprint
-        if scalar.size > 1 or not is_same:
-            return True
-    return False
-
-
-def _is_nan(node: Node) -> bool:
-    number = number_of(node)
-    return number is not None and bool(np.isnan(number))
-
-
-def _divides_zero_by_zero(
-    new: Sequence[Node], stored: Sequence[Node], given: Mapping[Node, Node]
-) -> bool:
-    """Whether a row of zeros becomes NaN.
-
-    Any scalar that is added to the row, and is known only at run time, is taken for an epsilon of
-    0. That errs towards a replay, which is always right.
-    """
-    nodes = ordered(new)
-    by_row = dependents(nodes, [*stored, *given])
-    added = (x for node in nodes if node.op == "add" and node in by_row for x in node.operands)
-    epsilons = [x for x in added if x not in by_row and x.op != "constant"]
-    zeros = {x: constant(x.aval, 0) for x in (*stored, *epsilons)}
-    return any(map(_is_nan, ordered(fold(new, {**given, **zeros}))))
-
-
 def gates_of(
     new: Sequence[Node], stored: Sequence[Node], inflows: Sequence[Node]
 ) -> Iterator[Gate]:
     """The flags that can leave every member as it was."""
     nodes = ordered(new)
     by_row = dependents(nodes, [*stored, *inflows])
+    nans = {x: constant(x.aval, np.nan) for x in inflows if x.is_float}  # 0 * x is no choice.
     tests = (x.operands[0] for x in nodes if x.op == "select_n" and x in by_row)
     for test in dict.fromkeys(x for x in tests if x not in by_row):
         while test.op in RESHAPES | {"convert_element_type"}:
             test = test.operands[0]
         for gate in (Gate(test, True), Gate(test, False)):
             is_flag = test.dtype == np.bool_ and test.size == 1
-            if is_flag and fold(new, set_to([gate], is_open=False)) == stored:
+            if is_flag and fold(new, nans | set_to([gate], is_open=False)) == stored:
                 yield gate
 
 

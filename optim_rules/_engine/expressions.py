@@ -49,21 +49,13 @@ class Accumulation:
     @functools.cached_property
     def may_be_nan(self) -> bool:
         """Whether a turn scales its rows by a value, which could make the absent ones NaN too."""
-        _, scalars = self.term.program
-        varies = any(x.op == "input" for x in ordered(scalars))
-        return self.node.op == "scan" and varies and self.term.outputs[0].is_float
+        return self.node.op == "scan" and self.term.varies and self.term.outputs[0].is_float
 
     @functools.cached_property
     def when_absent(self) -> Node:
         """What the loop adds to an absent row: 0 or NaN. The run puts it among the results."""
         scalar = jax.core.ShapedArray((), np.dtype("float32"))
         return Node("absent", scalar, (self.node,), compute=operator.itemgetter(self))
-
-    def in_one_turn(self, known: Values) -> jax.Array:
-        """A turn's part of `when_absent`."""
-        term = self.term
-        rows = (jnp.full(x.shape, x in term.members, x.dtype) for x in term.inputs)
-        return term.function(known)(*rows)[0].sum().astype(np.float32)
 
 
 class Inflow(NamedTuple):
@@ -123,6 +115,17 @@ class Expression:
         return extract(
             self.inputs, self.outputs, dependents(ordered(self.outputs, is_row), self.inputs)
         )
+
+    @property
+    def varies(self) -> bool:
+        """Whether any of its scalars is known only at run time."""
+        _, scalars = self.program
+        return any(x.op == "input" for x in ordered(scalars))
+
+    def on_absent_row(self, known: Values) -> jax.Array:
+        """Its output if the inflows are 0 and the members 1. Unlike folding, this shows 0 / 0."""
+        rows = (jnp.full(x.shape, x in self.members, x.dtype) for x in self.inputs)
+        return self.function(known)(*rows)[0]
 
     def function(self, known: Values) -> RowFunction:
         return RowFunction.of(self.inputs, self.outputs, known)

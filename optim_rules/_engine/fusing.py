@@ -114,7 +114,8 @@ class Fusion:
             operand = _operand_of(place)
             if node.op == "broadcast_in_dim" or operand.axis is not None:
                 return self._row(operand, (place, *moves))
-        if is_whole and node.op == "dot_general" and not node.params["dimension_numbers"][0][0]:
+        is_product = node.op == "dot_general" and node.is_float
+        if is_whole and is_product and not node.params["dimension_numbers"][0][0]:
             product = applied(lambda x: x.astype(node.dtype), product_of(node))
             return self._row(Place(product, axis), moves)
         row = node

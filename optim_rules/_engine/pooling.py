@@ -118,7 +118,7 @@ def _as_reduction(
         axes = tuple(node.params["axes"])
     else:
         return
-    if array.size != math.prod(shape) or not array.is_float:
+    if array.size != math.prod(shape) or not node.is_float:
         return
     for axis, width in enumerate(array.shape):
         # One thread pools a bag, so a long one must not be the only one.

@@ -19,6 +19,7 @@ from optim_rules._backends.operations import (
     row_types,
     unchanged,
 )
+from optim_rules._catch_up.motion import Vectors
 from optim_rules._engine.accesses import Access, Write, fill_of
 from optim_rules._engine.entries import Part
 from optim_rules._engine.families import Family, Read
@@ -27,7 +28,7 @@ from optim_rules._engine.pooling import Reduction
 from optim_rules._engine.requests import Request, members_at, members_from_owners
 from optim_rules._engine.sums import on_listed_rows
 from optim_rules._program.graph import Node, Values
-from optim_rules._program.row_function import trace_rows
+from optim_rules._program.row_function import RowFunction, trace_rows
 from optim_rules._tree.paths import Static
 
 
@@ -67,33 +68,46 @@ def _entries(frame: Frame, lookups: Sequence[Node]) -> Iterator[Entries]:
     for node in lookups:
         family, read = frame.reads[node]
         sources = tuple(frame.sources[family, read.access, k] for k in read.rows.members.values())
-        entries = Entries(read.rows.function(frame.known), sources)
-        yield _as_looked_up(
-            frame, node, entries, frame.lookup(family, read.access).read_ids.ravel()
-        )
+        ids = frame.lookup(family, read.access).read_ids.ravel()
+        yield _filled(frame, node, _computed(frame, node, sources), ids)
 
 
-def _as_looked_up(frame: Frame, lookup: Node, entries: Entries, ids: jax.Array) -> Entries:
-    """Adds to some rows the lookup's fill for an id outside the table, and NaN if it is spoiled."""
+def _computed(frame: Frame, lookup: Node, sources: Sequence[Source]) -> Entries:
+    """The rows that a lookup reads, from those of its members, which may be spoiled."""
     family, read = frame.reads[lookup]
-    tables = (frame.lagging(family, k) for k in read.rows.members.values())
-    spoils = [x.spoiled[member] for x, member in tables if x.spoiled is not None]
+    function = read.rows.function(frame.known)
+    spoils = _spoils(frame, family, read)
+    if not spoils:
+        return Entries(function, tuple(sources))
+    return Entries.of(_of_spoiled, *sources, shared=(function, spoils))
+
+
+def _spoils(frame: Frame, family: Family, read: Read) -> dict[int, jax.Array]:
+    """0 or NaN, for those of a lookup's members that may be spoiled, by their places among them."""
+    tables = enumerate(frame.lagging(family, k) for k in read.rows.members.values())
+    return {k: x.spoiled[member] for k, (x, member) in tables if x.spoiled is not None}
+
+
+def _of_spoiled(shared: tuple[RowFunction, dict[int, jax.Array]], rows: Vectors) -> Vectors:
+    function, spoils = shared
+    floats = (k for k in spoils if jnp.issubdtype(rows[k].dtype, jnp.floating))
+    spoiled = {k: rows[k] + spoils[k].astype(rows[k].dtype) for k in floats}
+    return function(*(spoiled.get(k, x) for k, x in enumerate(rows)))
+
+
+def _filled(frame: Frame, lookup: Node, entries: Entries, ids: jax.Array) -> Entries:
+    """Gives the lookup's fill to the rows of ids outside the table."""
     fill = fill_of(lookup)
-    fill = None if fill == 0 and read.rows.is_input and not spoils else fill
-    if fill is None and not spoils:
+    family, read = frame.reads[lookup]
+    if fill is None or (fill == 0 and read.rows.is_input and not _spoils(frame, family, read)):
         return entries
-    parts = [entries] if fill is None else [entries, Entries.stored(ids < 0)]
-    return Entries.composed(trace_rows(_amended, (spoils, Static(fill)), row_types(parts)), parts)
+    parts = [entries, Entries.stored(ids < 0)]
+    return Entries.composed(trace_rows(_or_fill, Static(fill), row_types(parts)), parts)
 
 
-def _amended(shared: tuple[list[jax.Array], Static], rows: list[jax.Array]) -> list[jax.Array]:
-    spoils, fill = shared
-    row, *outside = rows
-    if jnp.issubdtype(row.dtype, jnp.floating):
-        row = sum((x.astype(row.dtype) for x in spoils), row)
-    if outside:
-        row = jnp.where(per_row(outside[0], row), jnp.asarray(fill.value, row.dtype), row)
-    return [row]
+def _or_fill(fill: Static, rows: Vectors) -> Vectors:
+    row, is_outside = rows
+    return [jnp.where(per_row(is_outside, row), jnp.asarray(fill.value, row.dtype), row)]
 
 
 def _is_among_listed(frame: Frame, lookup: Node) -> bool:
@@ -136,8 +150,7 @@ def _from_owners(frame: Frame, lookups: Sequence[Node]) -> Values:
         division = frame.plan.exchanged[family]
         frame.answers.setdefault(family, []).append(rows)
         with use_abstract_mesh(division.mesh):
-            entries = Entries(read.rows.function(frame.known), (Source(rows),))
-            entries = _as_looked_up(frame, node, entries, request.ids)
+            entries = _filled(frame, node, _computed(frame, node, [Source(rows)]), request.ids)
             rows = division.mapped(entries.function, [x.array for x in entries.sources])
         with use_abstract_mesh(division.auto):
             rows = division.unspread(rows, frame.lookup(family, read.access).ids.shape)
@@ -172,7 +185,7 @@ def _with_entries(frame: Frame, node: Node) -> jax.Array:
         entries = Entries.stored(rows).reindexed(
             lambda _: groups.first[len(groups.first) - len(ids) :]
         )
-    return run(MapRows(_as_looked_up(frame, node, entries, ids)))[0]
+    return run(MapRows(_filled(frame, node, entries, ids)))[0]
 
 
 def _after_setting(frame: Frame, family: Family, read: Read, listed: Listed) -> Entries:

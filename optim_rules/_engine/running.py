@@ -238,7 +238,7 @@ class Runner:
             self._run_sites(inner, loop, [*loop.ends, *outputs, *loop.effects])
             evaluate(loop.effects, inner.known)
             added = [term_entries(inner, family, x.term) for x, family in sums.items()]
-            absent = [x.in_one_turn(inner.known) for x in scaled]
+            absent = [x.term.on_absent_row(inner.known).sum() for x in scaled]
             steps = {k: self._step(inner, k) for k in groups}
             ends = evaluate([loop.ends[k] for k in plain], inner.known)
             undos = {k: x.patch for k, x in steps.items()}
@@ -256,7 +256,7 @@ class Runner:
         )
 
         results: dict[int | Accumulation, jax.Array] = dict(zip(plain, ends))
-        results |= {x: y.sum() for x, y in zip(scaled, turns.absent)}
+        results |= {x: y.sum().astype(jnp.float32) for x, y in zip(scaled, turns.absent)}
         results |= {len(loop.ends) + k: y for k, y in zip(stacked, turns.outputs)}
         frame.known[loop.node] = results  # type: ignore[assignment]
         frame.laggings |= laggings

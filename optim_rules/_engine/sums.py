@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from optim_rules._backends.dispatch import run_all
-from optim_rules._backends.operations import Entries, IdGroups, StepRows
+from optim_rules._backends.dispatch import gather, run_all
+from optim_rules._backends.operations import Entries, IdGroups, Source, StepRows
 from optim_rules._engine.entries import Added, Part, entries_of, joined
 from optim_rules._engine.expressions import Expression
 from optim_rules._engine.families import Family, Summary
@@ -42,12 +43,18 @@ def on_listed_rows(
     operations = []
     for i, (family, expression) in enumerate(expressions):
         requests = [Request(family, k, groups[i].ids) for k in expression.members.values()]
-        members = tuple(members_at(frame, requests))
+        sources = members_at(frame, requests)
+        members = tuple(_with_nans(frame, *pair) for pair in zip(requests, sources))
         entries = entries_of(expression, ids[i], added[i])
         operations.append(StepRows(expression.function(frame.known), groups[i], entries, members))
     results = [rows for (rows,), _ in run_all(operations)]
     frame.results += (x for x, (_, own) in zip(results, expressions) if own.members)
     return [(groups[i], rows) for i, rows in enumerate(results)]
+
+
+def _with_nans(frame: Frame, request: Request, source: Source) -> Source:
+    lagging, member = frame.lagging(request.family, request.member)
+    return source if lagging.spoiled is None else Source(lagging.spoil(member, *gather([source])))
 
 
 def add_up(frame: Frame, totals: Mapping[Node, tuple[Family, Summary]]) -> Values:
@@ -61,6 +68,10 @@ def add_up(frame: Frame, totals: Mapping[Node, tuple[Family, Summary]]) -> Value
             assert shares is not None
             spread[node] = op, term.function(frame.known), shares
     results |= zip(spread, over_owners([*spread.values()]))
+    for node, (_, (op, term)) in totals.items():
+        if term.varies:  # Absent rows then add nothing only if they are not NaN.
+            both = jnp.append(term.on_absent_row(frame.known), results[node])
+            results[node] = getattr(lax, op)(both, (0,))
     return {node: x.astype(node.dtype) for node, x in results.items()}
 
 

@@ -79,7 +79,7 @@ def _simplified(node: Node, operands: tuple[Node, ...]) -> Node | None:
     known = [x for x in numbers if x is not None]
     if operands and len(known) == len(operands):
         if op == "integer_pow":
-            return constant(node.aval, (known[0] + 0.0) ** node.params["y"])
+            return constant(node.aval, known[0] ** node.params["y"])
         if op in _NUMPY:
             return constant(node.aval, _NUMPY[op](*known))
         if op in REDUCTIONS and (known[0] == 0 or op not in ("reduce_sum", "reduce_prod")):

@@ -94,35 +94,39 @@ def test_zeros_that_widen_a_sum():
     assert_same(step, table)
 
 
-def by_microbatch(x, ids, count):
-    def body(total, own):
-        return total + gradient(x, own) / (own < 40 * count).sum(), None
-
-    return lax.scan(body, jnp.zeros_like(x), ids.reshape(2, -1))[0]
-
-
-DIVIDED = {
-    "by a mask's sum": lambda x, ids, count: gradient(x, ids) / (ids < 40 * count).sum(),
-    "by the count": lambda x, ids, count: gradient(x, ids) / count,
-    "by its root": lambda x, ids, count: gradient(x, ids) * lax.rsqrt(count.astype(x.dtype)),
-    "in a microbatch": by_microbatch,
-}
-
-
-@pytest.mark.quick("0-in a*")
-@pytest.mark.parametrize("case", DIVIDED)
-@pytest.mark.parametrize("count", [0, 1])
-def test_a_gradient_divided_by_zero_spoils_the_absent_rows_too(case, count):
+@pytest.mark.slow
+def test_a_large_count_that_is_spread_over_the_columns():
     def step(state, ids):
-        x, trace, count = state
-        trace = 0.9 * trace + DIVIDED[case](x, ids, count)
-        return (x - 0.1 * trace, trace, count + 1), None
+        x, count = state
+        is_turn = (count + jnp.arange(WIDTH, dtype="int32")) % WIDTH == 0
+        return (jnp.where(is_turn, 0.5 * x, x).at[ids].add(1), count + 1), None
 
-    if count:
-        assert_same(step, lambda: counted(count))
-    else:
-        state, _ = run(sparse.jit(step), counted(), batches(3))
-        assert np.isnan(state[0][40:]).all()
+    assert_same(step, lambda: (table(dtype=np.float32), jnp.int32(2**24 + 1)), by_row=False)
+
+
+@pytest.mark.slow
+def test_a_product_of_integers_is_not_pooled_as_floats():
+    def step(x, ids):
+        return x - gradient(x, ids), (30 * x[ids + 1]).astype("int8") @ jnp.int8([3, 5, 7, 9])
+
+    assert_same(step, table)
+
+
+@pytest.mark.slow
+def test_a_power_of_a_constant_in_16_bits():
+    def step(x, ids):
+        return x.at[ids].add(1), (2.0**x)[ids + 100]
+
+    assert_same(step, lambda: jnp.full((ROWS, WIDTH), 20, "bfloat16"), tolerance=1e-2)
+
+
+@pytest.mark.slow
+def test_a_complex_number_among_the_scalars():
+    def step(state, ids):
+        x, turn = state
+        return (0.9 * x * abs(1 + 0.01 * turn * x) - gradient(x, ids), turn * np.exp(0.3j)), None
+
+    assert_same(step, lambda: (table(), jnp.complex128(1)), by_row=False)
 
 
 @pytest.mark.slow

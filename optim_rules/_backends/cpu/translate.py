@@ -191,6 +191,7 @@ class Evaluation:
         if op == "bitcast_convert_type" and all(x.stored == x.held for x in (result, kinds[0])):
             return self._code.builder.bitcast(values[0], vector(result.held, block.lanes))
         values = [kind.convert(x, kinds[0]) for kind, x in zip(kinds, values)]  # For `pow`.
+        held = np.dtype("float64" if result.held == F64 else "float32")
         if op == "pow":
             base, exponent = map(self._number, positions)
             if exponent in (1, 2):
@@ -198,11 +199,10 @@ class Evaluation:
                 values = values[:1]
                 params = {"y": int(exponent)}
             elif base is not None and 0 < base < math.inf and base != 1:
-                log = result.spread(self._literal(result, math.log(base)), block.lanes)
+                log = self._literal(Arithmetic(self._code, held), math.log(base))
                 op = "exp"
-                values = [result.apply("mul", values[1], log)]
+                values = [result.apply("mul", values[1], result.spread(log, block.lanes))]
         if op in FUNCTIONS:
-            held = np.dtype("float64" if result.held == F64 else "float32")
             program = _elementary(op, held, block.lanes)
             inputs = [lambda _: values[0]]
             inner = Evaluation(self._code, program, inputs, Arithmetic.constant)
