@@ -40,7 +40,7 @@ class Hints(NamedTuple):
         only_reads: no result is an argument's new value.
         counts_may_stop: a count is negative, or near its ceiling.
         slots: for some slots, their table. No arithmetic links them with one that is frozen.
-        refused: the candidates that the caller has ruled out, each with the reason.
+        refused: arguments whose families the caller has ruled out, each with the reason.
     """
 
     candidates: Mapping[int, int | None]

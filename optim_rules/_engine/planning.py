@@ -66,12 +66,14 @@ class Terms(NamedTuple):
         tables: the arguments that are tables even if the step lists none of their rows.
         required: those that go by row whatever it costs.
         overwritten: so many of the first arguments are donated, and replaced by the first results.
+        flagged: those that have a place to note that they have become NaN.
         has_stamps: False while it is still deciding which stamps to make.
     """
 
     tables: Collection[int] = ()
     required: Collection[int] = ()
     overwritten: int = 0
+    flagged: Collection[int] = ()
     has_stamps: bool = True
 
 
@@ -199,7 +201,7 @@ def plan_of(
                 reason = "it is only read, and owes no steps"
         elif terms and terms.has_stamps and absence.catch_up and not own:
             reason = "it was no table for the example batch"
-        elif terms and not fits:
+        elif terms and not (fits and _keeps_books(family, absence, own, terms)):
             reason = "this step would do other things to its absent rows than the optimizer alone"
         elif _is_sooner_dense(family, absence, divisions, terms):
             reason = f"that is faster with {family.entries:,} rows listed"
@@ -224,6 +226,14 @@ def plan_of(
     dense = [i for i in range(terms.overwritten if terms else 0) if i not in places]
     steps = element_steps(analysis.graph, analysis.users, dense) if not divisions else ()
     return Plan(groups, tuple(readers), read, places, exchanged, tuple(crowded), steps, reasons)
+
+
+def _keeps_books(family: Family, absence: Absence, own: Sequence[Holding], terms: Terms) -> bool:
+    """Whether the caller's bookkeeping for a family, if it has any, is all that the step needs."""
+    if not own:
+        return True
+    places = [own[0]._replace(member=k) for k in range(len(family.arguments))]
+    return own == places and (absence.nan_check is None or family.arguments[0] in terms.flagged)
 
 
 def _is_joined(

@@ -14,7 +14,7 @@ from optim_rules._grad.by_row import with_sparse_gradients
 from optim_rules._grad.control_flow import differentiable
 from optim_rules._jax import PyTreeDef
 from optim_rules._rows.row_sparse import RowSparse
-from optim_rules._tree.nodes import has_type, is_array, map_instances, unboxed
+from optim_rules._tree.nodes import has_type, is_array, map_instances
 from optim_rules._tree.paths import LeafPath, Leaves, Tree, by_path, only, replace_by_path
 from optim_rules._tree.selection import Tables, select
 
@@ -136,14 +136,7 @@ def _with_nnx_state(
     stand_ins = [params.get(i, nnx.State({})) if i in objects else x for i, x in enumerate(leaves)]
     model = first.unflatten(stand_ins[: first.num_leaves])
     loss, (aux, changed), grads = differentiate(pure, model)
-    # A table cannot have changed.
-    tables = {
-        (i, *path)
-        for i, own in enumerate(first.flatten_up_to(grads))
-        for path, gradient in (nnx.to_flat_state(own) if i in objects else ())
-        if isinstance(unboxed(gradient), RowSparse)
-    }
-    nnx.update(objects, nnx.filter_state(changed, lambda path, _: path not in tables))
+    nnx.update(objects, changed)
     return loss, aux, grads
 
 

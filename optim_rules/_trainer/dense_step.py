@@ -76,18 +76,36 @@ class DenseStep:
         resting = [*self._chain.resting(weights, state), *twins]
         slots = slots_of(axes, weights, state)
         hints = Hints(candidates, None, resting, counts_may_stop, slots=slots)
-        analysis = Analysis(traced.jaxpr, hints)
+        analysed = Analysed(traced, Analysis(traced.jaxpr, hints), twins)
+        for check in (self._combined, self._with_dense_gradients):
+            refused = check(analysed)
+            if refused:
+                hints = hints._replace(refused={**hints.refused, **refused})
+                analysed = analysed._replace(analysis=Analysis(traced.jaxpr, hints))
+        return analysed
 
-        # Lazy steps would drop the gradient of an absent row, which only such a table can have.
-        doubtful = [path for i, path in zip(twins, read) if analysis.family_at(i) is None]
-        arrays = {
-            path: leaves[path] for path in doubtful if positions[path] not in analysis.refused
-        }
-        dense = dense_gradients(self._of_tables, arrays) if arrays else {}
-        if dense:
-            refused = {positions[path]: reason for path, reason in dense.items()}
-            analysis = Analysis(traced.jaxpr, hints._replace(refused=refused))
-        return Analysed(traced, analysis, twins)
+    def _combined(self, analysed: "Analysed") -> dict[int, str]:
+        """The families that have several weights. A run keeps its books for each by itself."""
+        count = len(by_path(self._weights))
+        refused = {}
+        for family in analysed.analysis.families:
+            positions = {analysed.twins.get(i, i) for i in family.arguments}
+            if sum(i < count for i in positions) > 1:
+                refused[family.arguments[0]] = "it is combined with another parameter, row by row"
+        return refused
+
+    def _with_dense_gradients(self, analysed: "Analysed") -> dict[int, str]:
+        """The tables of which a lazy step would drop some of the gradient.
+
+        Only one that the loss does more with than look it up can be such.
+        """
+        analysis = analysed.analysis
+        leaves = [*by_path(self._weights).items()]
+        doubtful = [i for twin, i in analysed.twins.items() if analysis.family_at(twin) is None]
+        positions = {leaves[i][0]: i for i in doubtful if i not in analysis.refused}
+        tables = dict(leaves[i] for i in positions.values())
+        dense = dense_gradients(self._of_tables, tables) if tables else {}
+        return {positions[path]: reason for path, reason in dense.items()}
 
     def entry_by_entry(self, tables: Paths) -> tuple[Run, Outcome]:
         """The lazy step of a rule that takes a row's entries in turn, which no dense step can."""

@@ -84,12 +84,12 @@ class Programs:
             )
         # A dense gradient would sum a narrow table's entries in its own dtype.
         required = [i for i in tables if in_turn or leaves[i].dtype.itemsize < 4]
-        terms = Terms(tables, [*required, *analysed.twins], overwritten=len(leaves))
+        ledger = self.ledger(run)
+        flagged = [i for x in ledger.groups if x.absence.nan_check for i in x.arguments]
+        terms = Terms(tables, [*required, *analysed.twins], len(leaves), flagged)
         divisions = self._divisions(run)
         divisions |= {i: divisions[k] for i, k in analysed.twins.items() if k in divisions}
-        plan = plan_of(
-            analysed.analysis, self.ledger(run).held, {} if in_turn else divisions, terms
-        )
+        plan = plan_of(analysed.analysis, ledger.held, {} if in_turn else divisions, terms)
         paths = [*by_path(run.stored)]
         return Planned(step, analysed, plan, [paths[x.arguments[0]] for x in families if in_turn])
 

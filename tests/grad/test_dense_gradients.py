@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 from helpers import assert_close, normal
 
 from optim_rules import sparse
@@ -49,3 +50,18 @@ def test_one_that_is_sparse(case):
 def test_one_that_is_no_sum_of_entries_raises(reason):
     with pytest.raises(ValueError, match=reason):
         gradients(DENSE[reason], ["t", "u"])
+
+
+@pytest.mark.slow
+def test_what_the_loss_assigns_to_a_table_is_kept():
+    def loss(model):
+        model.embedding[...] *= 0.5
+        return model(IDS).sum()
+
+    @nnx.jit
+    def gradient(model):
+        return nnx.to_pure_dict(sparse.grad(loss, "embedding")(model))["embedding"].todense()
+
+    model = nnx.Embed(9, 3, embedding_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    assert gradient(model)[:2, 0].tolist() == [0, 1.5]
+    assert (model.embedding[...] == 0.5).all()

@@ -135,3 +135,25 @@ def test_a_stage_that_takes_a_keyword_from_a_dict():
     trainer = sparse.Trainer(lambda p, row: p["t"][row], tx, "t", exact=False)
     run, _ = trainer.step(trainer.init({"t": jnp.zeros(2)}), 1, k=3.0)
     assert trainer.params(run)["t"].tolist() == [0, 3]
+
+
+@pytest.mark.quick("exact-*")
+@pytest.mark.parametrize("names", [None, "a"])
+@pytest.mark.parametrize("exact", [True, False], ids=["exact", "lazy"])
+def test_a_leaf_that_is_added_to_a_table_before_its_lookup(exact, names, by_row):
+    def summed(params, ids):
+        return jnp.sin((params["a"] + jax.lax.stop_gradient(params["b"]))[ids]).sum()
+
+    first = tables(a=8, b=8)
+    decay = optax.add_decayed_weights(0.1, dict(a=False, b=not exact))
+    tx = optax.chain(decay, optax.adagrad(0.1))
+    trainer = sparse.Trainer(summed, tx, names, exact=exact)
+    run = advance(trainer, trainer.init(first, batch=IDS[0]), IDS)
+    assert_close(trainer.params(run), densely(tx, first, IDS, summed)[0], 1e-5, 1e-5)
+
+
+@pytest.mark.slow
+def test_a_loss_that_divides_a_table_by_zero(by_row):
+    trainer = sparse.Trainer(lambda p, x: (p["t"] / x)[1].sum(), MOMENTUM)
+    run, _ = trainer.step(trainer.init(tables(t=8), batch=0.0), 0.0)
+    assert np.isnan(trainer.params(run)["t"][2:]).all()
