@@ -11,7 +11,8 @@ from jax.interpreters import ad, batching, mlir
 
 from optim_rules._alike import distinct, map_alike
 from optim_rules._backends import accelerator, cpu, shards, xla
-from optim_rules._backends.operations import Entries, MapRows, Operand, Operation, Source, unchanged
+from optim_rules._backends.operations import MapRows, Operand, Operation
+from optim_rules._backends.sources import Entries, Source, unchanged
 from optim_rules._jax import PyTreeDef, as_array, is_empty
 from optim_rules._program.graph import Node
 from optim_rules._program.row_function import Program, RowFunction

@@ -19,15 +19,8 @@ from jax import lax
 from optim_rules._backends.dispatch import gather, run_all
 from optim_rules._backends.division import Division
 from optim_rules._backends.movement import per_row, read_rows
-from optim_rules._backends.operations import (
-    Entries,
-    GroupIds,
-    IdGroups,
-    Source,
-    StepRows,
-    Take,
-    unchanged,
-)
+from optim_rules._backends.operations import GroupIds, IdGroups, StepRows, Take
+from optim_rules._backends.sources import Entries, Source, unchanged
 from optim_rules._jax import STATIC, pytree
 from optim_rules._program.row_function import one_row, trace_rows
 

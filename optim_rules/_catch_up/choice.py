@@ -14,7 +14,8 @@ import numpy as np
 
 from optim_rules._backends.dispatch import run
 from optim_rules._backends.movement import keep_rows, per_row
-from optim_rules._backends.operations import NumberIds, Source
+from optim_rules._backends.operations import NumberIds
+from optim_rules._backends.sources import Source
 from optim_rules._catch_up.forms import Factor, Forms, Quotient, Sum, closed_form
 from optim_rules._catch_up.idle import Clock, IdleStep
 from optim_rules._catch_up.motion import LANES, Motion, Span, Vectors, shrunk

@@ -9,7 +9,8 @@ import numpy as np
 
 from optim_rules._backends.dispatch import run
 from optim_rules._backends.movement import per_row
-from optim_rules._backends.operations import Entries, MapRows, Source
+from optim_rules._backends.operations import MapRows
+from optim_rules._backends.sources import Entries, Source
 from optim_rules._catch_up.forms import Factor
 from optim_rules._catch_up.idle import Clock, IdleStep, Offsets
 from optim_rules._program.graph import Values

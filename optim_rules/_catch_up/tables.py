@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from optim_rules._backends.dispatch import gather, run_all
-from optim_rules._backends.operations import IdGroups, Source, StepRows, Take
+from optim_rules._backends.operations import IdGroups, StepRows, Take
+from optim_rules._backends.sources import Source
 from optim_rules._catch_up.choice import CatchUp, Numbers, Table
 from optim_rules._catch_up.idle import Clock
 from optim_rules._catch_up.motion import Vectors

@@ -13,7 +13,8 @@ from optim_rules._alike import map_alike
 from optim_rules._backends.dispatch import gather, run_all
 from optim_rules._backends.exchange import Arrival, Shares, exchange
 from optim_rules._backends.movement import write_rows
-from optim_rules._backends.operations import Entries, IdGroups, Source, StepRows, Take, row_types
+from optim_rules._backends.operations import IdGroups, StepRows, Take
+from optim_rules._backends.sources import Entries, Source, row_types
 from optim_rules._catch_up.choice import Table
 from optim_rules._catch_up.tables import Fetched, Lagging, stamped
 from optim_rules._jax import STATIC, false_after, pytree

@@ -14,7 +14,8 @@ from jax.sharding import use_abstract_mesh
 from optim_rules._backends.dispatch import run
 from optim_rules._backends.division import Division
 from optim_rules._backends.movement import replicate, to_mesh
-from optim_rules._backends.operations import Entries, MapRows, Source, row_types, unchanged
+from optim_rules._backends.operations import MapRows
+from optim_rules._backends.sources import Entries, Source, row_types, unchanged
 from optim_rules._engine.accesses import Access, Write
 from optim_rules._engine.expressions import Accumulation, Expression
 from optim_rules._engine.fusing import Fusion, Place, can_fuse, is_plain_gather, stored_sources

@@ -9,7 +9,7 @@ import numpy as np
 
 from optim_rules._backends.division import Division
 from optim_rules._backends.exchange import Shares
-from optim_rules._backends.operations import Entries
+from optim_rules._backends.sources import Entries
 from optim_rules._catch_up.tables import Lagging
 from optim_rules._engine.absence import Absence
 from optim_rules._engine.commits import Commit, ListedRows, Work

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from optim_rules._backends.exchange import Shares
-from optim_rules._backends.operations import IdGroups, Source
+from optim_rules._backends.operations import IdGroups
+from optim_rules._backends.sources import Source
 from optim_rules._catch_up.choice import Table
 from optim_rules._catch_up.tables import Fetched, Lagging
 from optim_rules._engine.accesses import Access, Write

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optim_rules._backends.operations import Entries
+from optim_rules._backends.sources import Entries
 from optim_rules._engine.accesses import as_read, fill_of
 from optim_rules._engine.row_axis import resized
 from optim_rules._program.graph import RESHAPES, UNCHANGED, Node, Values, applied, evaluate, ordered

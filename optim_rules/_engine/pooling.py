@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from optim_rules._backends.dispatch import operations_of
-from optim_rules._backends.operations import Bags, Entries, EvenBags, MapRows, PoolRows
+from optim_rules._backends.operations import Bags, EvenBags, MapRows, PoolRows
+from optim_rules._backends.sources import Entries
 from optim_rules._engine.fusing import ARITHMETIC, MOVES, Fusion, Place, is_plain_gather, product_of
 from optim_rules._program.graph import Node, Values, applied, evaluate
 from optim_rules._rules.row import working_dtype

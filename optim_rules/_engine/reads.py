@@ -11,14 +11,8 @@ from jax.sharding import use_abstract_mesh
 
 from optim_rules._backends.dispatch import run, run_all
 from optim_rules._backends.movement import per_row, take_rows, write_rows
-from optim_rules._backends.operations import (
-    Entries,
-    MapRows,
-    Operation,
-    Source,
-    row_types,
-    unchanged,
-)
+from optim_rules._backends.operations import MapRows, Operation
+from optim_rules._backends.sources import Entries, Source, row_types, unchanged
 from optim_rules._catch_up.motion import Vectors
 from optim_rules._engine.accesses import Access, Write, fill_of
 from optim_rules._engine.entries import Part

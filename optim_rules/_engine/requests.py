@@ -9,7 +9,7 @@ from jax.sharding import use_abstract_mesh
 
 from optim_rules._alike import map_alike
 from optim_rules._backends.exchange import Arrival, Shares, exchange
-from optim_rules._backends.operations import Source
+from optim_rules._backends.sources import Source
 from optim_rules._catch_up.choice import Table
 from optim_rules._catch_up.tables import Lagging
 from optim_rules._engine.families import Family

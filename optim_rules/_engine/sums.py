@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from optim_rules._backends.dispatch import gather, run_all
-from optim_rules._backends.operations import Entries, IdGroups, Source, StepRows
+from optim_rules._backends.operations import IdGroups, StepRows
+from optim_rules._backends.sources import Entries, Source
 from optim_rules._engine.entries import Added, Part, entries_of, joined
 from optim_rules._engine.expressions import Expression
 from optim_rules._engine.families import Family, Summary

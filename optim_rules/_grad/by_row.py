@@ -10,7 +10,8 @@ from optim_rules._backends.dispatch import gather
 from optim_rules._backends.division import Division
 from optim_rules._backends.exchange import Shares
 from optim_rules._backends.movement import replicate
-from optim_rules._backends.operations import Entries, IdGroups, Source, row_types
+from optim_rules._backends.operations import IdGroups
+from optim_rules._backends.sources import Entries, Source, row_types
 from optim_rules._catch_up.choice import Table
 from optim_rules._engine.analysis import Analysis
 from optim_rules._engine.commits import Commit, ListedRows

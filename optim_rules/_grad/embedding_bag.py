@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 
 from optim_rules._backends.dispatch import run
 from optim_rules._backends.movement import per_row, replicate
-from optim_rules._backends.operations import Bags, Entries, PoolRows
+from optim_rules._backends.operations import Bags, PoolRows
+from optim_rules._backends.sources import Entries
 from optim_rules._rows.ids import as_array, checked_ids, is_stray
 from optim_rules._rules.row import working_dtype
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from optim_rules._backends.exchange import Shares
-from optim_rules._backends.operations import Entries, Take
+from optim_rules._backends.operations import Take
+from optim_rules._backends.sources import Entries
 from optim_rules._jax import STATIC, manual_axes, pytree
 from optim_rules._rows import row_sparse
 from optim_rules._rows.ids import checked_ids, flatten_entries

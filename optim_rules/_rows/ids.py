@@ -14,7 +14,8 @@ from jax.typing import ArrayLike
 
 from optim_rules._backends.dispatch import run_all
 from optim_rules._backends.movement import replicate
-from optim_rules._backends.operations import Entries, GroupIds, IdGroups, MapRows, Source
+from optim_rules._backends.operations import GroupIds, IdGroups, MapRows
+from optim_rules._backends.sources import Entries, Source
 from optim_rules._program.row_function import RowFunction
 
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import jax
 
 from optim_rules._backends.exchange import Shares
-from optim_rules._backends.operations import Entries, IdGroups, Take
+from optim_rules._backends.operations import IdGroups, Take
+from optim_rules._backends.sources import Entries
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

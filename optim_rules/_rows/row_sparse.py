@@ -22,15 +22,8 @@ from optim_rules._backends.dispatch import run
 from optim_rules._backends.division import Division
 from optim_rules._backends.exchange import Arrival, Shares, exchange
 from optim_rules._backends.movement import keep_rows, replicate
-from optim_rules._backends.operations import (
-    AddRows,
-    Entries,
-    IdGroups,
-    Source,
-    StepRows,
-    Take,
-    unchanged,
-)
+from optim_rules._backends.operations import AddRows, IdGroups, StepRows, Take
+from optim_rules._backends.sources import Entries, Source, unchanged
 from optim_rules._program.row_function import RowType, one_row, trace_rows
 from optim_rules._rows import scope
 from optim_rules._rows.ids import checked_ids, flatten_entries, group, split_fields

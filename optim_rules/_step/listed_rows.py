@@ -12,7 +12,8 @@ from optim_rules._alike import map_alike
 from optim_rules._backends.dispatch import run_all
 from optim_rules._backends.exchange import Arrival, Shares, exchange
 from optim_rules._backends.movement import keep_rows, replicate
-from optim_rules._backends.operations import Entries, Source, StepRows, Take
+from optim_rules._backends.operations import StepRows, Take
+from optim_rules._backends.sources import Entries, Source
 from optim_rules._program.row_function import RowFunction, one_row, trace_rows
 from optim_rules._rows.listing import Recipe
 from optim_rules._rows.row_sparse import RowSparse, from_arrival, listing_of, recipe_of

@@ -10,7 +10,8 @@ from optim_rules._alike import map_alike
 from optim_rules._backends.dispatch import run_all
 from optim_rules._backends.exchange import Arrival, Shares, exchange
 from optim_rules._backends.movement import replicate
-from optim_rules._backends.operations import IdGroups, Source, StepRows
+from optim_rules._backends.operations import IdGroups, StepRows
+from optim_rules._backends.sources import Source
 from optim_rules._program.row_function import RowFunction
 
 # The reductions over all rows that a row with this value leaves as they are.

@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 
 from optim_rules._backends import dispatch
 from optim_rules._backends.movement import replicate, write_rows
-from optim_rules._backends.operations import Entries, StepRows, Take
+from optim_rules._backends.operations import StepRows, Take
+from optim_rules._backends.sources import Entries
 from optim_rules._program.row_function import one_row, trace_rows
 from optim_rules._rows.helpers import check_distinct
 from optim_rules._rows.ids import as_array, checked_ids, group

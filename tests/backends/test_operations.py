@@ -8,7 +8,8 @@ from helpers import normal, on_each_path
 
 from optim_rules._backends.cpu import _generate, summing
 from optim_rules._backends.dispatch import run
-from optim_rules._backends.operations import Entries, NumberIds, SumRows
+from optim_rules._backends.operations import NumberIds, SumRows
+from optim_rules._backends.sources import Entries
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="kernels are for CPUs")
 

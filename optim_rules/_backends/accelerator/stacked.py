@@ -13,7 +13,8 @@ from jax import lax
 from optim_rules._backends import xla
 from optim_rules._backends.accelerator import runs, sorting
 from optim_rules._backends.movement import keep_rows, read_rows, replicate, take_rows, write_rows
-from optim_rules._backends.operations import Source, Take
+from optim_rules._backends.operations import Take
+from optim_rules._backends.sources import Source
 
 
 def step_rows(ops: Sequence[Any]) -> list[tuple[list[jax.Array], list[jax.Array]]]:

@@ -10,7 +10,8 @@ from optim_rules._backends.cpu import translate
 from optim_rules._backends.cpu.code import Code, Word
 from optim_rules._backends.cpu.ffi import Buffer
 from optim_rules._backends.cpu.translate import Block, Evaluation, Input, each_block, width_of
-from optim_rules._backends.operations import Entries, Operand, Source
+from optim_rules._backends.operations import Operand
+from optim_rules._backends.sources import Entries, Source
 from optim_rules._program.row_function import Program
 
 
