@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, dataclass_transform
 
@@ -11,6 +11,7 @@ import jax
 import jax.export  # JAX 0.7 does not import it by itself.
 import jax.extend.core
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.interpreters import mlir, xla
@@ -28,6 +29,7 @@ _extended: Any = jax.extend.core
 
 T = TypeVar("T")
 STATIC = {"static": True}
+NO_MESH = jax.sharding.Mesh(np.empty((), object), ())  # JAX 0.7's `set_mesh` does not take None.
 FAILS_ON_EXPLICIT_RESIDUALS = jax.__version_info__ < (0, 8)  # See `_grad/control_flow.py`.
 
 
@@ -48,6 +50,16 @@ def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr and its constants. Which parameters hold closed jaxprs differs by version."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def jaxprs_in(params: Mapping[str, object]) -> Iterator[tuple[Any, Sequence[Any]]]:
+    """Each jaxpr among an equation's parameters, at any depth, with its constants."""
+    for value in params.values():
+        for jaxpr, consts in map(open_jaxpr, value if isinstance(value, tuple) else [value]):
+            if hasattr(jaxpr, "eqns"):
+                yield jaxpr, consts
+                for eqn in jaxpr.eqns:
+                    yield from jaxprs_in(eqn.params)
 
 
 def has_effects(code: JaxprEqn | ClosedJaxpr) -> bool:

@@ -40,6 +40,10 @@ def optax_step(tx=MOMENTUM, objective=loss):
     return step
 
 
+def in_a_scan(state, ids):
+    return jax.lax.scan(optax_step(), state, jnp.stack([ids, ids + 1]))
+
+
 def start(tx=MOMENTUM, first=None):
     first = params() if first is None else first
     return first, tx.init(first)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optim_rules._engine.accesses import Write
+from optim_rules._engine.made_up_row import has_scalar_to_blame, made_up_row
 from optim_rules._program.graph import (
     RESHAPES,
     Node,
@@ -122,10 +123,12 @@ class Expression:
         _, scalars = self.program
         return any(x.op == "input" for x in ordered(scalars))
 
-    def on_absent_row(self, known: Values) -> jax.Array:
-        """Its output if the inflows are 0 and the members 1. Unlike folding, this shows 0 / 0."""
-        rows = (jnp.full(x.shape, x in self.members, x.dtype) for x in self.inputs)
-        return self.function(known)(*rows)[0]
+    def on_absent_row(self, known: Values, usual: int = 0) -> jax.Array:
+        """Its output for a row that is not listed. That is `usual`, but for the likes of 0 / 0."""
+        row = made_up_row(self.members, self.inflows)
+        (result,) = self.function(known)(*(row[x] for x in self.inputs))
+        is_real = has_scalar_to_blame(self.outputs, row, known)
+        return jnp.where(is_real, result, jnp.asarray(usual, result.dtype))
 
     def function(self, known: Values) -> RowFunction:
         return RowFunction.of(self.inputs, self.outputs, known)

@@ -266,8 +266,7 @@ def _paired(
 def _as_sum(graph: StepGraph, cut: Cut, node: Node) -> Summary:
     op = "reduce_sum" if node.op == "dot_general" else node.op
     rows = [cut.row(x) for x in node.operands]
-    is_float = node.is_float
-    dtype = working_dtype(node.dtype) if is_float else node.dtype
+    dtype = working_dtype(node.dtype) if node.is_float else node.dtype
 
     def within_row(*factors: jax.Array) -> jax.Array:
         product = functools.reduce(lax.mul, (x.astype(dtype) for x in factors))

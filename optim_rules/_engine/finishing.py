@@ -17,6 +17,7 @@ from optim_rules._engine.derivatives import refusing_derivatives
 from optim_rules._engine.entries import Added, concatenated, entries_of
 from optim_rules._engine.families import Family
 from optim_rules._engine.frame import Frame
+from optim_rules._engine.made_up_row import has_scalar_to_blame, made_up_row
 from optim_rules._engine.planning import Group
 from optim_rules._engine.scalars import Scalars
 from optim_rules._jax import false_after, never
@@ -104,14 +105,16 @@ def _spread_zeros(ids: jax.Array, like: Node, family: Family, division: Division
 
 
 def _spoiled(absence: Absence, lagging: Lagging, known: Values) -> jax.Array:
-    """Steps one absent row of ones, to see whether a scalar makes it NaN, as 0 / NaN would.
+    """For each member, NaN if this step makes it so in every absent row, as 0 / NaN would.
 
-    The catch-up takes such a product for zero. Where it gives NaN too, the ones are to blame.
+    The catch-up takes such a product for zero. Where it gives NaN too, no flag is needed.
     """
-    assert absence.nan_check is not None
-    ones = {x: jnp.ones(x.shape, x.dtype) for x in absence.idle.inputs}
-    rows = {node: lagging.spoil(k, x) for k, (node, x) in enumerate(ones.items())}
-    true = evaluate(absence.nan_check, known | rows)
-    idle = evaluate(absence.idle.results, known | ones)
-    is_spoiled = [jnp.isnan(x).all() & ~jnp.isnan(y).any() for x, y in zip(true, idle)]
-    return jnp.where(jnp.stack(is_spoiled), np.float32("nan"), np.float32(0))
+    assert absence.nan_check is not None and lagging.spoiled is not None
+    members = absence.idle.inputs
+    row = made_up_row(members, [x for x in ordered(absence.nan_check) if x.op == "zeros"])
+    as_spoiled = {x: lagging.spoil(k, row[x]) for k, x in enumerate(members)}
+    true = evaluate(absence.nan_check, known | row | as_spoiled)
+    idle = evaluate(absence.idle.results, known | row)
+    is_nan = jnp.stack([jnp.isnan(x).all() & ~jnp.isnan(y).any() for x, y in zip(true, idle)])
+    is_real = has_scalar_to_blame(absence.nan_check, row, known) | jnp.isnan(lagging.spoiled).any()
+    return jnp.where(is_nan & is_real, np.float32("nan"), np.float32(0))

@@ -16,6 +16,7 @@ from optim_rules._jax import (
     bind,
     has_effects,
     is_static,
+    jaxprs_in,
     open_jaxpr,
     scan_parts,
     types_of,
@@ -249,8 +250,4 @@ def _can_run_untaken(cond: JaxprEqn) -> bool:
 
 def names_inside(params: Mapping[str, object]) -> Iterator[str]:
     """The primitives of all the jaxprs among an equation's parameters."""
-    for value in params.values():
-        for part in value if isinstance(value, tuple) else [value]:
-            for inner in getattr(open_jaxpr(part)[0], "eqns", ()):
-                yield inner.primitive.name
-                yield from names_inside(inner.params)
+    return (eqn.primitive.name for jaxpr, _ in jaxprs_in(params) for eqn in jaxpr.eqns)

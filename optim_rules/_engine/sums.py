@@ -18,7 +18,7 @@ from optim_rules._jax import vary
 from optim_rules._program.graph import Node, Values
 from optim_rules._rows.ids import group
 from optim_rules._rows.scope import gather_entries
-from optim_rules._step.totals import over_owners, reduced
+from optim_rules._step.totals import NEUTRAL, over_owners, reduced
 
 
 def on_listed_rows(
@@ -71,7 +71,7 @@ def add_up(frame: Frame, totals: Mapping[Node, tuple[Family, Summary]]) -> Value
     results |= zip(spread, over_owners([*spread.values()]))
     for node, (_, (op, term)) in totals.items():
         if term.varies:  # Absent rows then add nothing only if they are not NaN.
-            both = jnp.append(term.on_absent_row(frame.known), results[node])
+            both = jnp.append(term.on_absent_row(frame.known, NEUTRAL[op]), results[node])
             results[node] = getattr(lax, op)(both, (0,))
     return {node: x.astype(node.dtype) for node, x in results.items()}
 

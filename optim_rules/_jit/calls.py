@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from optim_rules._catch_up.tables import Lagging
 from optim_rules._engine.planning import Group
 from optim_rules._engine.running import Writing
 from optim_rules._interrupts import uninterrupted
@@ -136,10 +137,17 @@ def _continued(plan: CompiledPlan, k: int, leaves: Sequence[object]) -> Version 
             return None
         if (x.version, x.held.place) != (version, plan.held[i].place):
             return None
-    is_whole = [len(x.members[0]) for x in version.lagging.tables] == group.lengths
-    is_whole &= group.absence.nan_check is None or version.lagging.spoiled is not None
-    can_go_on = is_whole and version.steps_left >= group.steps
+    can_go_on = _is_laid_out_for(version.lagging, group) and version.steps_left >= group.steps
     return version if can_go_on and version.has_counts(_counts(group, leaves)) else None
+
+
+def _is_laid_out_for(lagging: Lagging, group: Group) -> bool:
+    """Whether it has just the group's arrays. Another function may have stepped more of them."""
+    return (
+        [len(x.members[0]) for x in lagging.tables] == group.lengths
+        and len(lagging.tables[0].members) == len(group.families[0].arguments)
+        and (lagging.spoiled is None) == (group.absence.nan_check is None)
+    )
 
 
 def _counts(group: Group, leaves: Sequence[object]) -> list[object]:

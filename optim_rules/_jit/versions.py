@@ -32,7 +32,7 @@ from optim_rules._engine.commits import Commit, Undo
 from optim_rules._engine.costs import best_ring
 from optim_rules._engine.planning import Group, Kind
 from optim_rules._interrupts import uninterrupted
-from optim_rules._jax import with_x64
+from optim_rules._jax import NO_MESH, with_x64
 from optim_rules._tree.nodes import Shape, Typed
 
 # Held while buffers change hands, since a checkpoint may be read on another thread.
@@ -74,12 +74,12 @@ class Setting(NamedTuple):
     """The configuration under which some arrays were stepped, and so must be caught up."""
 
     has_x64: bool
-    mesh: jax.sharding.Mesh | None
+    mesh: jax.sharding.Mesh
 
     @classmethod
     def of(cls, table: jax.Array) -> "Setting":
         has_x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
-        return cls(has_x64, getattr(table.sharding, "mesh", None))
+        return cls(has_x64, getattr(table.sharding, "mesh", NO_MESH))
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -90,7 +90,7 @@ class Setting(NamedTuple):
             jax.debug_nans(False),
             jax.debug_infs(False),
             jax.disable_jit(False),
-            jax.set_mesh(self.mesh) if self.mesh else contextlib.nullcontext(),
+            jax.set_mesh(self.mesh),
         ):
             yield
 

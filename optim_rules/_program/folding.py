@@ -6,12 +6,14 @@ cases in which dense training would get NaN there.
 
 import functools
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 
+from optim_rules._jax import jaxprs_in
 from optim_rules._program.graph import REDUCTIONS, RESHAPES, UNCHANGED, Node, ordered
 
 _SAME_NAME = "abs add cos exp expm1 log log1p real sign sqrt square".split()
@@ -116,8 +118,17 @@ def counts_up(old: Node, new: Node) -> bool:
 
 
 def digest(node: Node) -> bytes | None:
-    """The numbers of a constant array, and None for any other node."""
+    """A hash of a constant's numbers, or of the arrays inside a `cond` or a loop, if any."""
     value = node.params.get("value")
-    if value is None:
-        return None
-    return hashlib.sha256(np.asarray(value).astype(node.dtype).tobytes()).digest()
+    arrays = [*_arrays_in(node.params)] if value is None else [np.asarray(value).astype(node.dtype)]
+    return hashlib.sha256(b"".join(x.tobytes() for x in arrays)).digest() if arrays else None
+
+
+def _arrays_in(params: Mapping[str, object]) -> Iterator[np.ndarray]:
+    """Those that the jaxprs among an equation's parameters close over, which their text omits."""
+    for jaxpr, consts in jaxprs_in(params):
+        operands = (x for eqn in jaxpr.eqns for x in eqn.invars)
+        literals = [x.val for x in operands if isinstance(x, Literal) and np.ndim(x.val)]
+        for x in (*consts, *literals):
+            is_key = jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+            yield np.asarray(jax.random.key_data(x) if is_key else x)

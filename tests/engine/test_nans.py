@@ -110,3 +110,47 @@ def test_a_gradient_divided_by_zero_spoils_the_absent_rows_too(case, count):
     else:
         state, _ = run(sparse.jit(step), (*pair(), jnp.int32(0)), batches(3))
         assert np.isnan(state[0][40:]).all()
+
+
+def inside_a_shell(x):
+    """It is NaN for a row whose elements are equal and not 0, and for no row of `pair`."""
+    return jnp.sqrt(jnp.ptp(x, axis=1, keepdims=True) - 1e-6 * jnp.abs(x))
+
+
+def scaled_step(x, ids, rate):
+    return x - rate * gradient(x, ids) * inside_a_shell(x), None
+
+
+def scaled_total(x, ids, rate):
+    grads = gradient(x, ids)
+    return x - grads, jnp.square(rate * grads / inside_a_shell(x)).sum()
+
+
+def scaled_microbatches(x, ids, rate):
+    def body(total, own):
+        return total + rate * gradient(x, own) * inside_a_shell(x), None
+
+    return x - lax.scan(body, jnp.zeros_like(x), ids.reshape(2, -1))[0], None
+
+
+@pytest.mark.quick("scaled_step")
+@pytest.mark.parametrize("rule", [scaled_step, scaled_total, scaled_microbatches])
+def test_a_rule_that_is_defined_only_for_some_rows_makes_no_nan(rule):
+    inputs = list(zip(batches(3), [0.0, 0.01, 0.02]))
+    _, table = assert_same(lambda x, batch: rule(x, *batch), lambda: pair()[0], inputs)
+    assert np.isfinite(table).all()
+
+
+@pytest.mark.slow
+def test_clipping_before_centered_rmsprop_makes_no_nan():
+    rmsprop = optax.rmsprop(0.01, eps=1e-4, centered=True, bias_correction=True)
+    tx = optax.chain(optax.clip_by_global_norm(0.1), rmsprop)
+
+    def step(state, ids):
+        updates, new = tx.update(gradient(state[0], ids), state[1])
+        return (state[0] + updates, new), None
+
+    inputs = batches(3)
+    inputs[0] = ROWS  # A norm of 0 divides nothing, since it is not clipped.
+    _, (table, _) = assert_same(step, lambda: (pair()[0], tx.init(pair()[0])), inputs)
+    assert np.isfinite(table).all()

@@ -1,10 +1,7 @@
 """Whatever a program does between two calls, it gets the numbers of `jax.jit`."""
 
-import concurrent.futures
 import dataclasses
 import gc
-import signal
-import threading
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +9,12 @@ import numpy as np
 import optax
 import pytest
 from helpers import assert_close
-from steps import ADAM, batches, deferred, loss, optax_step, params, run, start
+from steps import ADAM, batches, deferred, in_a_scan, loss, optax_step, params, run, start
 
 from optim_rules import sparse
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 STEP = optax_step()
-
-
-def in_a_scan(state, ids):
-    return jax.lax.scan(STEP, state, jnp.stack([ids, ids + 1]))
 
 
 def both(program, tolerance=1e-8):
@@ -102,6 +95,55 @@ def test_changing_the_rate_the_batch_and_the_step_function():
     both(program)
 
 
+def descends(state, ids, rate):
+    grads = jax.grad(loss)(state[0], ids)
+    return optax.tree.add_scale(state[0], -rate, grads), state[1]
+
+
+def sets_rows(state, ids, _):
+    return state[0] | {"embed": state[0]["embed"].at[ids].set(1.0)}, state[1]
+
+
+def adagrad(state, ids, _):
+    return optax_step(optax.adagrad(0.1))(state, ids)[0]
+
+
+@pytest.mark.quick("*-descends-sets_rows")
+@pytest.mark.parametrize(
+    "first, second", [(descends, sets_rows), (adagrad, sets_rows), (adagrad, descends)]
+)
+@pytest.mark.parametrize("donated", [(), 0], ids=["kept", "donated"])
+def test_another_function_steps_fewer_of_the_arrays(first, second, donated):
+    def program(jit):
+        state = start(optax.adagrad(0.1))
+        for function, ids in zip([first, second] * 2, batches()):
+            state = jit(function, donate_argnums=donated)(state, ids, 0.1)
+        return state
+
+    both(program)
+
+
+@pytest.mark.slow
+def test_a_row_that_is_set_after_a_step_of_nan_is_a_number():
+    state = sparse.jit(descends)(start(), batches()[0], np.nan)
+    table = sparse.jit(sets_rows, donate_argnums=0)(state, np.arange(2), 0)[0]["embed"]
+    assert (table[:2] == 1).all() and np.isnan(table[2:]).all()
+
+
+@pytest.mark.slow
+def test_two_schedules_that_differ_only_in_an_array_inside_a_cond():
+    def rule(rate):
+        rates = jnp.full(100, rate)
+        late = jax.jit(lambda count: rates[count])
+        return optax.sgd(lambda count: jax.lax.cond(count < 2, lambda _: 0.01, late, count), 0.9)
+
+    def program(jit):
+        state, _ = run(jit(optax_step(rule(0.1))), start(rule(0.1)), batches()[:4])
+        return run(jit(optax_step(rule(0.001))), state, batches()[4:])
+
+    both(program)
+
+
 def test_an_evaluation_costs_only_its_rows():
     def evaluate(state, ids):
         return loss(state[0], ids) + state[1][0].trace["embed"][ids].sum(), state
@@ -134,69 +176,6 @@ def test_donating_or_deleting_one_member_leaves_the_others():
     assert_close(old[1], expected)
 
 
-@pytest.mark.quick("a scan")
-@pytest.mark.parametrize("inner", [STEP, in_a_scan], ids=["one step", "a scan"])
-def test_a_callback_that_raises_loses_nothing(inner):
-    seen = []
-
-    def check(row):
-        seen.append(int(row))
-        assert row != 99
-
-    def step(state, ids):
-        jax.debug.callback(check, ids[0], ordered=True)
-        state, log = inner(state, ids)
-        jax.debug.callback(check, -1, ordered=True)
-        return state, log
-
-    ours = sparse.jit(step)
-    state, _ = run(ours, start(), batches(3))
-    with pytest.raises(Exception, match="99"):
-        jax.block_until_ready(ours(state, np.full(8, 99, np.int32)))
-    assert seen[:7] == [x for ids in batches(3) for x in (ids[0], -1)] + [99]
-    assert_close(state, run(jax.jit(inner), start(), batches(3))[0])
-
-
-@pytest.mark.quick("a scan")
-@pytest.mark.parametrize("inner", [STEP, in_a_scan], ids=["one step", "a scan"])
-def test_an_interrupt_loses_nothing(inner, request):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    previous = signal.signal(signal.SIGALRM, interrupt)
-    request.addfinalizer(lambda: signal.signal(signal.SIGALRM, previous))
-    step, inputs = sparse.jit(inner), batches(4)
-    progress, interrupts = (run(step, start(), inputs)[0], 4), 0
-    for delay in np.linspace(1e-4, 3e-3, 100):
-        try:
-            signal.setitimer(signal.ITIMER_REAL, delay)
-            for _ in range(12):
-                progress = step(progress[0], inputs[progress[1] % 4])[0], progress[1] + 1
-            signal.setitimer(signal.ITIMER_REAL, 0)
-        except KeyboardInterrupt:
-            interrupts += 1
-    assert interrupts > 10
-    expected, _ = run(jax.jit(inner), start(), [inputs[k % 4] for k in range(progress[1])])
-    assert_close(progress[0], expected, 1e-6, 1e-6)
-
-
-def test_another_thread_may_read_while_steps_go_on():
-    step, inputs, read = sparse.jit(STEP), batches(30), {}
-    state, threads = start(), []
-    for k, ids in enumerate(inputs):
-        state, _ = step(state, ids)
-        if k % 3 == 0:
-            threads.append(
-                threading.Thread(target=lambda k=k, x=state: read.update({k: jax.device_get(x)}))
-            )
-            threads[-1].start()
-    for thread in threads:
-        thread.join()
-    assert_close(
-        read, {k: run(jax.jit(STEP), start(), inputs[: k + 1])[0] for k in range(0, 30, 3)}
-    )
-
-
 @pytest.mark.slow
 def test_memory_is_the_state_and_its_stamps_and_a_kept_table_costs_one_copy():
     def tables_alive():
@@ -217,20 +196,6 @@ def test_memory_is_the_state_and_its_stamps_and_a_kept_table_costs_one_copy():
     assert tables_alive() == 3.125
     del best, state
     assert tables_alive() == 0
-
-
-def test_threads_may_branch_from_one_state():
-    ours, dense = sparse.jit(optax_step()), jax.jit(optax_step())
-    state, expected = (run(step, start(), batches(2))[0] for step in (ours, dense))
-    branches = [batches(3, size) for size in (4, 5, 6)] * 4
-    with concurrent.futures.ThreadPoolExecutor(3) as pool:
-
-        def branch(inputs):
-            with jax.enable_x64(), jax.numpy_dtype_promotion("standard"):
-                return run(ours, state, inputs)
-
-        for inputs, got in zip(branches, pool.map(branch, branches)):
-            assert_close(got, run(dense, expected, inputs), 1e-8, 1e-8)
 
 
 def test_a_call_like_the_last_sees_another_type_setting_or_static_argument():

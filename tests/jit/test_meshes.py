@@ -64,6 +64,14 @@ def test_it_equals_jax_jit_and_keeps_the_shardings(spec, kind):
     assert table.sharding.is_equivalent_to(jax.NamedSharding(mesh, spec), 2)
 
 
+@pytest.mark.slow
+def test_a_table_on_one_device_stays_there_if_it_is_read_under_a_mesh():
+    (weights, _), _ = run(sparse.jit(optax_step()), start(), batches(2))
+    with jax.set_mesh(mesh_of(AxisType.Auto)):
+        divided = jax.device_put(weights["embed"], P("x"))
+    assert divided.sharding.spec == P("x") and len(weights["embed"].value.devices()) == 1
+
+
 def microbatches(state, ids):
     def add(total, own):
         return optax.tree.add(total, jax.grad(loss)(state[0], own)), None
