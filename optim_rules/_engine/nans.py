@@ -63,9 +63,9 @@ def _poles(general: list[Node], rows: list[Node], given: Mapping[Node, Node]) ->
     products = [x for x in nodes if x in by_row and x.op in ("mul", "div")]
     zeros = [x for x, folded in zip(products, fold(products, given)) if number_of(folded) == 0]
     quotients = (x for x in zeros if x.op == "div" and x.operands[1] not in by_row)
-    scalars = ordered(y for x in zeros for y in x.operands if y not in by_row)
+    scalars = [y for x in zeros for y in x.operands if y not in by_row]
     divisors = [x.operands[1] for x in quotients if not _is_finite(x)]
-    return divisors + [x for x in scalars if not _is_finite(x)]
+    return divisors + [x for x in scalars if not all(map(_is_finite, ordered([x])))]
 
 
 def _is_one_number(node: Node) -> bool:

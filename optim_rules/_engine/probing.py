@@ -4,15 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
 
 from optim_rules._backends.movement import add_rows
 
 
-def one_listed_row(table: jax.Array, dtype: DTypeLike, axes: int) -> jax.Array:
+def one_listed_row(table: jax.Array, element: jax.Array, axes: int) -> jax.Array:
     """A dense gradient in which the engine finds one entry, whose id runs through so many axes."""
-    rows = jnp.ones((1, *table.shape[axes:]), dtype)
-    return add_rows(jnp.zeros_like(table, dtype), jnp.zeros(1, np.int32), rows, axes)
+    rows = jnp.full((1, *table.shape[axes:]), element)
+    return add_rows(jnp.zeros_like(table, element.dtype), jnp.zeros(1, np.int32), rows, axes)
 
 
 def tied(table: jax.Array, gradient: jax.Array) -> jax.Array:

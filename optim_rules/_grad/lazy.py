@@ -4,6 +4,7 @@ import collections
 from collections.abc import Hashable, Mapping
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -96,7 +97,7 @@ class _LazyStep:
         def step(own: list[jax.Array], state: Tree) -> Tree:
             """The new tables, the new state, the other updates, and the dtypes of the tables'."""
             pairs = zip(own, tables.values())
-            dense = [one_listed_row(x, g.dtype, listing_of(g).axes) for x, g in pairs]
+            dense = [one_listed_row(x, jnp.ones((), g.dtype), listing_of(g).axes) for x, g in pairs]
             grads = replace_by_path(gradients, dict(zip(tables, dense)))
             seen = replace_by_path(params, dict(zip(tables, own)))
             updates, new = tx.update(grads, state, seen, **extra)

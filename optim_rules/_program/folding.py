@@ -76,7 +76,8 @@ def _simplified(node: Node, operands: tuple[Node, ...]) -> Node | None:
     if op == "select_n":
         if numbers[0] is not None:
             return operands[1 + int(numbers[0])]
-        is_one_number = numbers[1] is not None and all(x == numbers[1] for x in numbers[2:])
+        first, *others = numbers[1:]
+        is_one_number = first is not None and all(_is_same(x, first) for x in others)
         return operands[1] if is_one_number or len(set(operands[1:])) == 1 else None
     known = [x for x in numbers if x is not None]
     if operands and len(known) == len(operands):
@@ -103,6 +104,10 @@ _WITH_NAN = {
 }
 # For each operation, the operands that can leave the other as it is, and with what number.
 _NEUTRAL = {"add": {0: 0, 1: 0}, "sub": {1: 0}, "mul": {0: 1, 1: 1}, "div": {1: 1}}
+
+
+def _is_same(x: np.ndarray | None, number: np.ndarray) -> bool:
+    return bool(x == number or (x != x and number != number))  # Two NaNs are the same.
 
 
 def counts_up(old: Node, new: Node) -> bool:

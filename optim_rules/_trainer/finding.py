@@ -16,6 +16,13 @@ from optim_rules._tree.nodes import instances
 from optim_rules._tree.paths import LeafPath, Paths, Tree, by_path
 from optim_rules._tree.selection import Tables, select
 
+HELD_BACK_LAZILY = f"it is stepped lazily, and the chain{DEFERS.removeprefix('it')}"
+
+
+def holds_gradients_back(chain: Chain, run: Run) -> bool:
+    """Whether a lazy chain keeps them for a later step, and so can have no table."""
+    return not chain.is_exact and bool(instances(HELD_BACK, run.state))
+
 
 class Finder:
     """Finds a model's tables, and keeps the ledgers that follow from them.
@@ -65,7 +72,7 @@ class Finder:
         """The tables that a step lists by row, among all the leaves."""
         leaves = by_path(run.stored)
         skipped = {*statistics(run.stored), *step.loss.types.written}
-        is_possible = chain.is_exact or not instances(HELD_BACK, run.state)
+        is_possible = not holds_gradients_back(chain, run)
         candidates = [
             k
             for k, x in leaves.items()
@@ -133,8 +140,8 @@ def _check_named(
     for path in tables.values():
         if path in step.loss.types.written:
             raise ValueError(f"The loss assigns to {path!r}, so leave it out of `tables`.")
-        if not chain.is_exact and instances(HELD_BACK, run.state):
-            raise _refusal(path, f"it is stepped lazily, and the chain{DEFERS.removeprefix('it')}")
+        if holds_gradients_back(chain, run):
+            raise _refusal(path, HELD_BACK_LAZILY)
     refused = {i: path for i, path in tables.items() if analysed.reason(i)}
     if refused and chain.is_exact:
         analysed = step.analysed(dict.fromkeys(refused.values()), lazily=True)

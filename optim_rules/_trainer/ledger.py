@@ -62,13 +62,15 @@ def probe(
     """
 
     @jax.numpy_dtype_promotion("standard")
-    def step(weights: Tree, state: Tree, extra: Tree) -> tuple[Tree, Tree]:
-        leaves = by_path(weights)
-        rows = {k: one_listed_row(leaves[k], leaves[k].dtype, n) for k, n in axes.items()}
+    def step(weights: Tree, state: Tree, extra: Tree, element: jax.Array) -> tuple[Tree, Tree]:
+        tables = {path: x for path, x in by_path(weights).items() if path in axes}
+        rows = {k: one_listed_row(x, element.astype(x.dtype), axes[k]) for k, x in tables.items()}
         grads = replace_by_path(weights, rows)
         return chain.step(grads, state, weights, extra)
 
-    arguments = jax.eval_shape(chain.as_trained, weights), state, placeholders(chain.tx)
+    # The gradient's element is an argument, or a short table's norm would pass for a constant.
+    element = np.float32(1)
+    arguments = jax.eval_shape(chain.as_trained, weights), state, placeholders(chain.tx), element
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
     with on_no_mesh():
         traced = Traced(step, *types)

@@ -6,6 +6,7 @@ from optim_rules._engine.explaining import described, title
 from optim_rules._jax import on_one_device
 from optim_rules._state import Run
 from optim_rules._trainer.dense_step import Analysed
+from optim_rules._trainer.finding import HELD_BACK_LAZILY, holds_gradients_back
 from optim_rules._trainer.optimizer import dense_state
 from optim_rules._trainer.programs import Programs
 from optim_rules._tree.paths import Tree, by_path
@@ -43,6 +44,9 @@ def lines(programs: Programs, run: Run, batch: Tree, extra: Mapping[str, object]
 
 
 def _why_no_table(programs: Programs, run: Run, everything: Analysed, position: int) -> str:
+    chain = programs.chain(run)
+    if holds_gradients_back(chain, run):
+        return HELD_BACK_LAZILY
     if everything.is_listed(position):
         is_named = programs.finder.tables is not None
         return "it is not in `tables`" if is_named else "it was no table for the example batch"
@@ -50,5 +54,5 @@ def _why_no_table(programs: Programs, run: Run, everything: Analysed, position: 
     if reason is None:
         return "the loss looks no rows up in it"
     axes = {[*by_path(run.stored)][position]: 1}
-    alone = programs.finder.ledger(programs.chain(run), run.stored, dense_state(run.state), axes)
+    alone = programs.finder.ledger(chain, run.stored, dense_state(run.state), axes)
     return f"the chain mixes its rows: {reason}" if alone.refused else reason

@@ -15,7 +15,7 @@ from optim_rules._catch_up.flush import flushed
 from optim_rules._catch_up.idle import Clock, IdleStep
 from optim_rules._catch_up.replay import Replay
 from optim_rules._catch_up.tables import Lagging
-from optim_rules._engine.absence import Gate, counts_of, gates_of, on_any_row, set_to
+from optim_rules._engine.absence import Gate, counts_of, on_any_row, set_to
 from optim_rules._engine.families import Family, Hints, family_of
 from optim_rules._engine.find import Search
 from optim_rules._engine.opening import StepGraph
@@ -27,11 +27,13 @@ from optim_rules._state import AveragedState, Run
 from optim_rules._trainer import starting
 from optim_rules._trainer.contents import below
 from optim_rules._trainer.ledger import probe
+from optim_rules._trainer.old_clocks import gates_in, stopping_gates
 from optim_rules._trainer.optimizer import Chain
 from optim_rules._trainer.programs import Programs
 from optim_rules._trainer.run import merge, split
 from optim_rules._tree.paths import LeafPath, Leaves, Paths, Tree, by_path
 
+_CLOCKS = LeafPath(["clock", "now"]), LeafPath(["inner", "count"])
 _MISFIT = "The saved state is not from this optimizer and these parameters"
 
 
@@ -121,11 +123,15 @@ def _restored(like: Tree, saved: Leaves) -> Tree:
 
 
 class _Owed(NamedTuple):
-    """What a saved table owes: up to the time `now`, with the scalars in `ring` if there is one."""
+    """What a saved table owes: up to the time `now`, with the scalars in `ring` if there is one.
+
+    `place` is the part of the dense state that `sparse.exact` had wrapped.
+    """
 
     stamps: jax.Array
     now: jax.Array
     ring: jax.Array | None
+    place: tuple[str, ...]
 
 
 class _Unmerged(StepGraph):
@@ -158,13 +164,16 @@ def _as_dense(chain: Chain, weights: Tree, saved: Leaves) -> tuple[Tree, Tree, P
             except NotByRow as reason:
                 raise ValueError(f"{_MISFIT}: for {paths[i]!r}, {reason}.") from None
     for path, family in families.items():
-        stamps, now, ring = owed[path]
-        on_its_clock = [x for k, x in families.items() if owed[k].now is now]
-        idle, counts = _idle_step(graph, family, hints, scalars, _last_gate(on_its_clock, scalars))
-        if idle.run_time and ring is None:  # Choices around `sparse.exact` stopped its clock too.
-            stored, inflows, general = on_any_row(family, scalars)
-            every = [*gates_of(general, stored, inflows)]
-            idle, counts = _idle_step(graph, family, hints, scalars, every)
+        stamps, now, ring, place = owed[path]
+        on_its_clock = [x for k, x in families.items() if owed[k].place == place]
+        slots = zip(by_path(state), graph.inputs[len(paths) :])
+        is_wrapped = {x: name[: len(place)] == place for name, x in slots}
+        gates = stopping_gates(on_its_clock, scalars, is_wrapped)
+        idle, counts = _idle_step(graph, family, hints, scalars, gates)
+        if idle.run_time and ring is None:  # A choice of which there is no record stopped it too.
+            unrecorded = ordered(idle.run_time)
+            gates += [x for x in gates_in(family, scalars) if x.switch in unrecorded]
+            idle, counts = _idle_step(graph, family, hints, scalars, gates)
         if idle.is_still:
             continue
         if (
@@ -189,6 +198,9 @@ def _as_dense(chain: Chain, weights: Tree, saved: Leaves) -> tuple[Tree, Tree, P
 
 def _parted(saved: Leaves, paths: Paths, expected: Paths) -> tuple[Leaves, dict[LeafPath, _Owed]]:
     """The leaves of the dense state, and what each table owes. It may hold several exact states."""
+    has_clock = any(k in saved and k not in expected for k in _CLOCKS)
+    if has_clock and not below("stamps", saved):  # A run with no table.
+        return below("inner", saved), {}
     dense = dict(saved)
     owed = {}
     for name in sorted(saved, key=len):
@@ -208,29 +220,12 @@ def _parted(saved: Leaves, paths: Paths, expected: Paths) -> tuple[Leaves, dict[
         for path in paths:
             key = path if path in stamps else LeafPath(path[:-1])
             if key in stamps:
-                owed[path] = _Owed(jnp.asarray(stamps[key]), now, rings.get(key))
+                owed[path] = _Owed(jnp.asarray(stamps[key]), now, rings.get(key), prefix)
     return dense, owed
 
 
 def _is_among(name: tuple[str, ...], paths: Paths) -> bool:
     return name in paths or (*name, "value") in paths
-
-
-def _last_gate(families: Sequence[Family], scalars: Scalars) -> list[Gate]:
-    """The choice that stopped these tables' clock, if any. It was the last stage for them all."""
-    found: set[Gate | None] = set()
-    behind_choices = []
-    for family in families:
-        assert family.step is not None
-        stored, inflows, general = on_any_row(family, scalars)
-        if general != stored:
-            found.add(next(gates_of(general, stored, inflows), None))
-        # Simplified, a frozen table's update no longer shows a choice.
-        new = family.step.outputs[0] if general[0] is stored[0] else general[0]
-        tests = [x.operands[0] for x in new.operands if x.op == "select_n"]
-        behind_choices.append(ordered(tests if new is general[0] else scalars.parted(tests, {})))
-    gates = [gate for gate in found if gate and len(found) == 1]
-    return [gate for gate in gates if all(gate.switch in nodes for nodes in behind_choices)]
 
 
 def _idle_step(

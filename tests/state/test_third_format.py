@@ -7,6 +7,7 @@ import long_runs
 import numpy as np
 import optax
 import pytest
+import skipping_runs
 from helpers import assert_close
 from long_runs import BATCHES, LOOPS, RUNS, SAVED, loss, saved, weights
 from training import advance, densely
@@ -114,13 +115,40 @@ def test_the_parameters_may_be_only_their_types():
     assert_close(trainer.params(run), dense, 1e-4, 1e-5)
 
 
+def unpacked(name):
+    data = (long_runs.FOLDER.parent / f"{name}.msgpack").read_bytes()
+    return flax.serialization.msgpack_restore(data)
+
+
+def after(model, tx, batches):
+    """The parameters and the state of dense training."""
+    stacked = jax.tree.map(lambda *x: np.stack(x), *batches)
+    return densely(tx, model.weights(), stacked, model.loss)[:2]
+
+
 @pytest.mark.quick("frozen after adam")
 @pytest.mark.parametrize("name", frozen_runs.RUNS)
 def test_a_run_with_a_frozen_table(name):
     tx, batches = frozen_runs.RUNS[name]
-    data = (long_runs.FOLDER.parent / "third-frozen.msgpack").read_bytes()
     trainer = sparse.Trainer(frozen_runs.loss, tx, ["a", "b"])
-    run = trainer.upgrade(flax.serialization.msgpack_restore(data)[name], frozen_runs.weights())
-    stacked = jax.tree.map(lambda *x: np.stack(x), *batches)
-    dense = densely(tx, frozen_runs.weights(), stacked, frozen_runs.loss)[:2]
+    run = trainer.upgrade(unpacked("third-frozen")[name], frozen_runs.weights())
+    dense = after(frozen_runs, tx, batches)
     assert_close((trainer.params(run), trainer.opt_state(run)), dense, 1e-4, 1e-6)
+
+
+@pytest.mark.quick("no table")
+@pytest.mark.parametrize("name", skipping_runs.RUNS)
+def test_a_run_that_skipped_steps_or_had_no_table(name):
+    tx, tables, batches = skipping_runs.RUNS[name]
+    trainer = sparse.Trainer(skipping_runs.loss, tx, tables)
+    run = trainer.upgrade(unpacked("third-skips")[name], skipping_runs.weights())
+    dense = after(skipping_runs, tx, batches)
+    assert_close((trainer.params(run), trainer.opt_state(run)), dense, 1e-4, 1e-6)
+
+
+@pytest.mark.quick("both inside")
+@pytest.mark.parametrize("name", skipping_runs.LOOPS)
+def test_a_state_whose_clock_only_some_skipped_steps_stopped(name):
+    tx = skipping_runs.LOOPS[name](lambda inner: inner)
+    got = sparse.upgrade(tx, *unpacked("third-skips")[name].values())
+    assert_close(got, after(skipping_runs, tx, skipping_runs.BATCHES), 1e-4, 1e-6)

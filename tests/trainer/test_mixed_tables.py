@@ -157,3 +157,30 @@ def test_a_loss_that_divides_a_table_by_zero(by_row):
     trainer = sparse.Trainer(lambda p, x: (p["t"] / x)[1].sum(), MOMENTUM)
     run, _ = trainer.step(trainer.init(tables(t=8), batch=0.0), 0.0)
     assert np.isnan(trainer.params(run)["t"][2:]).all()
+
+
+ONE_CYCLE = optax.cosine_onecycle_schedule(1000, 0.1)
+BY_ROW = {
+    "clipped momentum": (optax.chain(optax.clip_by_global_norm(0.1), MOMENTUM), "closed form"),
+    "clipped radam": (optax.chain(optax.clip_by_global_norm(0.1), optax.radam(0.1)), "closed form"),
+    "one cycle": (optax.sgd(ONE_CYCLE), "no catch-up"),
+}
+
+
+@pytest.mark.quick("clipped momentum")
+@pytest.mark.parametrize("name", BY_ROW)
+def test_a_long_table_beside_a_short_one_costs_its_rows(name):
+    tx, catch_up = BY_ROW[name]
+    first = tables(long=100_000, short=16)
+    batch = {"long": IDS[0], "short": IDS[1]}
+    trainer = sparse.Trainer(loss, tx)
+    lines = trainer.explain(trainer.init(first, batch=batch), batch).splitlines()
+    assert f"exact ({catch_up})" in lines[0] and "nothing table-sized" in lines[0]
+
+
+@pytest.mark.slow
+def test_explain_says_why_a_lazy_chain_that_accumulates_has_no_table():
+    trainer = sparse.Trainer(loss, optax.MultiSteps(MOMENTUM, 2), exact=False)
+    batch = {"t": IDS[0]}
+    run = trainer.init(tables(t=5000), batch=batch)
+    assert "holds gradients back" in trainer.explain(run, batch)
