@@ -1,5 +1,6 @@
 """All that depends on a version of JAX or Flax, an undocumented attribute, or a quirk of XLA."""
 
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -149,6 +150,19 @@ def manual_axes() -> frozenset[Hashable]:
     if not hasattr(lax, "pcast"):  # In JAX 0.7, a pmap has no mesh.
         return frozenset(_core.trace_ctx.axis_env.axis_names())
     return frozenset(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+@contextlib.contextmanager
+def outside_any_trace(mesh: jax.sharding.Mesh) -> Iterator[None]:
+    """Runs operations at once and on this mesh, whatever `jit`, `vmap` or mesh is around."""
+    with jax.core.eval_context(), contextlib.ExitStack() as stack:
+        if not hasattr(lax, "pcast"):  # JAX 0.7 sets no mesh under the axis of a `vmap`.
+            stack.callback(_core.trace_ctx.set_axis_env, _core.trace_ctx.axis_env)
+            _core.trace_ctx.reset()
+            _core.trace_ctx.update_thread_local_jit_state()
+        if not (mesh.empty and jax.sharding.get_abstract_mesh().empty):
+            stack.enter_context(jax.set_mesh(mesh))
+        yield
 
 
 def register_array_class(cls: type, value: Callable[[Any], jax.Array]) -> None:

@@ -32,7 +32,7 @@ from optim_rules._engine.commits import Commit, Undo
 from optim_rules._engine.costs import best_ring
 from optim_rules._engine.planning import Group, Kind
 from optim_rules._interrupts import uninterrupted
-from optim_rules._jax import NO_MESH, with_x64
+from optim_rules._jax import NO_MESH, outside_any_trace, with_x64
 from optim_rules._tree.nodes import Shape, Typed
 
 # Held while buffers change hands, since a checkpoint may be read on another thread.
@@ -85,12 +85,11 @@ class Setting(NamedTuple):
     def entered(self) -> Iterator[None]:
         """Restores it for a read, which may come from anywhere, even from inside a trace."""
         with (
-            jax.core.eval_context(),
+            outside_any_trace(self.mesh),
             with_x64(self.has_x64),
             jax.debug_nans(False),
             jax.debug_infs(False),
             jax.disable_jit(False),
-            jax.set_mesh(self.mesh),
         ):
             yield
 

@@ -72,6 +72,16 @@ def test_a_table_on_one_device_stays_there_if_it_is_read_under_a_mesh():
     assert divided.sharding.spec == P("x") and len(weights["embed"].value.devices()) == 1
 
 
+@pytest.mark.slow
+def test_a_divided_table_may_first_be_read_under_vmap():
+    first = placed(mesh_of(AxisType.Auto))
+    ours, dense = (
+        run(jit(optax_step(CLIPPED)), first, batches(2))[0] for jit in (sparse.jit, jax.jit)
+    )
+    assert ours[0]["embed"].is_unread
+    assert_close(*(jax.vmap(jnp.sum)(x[0]["embed"]) for x in (ours, dense)), 1e-5, 1e-6)
+
+
 def microbatches(state, ids):
     def add(total, own):
         return optax.tree.add(total, jax.grad(loss)(state[0], own)), None
