@@ -37,7 +37,16 @@ FAILS_ON_EXPLICIT_RESIDUALS = jax.__version_info__ < (0, 8)  # See `_grad/contro
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def pytree(cls: type[T]) -> type[T]:
     """A frozen dataclass that is a tree of its fields, but for those whose metadata is `STATIC`."""
+    # The class is a static field too, or `jit` may take one's trace for another's. See `tree_key`.
+    tag = dataclasses.field(default=cls.__qualname__, kw_only=True, repr=False, metadata=STATIC)
+    setattr(cls, "_class", tag)  # noqa: B010
+    cls.__annotations__ = {**cls.__annotations__, "_class": str}
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+
+
+def tree_key(structure: PyTreeDef) -> Hashable:
+    """On JAX 0.10 and 0.12, two dataclasses with as many fields differ only in a tree's hash."""
+    return structure, hash(structure)
 
 
 def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import jax
 
-from optim_rules._jax import PyTreeDef
+from optim_rules._jax import PyTreeDef, tree_key
 from optim_rules._jit.calls import call_by_row, continued, keep_apart
 from optim_rules._jit.compiled_plan import CompiledPlan, OtherTypes
 from optim_rules._jit.packing import static_key
@@ -57,4 +57,4 @@ class Repeat:
         """What must be equal in a call like this. A new shape is sooner seen here than by JAX."""
         others = (x for i, x in enumerate(leaves) if i not in self._plan.held)
         types = [(type(x), getattr(x, "shape", None)) for x in others]
-        return structure, types, static_key(static)
+        return tree_key(structure), types, static_key(static)

@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 
 import jax
 
-from optim_rules._jax import JitOptions, Jitting, open_jaxpr
+from optim_rules._jax import JitOptions, Jitting, open_jaxpr, tree_key
 from optim_rules._jit.deferred import DeferredArray, stand_in_for
 from optim_rules._jit.packing import (
     Arguments,
@@ -75,7 +75,7 @@ class Traces:
 
     def step_for(self, arguments: Arguments) -> TracedStep:
         types = tuple((i, x.aval) for i, x in enumerate(arguments.leaves) if _is_unlike_buffer(x))
-        key = arguments.structure, static_key(arguments.static), types
+        key = tree_key(arguments.structure), static_key(arguments.static), types
         slot = self.identify(key, [*map(stand_in_for, arguments.leaves)]).value
         if slot.step is None:
             traced = self._trace(arguments)

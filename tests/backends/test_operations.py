@@ -8,7 +8,7 @@ from helpers import normal, on_each_path
 
 from optim_rules._backends.cpu import _generate, summing
 from optim_rules._backends.dispatch import run
-from optim_rules._backends.operations import NumberIds, SumRows
+from optim_rules._backends.operations import GroupIds, NumberIds, SumRows
 from optim_rules._backends.sources import Entries
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="kernels are for CPUs")
@@ -18,6 +18,10 @@ def stray_ids(rows, count):
     ids = np.random.default_rng(rows).integers(-3, rows + 3, count).astype("int32")
     ids[:2] = -(2**31), 2**31 - 1
     return ids, (ids >= 0) & (ids < rows)
+
+
+def test_no_cache_can_take_one_operation_for_another_with_the_same_operands():
+    assert jax.tree.structure(GroupIds(0, 1)) != jax.tree.structure(NumberIds(0, 1))
 
 
 @pytest.mark.quick("500")

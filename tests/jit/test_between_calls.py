@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from helpers import assert_close
-from steps import ADAM, batches, deferred, in_a_scan, loss, optax_step, params, run, start
+from steps import ADAM, ROWS, batches, deferred, in_a_scan, loss, optax_step, params, run, start
 
 from optim_rules import sparse
 
@@ -229,3 +229,15 @@ def test_a_call_like_the_last_sees_another_type_setting_or_static_argument():
     check(jnp.int32(1))
     options.rate = 100.0
     check(jnp.int32(1))
+
+
+def test_a_call_like_the_last_sees_another_dataclass_with_as_many_fields():
+    def dataclass_with(rate):
+        cls = dataclasses.make_dataclass("Options", ["x"], namespace=dict(rate=rate))
+        return jax.tree_util.register_dataclass(cls)(jnp.ones(()))
+
+    step = sparse.jit(lambda table, options: (0.5 * table).at[3].add(options.rate * options.x))
+    table = jnp.zeros((ROWS, 4))
+    for options in [dataclass_with(4.0)] * 3 + [dataclass_with(100.0)]:
+        table = step(table, options)
+    assert table[3, 0] == 0.5 + 1 + 2 + 100
