@@ -231,6 +231,9 @@ def test_a_call_like_the_last_sees_another_type_setting_or_static_argument():
     check(jnp.int32(1))
 
 
+@pytest.mark.skipif(
+    (0, 8) <= jax.__version_info__ < (0, 12), reason="jax.jit itself now and then mixes them up"
+)
 def test_a_call_like_the_last_sees_another_dataclass_with_as_many_fields():
     def dataclass_with(rate):
         cls = dataclasses.make_dataclass("Options", ["x"], namespace=dict(rate=rate))
