@@ -46,7 +46,7 @@ def idle_with_nans(
     poles = _poles(general, [*stored, *inflows], given)
     if not (scalars or poles):
         return new, None
-    spoil_all = all(_spoils_whole_members(x, general, stored, given) for x in scalars)
+    spoil_all = all(_spoils_whole_members(x, general, new, stored, given) for x in scalars)
     spoil_all &= all(map(_is_one_number, scalars + poles))
     return (new, literal) if may_flag and spoil_all and not _heals(new, stored) else (literal, None)
 
@@ -90,10 +90,13 @@ def _is_finite(node: Node) -> bool:
 
 
 def _spoils_whole_members(
-    scalar: Node, general: list[Node], stored: list[Node], given: Mapping[Node, Node]
+    scalar: Node,
+    general: list[Node],
+    new: list[Node],
+    stored: list[Node],
+    given: Mapping[Node, Node],
 ) -> bool:
     """Whether each member becomes NaN outright if a scalar is, or is as it would be without."""
-    new = fold(general, given)
     with_nan = fold(general, {**given, scalar: constant(scalar.aval, np.nan)})
     others = [x if _is_nan(y) else y for x, y in zip(new, with_nan)]
     return IdleStep(stored, others, ()).fingerprint == IdleStep(stored, new, ()).fingerprint

@@ -28,7 +28,7 @@ from optim_rules._trainer.ledger import Ledger, leaves_of
 from optim_rules._trainer.objective import Objective
 from optim_rules._trainer.optimizer import Chain, dense_state
 from optim_rules._trainer.run import arguments, rest_of_model, statistics
-from optim_rules._tree.paths import LeafPath, Static, Tree, by_path
+from optim_rules._tree.paths import LeafPath, Static, Tree, by_path, owner_of
 
 FOREIGN = np.uint32(1)  # The fingerprint of a run that was stepped while it owed another chain.
 
@@ -192,10 +192,8 @@ class Programs:
             return {}
         found = {}
         for i, (path, x) in enumerate(by_path((run.stored, dense_state(run.state))).items()):
-            ends = (LeafPath(path[k:]) for k in range(1, len(path) + 1))
-            division = Division.of(x) or next(
-                (self.divisions[k] for k in ends if k in self.divisions), None
-            )
+            owner = owner_of(LeafPath(path[1:]), self.divisions)
+            division = Division.of(x) or (None if owner is None else self.divisions[owner])
             if division and (division.mesh.auto_axes or Division.of(x)):
                 found[i] = division
         return found

@@ -126,24 +126,25 @@ def after(model, tx, batches):
     return densely(tx, model.weights(), stacked, model.loss)[:2]
 
 
+def assert_upgrades_to_dense(model, old, tx, tables, batches):
+    trainer = sparse.Trainer(model.loss, tx, tables)
+    run = trainer.upgrade(old, model.weights())
+    dense = after(model, tx, batches)
+    assert_close((trainer.params(run), trainer.opt_state(run)), dense, 1e-4, 1e-6)
+
+
 @pytest.mark.quick("frozen after adam")
 @pytest.mark.parametrize("name", frozen_runs.RUNS)
 def test_a_run_with_a_frozen_table(name):
     tx, batches = frozen_runs.RUNS[name]
-    trainer = sparse.Trainer(frozen_runs.loss, tx, ["a", "b"])
-    run = trainer.upgrade(unpacked("third-frozen")[name], frozen_runs.weights())
-    dense = after(frozen_runs, tx, batches)
-    assert_close((trainer.params(run), trainer.opt_state(run)), dense, 1e-4, 1e-6)
+    assert_upgrades_to_dense(frozen_runs, unpacked("third-frozen")[name], tx, ["a", "b"], batches)
 
 
 @pytest.mark.quick("no table")
 @pytest.mark.parametrize("name", skipping_runs.RUNS)
 def test_a_run_that_skipped_steps_or_had_no_table(name):
     tx, tables, batches = skipping_runs.RUNS[name]
-    trainer = sparse.Trainer(skipping_runs.loss, tx, tables)
-    run = trainer.upgrade(unpacked("third-skips")[name], skipping_runs.weights())
-    dense = after(skipping_runs, tx, batches)
-    assert_close((trainer.params(run), trainer.opt_state(run)), dense, 1e-4, 1e-6)
+    assert_upgrades_to_dense(skipping_runs, unpacked("third-skips")[name], tx, tables, batches)
 
 
 @pytest.mark.quick("both inside")
